@@ -1,0 +1,1 @@
+"""Shared memory: the segment, and the rings, table and counters that live in it."""

@@ -1,0 +1,65 @@
+"""Figures that the actors keep in the segment for anyone to read. Each has one writer."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ringmill.shm.arrays import Array, Records
+from ringmill.shm.records import record
+from ringmill.shm.segment import ArraySpec, Segment
+
+ACTORS = ("front", "scheduler", "executor", "detokenizer")
+
+ACTOR = record(
+    pid="i8",
+    heartbeat="f8",  # time.monotonic() when it last woke or went to sleep
+    asleep="i8",
+    busy_seconds="f8",
+    gc_collections="i8",
+    gc_pause_total_ms="f8",
+    gc_pause_max_ms="f8",
+    spare="i8",  # fills the cache line
+)
+
+COUNTERS = record(
+    # Written by the scheduler.
+    steps="i8",
+    tokens_computed="i8",
+    tokens_generated="i8",
+    preemptions="i8",
+    prefix_cache_queries="i8",
+    prefix_cache_hits="i8",
+    blocks_total="i8",
+    blocks_used="i8",
+    blocks_cached="i8",
+    # Written by the front.
+    restarts="i8",
+    requests_queued="i8",
+)
+
+# The flight recorder: the executor writes step n at n % FLIGHT_STEPS.
+FLIGHT_STEPS = 4096
+FLIGHT = record(step="i8", began="f8", ended="f8", rows="i4", tokens="i4")
+
+
+class Counters(NamedTuple):
+    actors: Records  # in the order of ACTORS
+    totals: Records  # one record
+    flight: Records
+
+    @staticmethod
+    def specs() -> dict[str, ArraySpec]:
+        return {
+            "counters.actors": ArraySpec(ACTOR, (len(ACTORS),)),
+            "counters.totals": ArraySpec(COUNTERS, (1,)),
+            "counters.flight": ArraySpec(FLIGHT, (FLIGHT_STEPS,)),
+        }
+
+    @classmethod
+    def view(cls, segment: Segment) -> Self:
+        return cls(*(segment.arrays[f"counters.{name}"] for name in cls._fields))
+
+
+def labelled(row: Array | np.void) -> dict[str, int | float]:
+    """One record as plain numbers, by name."""
+    return {name: row[name].item() for name in row.dtype.names or () if name != "spare"}

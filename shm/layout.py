@@ -1,0 +1,60 @@
+"""What an engine's segment holds. Nothing here needs more than numpy, so the inspector can import it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ringmill.shm.counters import Counters
+from ringmill.shm.records import GRAMMAR, LOGPROBS, NOTICE, OUTPUT, PLAN, RESULT, SUBMISSION, TOKEN
+from ringmill.shm.segment import ArraySpec, Segment
+from ringmill.shm.table import Table, Vocabulary
+
+# A ring's cursors. The writer's words and the reader's are 128 bytes apart, so they share no cache line.
+WRITTEN, HIGH_WATER, STALLS, STALLED, READ = 0, 1, 2, 3, 16
+CURSOR_WORDS = 32
+
+STEPS_IN_FLIGHT = 2
+ARENA_WORDS = 1 << 26
+
+
+class RingSpec(NamedTuple):
+    writer: str
+    reader: str
+    dtype: np.dtype[np.void]
+    capacity: int = 1
+    per_slot: int = 0  # the least it must hold for each slot, where its writer may never have to wait
+
+
+RINGS = {
+    "submit": RingSpec("front", "scheduler", SUBMISSION, per_slot=1),
+    "plan": RingSpec("scheduler", "executor", PLAN, per_slot=STEPS_IN_FLIGHT),
+    "result": RingSpec("executor", "scheduler", RESULT, per_slot=STEPS_IN_FLIGHT),
+    "tokens": RingSpec("scheduler", "detokenizer", TOKEN, 1 << 14),
+    "output": RingSpec("detokenizer", "front", OUTPUT, 1 << 14),
+    "logprobs": RingSpec("executor", "front", LOGPROBS, 1 << 15),
+    "grammars": RingSpec("front", "executor", GRAMMAR, 1 << 8),
+    "notices": RingSpec("executor", "front", NOTICE, 1 << 6),
+}
+
+
+def ring_specs(name: str, dtype: np.dtype[np.void], at_least: int) -> dict[str, ArraySpec]:
+    capacity = 1 << (at_least - 1).bit_length()
+    return {
+        f"ring.{name}.records": ArraySpec(dtype, (capacity,)),
+        f"ring.{name}.cursors": ArraySpec("i8", (CURSOR_WORDS,)),
+    }
+
+
+def create_segment(
+    slots: int, max_model_len: int, block_size: int, vocabulary: Vocabulary, facts: Mapping[str, Any]
+) -> Segment:
+    specs = Counters.specs() | Table.specs(slots, max_model_len, block_size, ARENA_WORDS)
+    for name, ring in RINGS.items():
+        specs |= ring_specs(name, ring.dtype, max(ring.capacity, ring.per_slot * slots))
+    for name, array in vocabulary._asdict().items():
+        specs[f"vocabulary.{name}"] = ArraySpec(array.dtype, array.shape)
+    segment = Segment.create(specs, facts)
+    for shared, array in zip(Vocabulary.view(segment), vocabulary, strict=True):
+        shared[:] = array
+    return segment

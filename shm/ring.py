@@ -1,0 +1,121 @@
+"""A queue of fixed-size records from one producer to one consumer.
+
+           read                written
+    ────────┼─────────────────────┼────────▶  positions only grow; a record sits at position % capacity
+      free  │ committed, not read │  free
+
+Records become visible when the writer stores `written` (release) and the reader loads it (acquire), and
+their space comes back the same way through `read`.
+"""
+
+import numpy as np
+
+from ringmill.shm.arrays import Array, Bytes, Longs
+from ringmill.shm.atomics import load_acquire, store_release
+from ringmill.shm.compiled import compiled
+from ringmill.shm.doorbell import Doorbell
+from ringmill.shm.layout import CURSOR_WORDS, HIGH_WATER, READ, STALLED, STALLS, WRITTEN
+
+
+@compiled
+def _pending(cursors: Longs) -> int:
+    return int(load_acquire(cursors, WRITTEN) - load_acquire(cursors, READ))
+
+
+@compiled
+def _commit(cursors: Longs, count: int) -> None:
+    store_release(cursors, WRITTEN, cursors[WRITTEN] + count)
+    cursors[HIGH_WATER] = max(cursors[HIGH_WATER], _pending(cursors))
+
+
+@compiled
+def _stall(cursors: Longs) -> int:
+    """Ask the reader for a ring, then look again, in case it made room before it could see the request."""
+    cursors[STALLS] += 1
+    store_release(cursors, STALLED, 1)
+    return _pending(cursors)
+
+
+@compiled
+def _release(cursors: Longs, count: int) -> bool:
+    """Give `count` records back, and tell whether the writer is waiting for them."""
+    store_release(cursors, READ, cursors[READ] + count)
+    if not load_acquire(cursors, STALLED):
+        return False
+    store_release(cursors, STALLED, 0)
+    return True
+
+
+def compile_rings() -> None:
+    cursors = np.zeros(CURSOR_WORDS, np.int64)
+    _commit(cursors, _stall(cursors))
+    _release(cursors, _pending(cursors))
+
+
+class _End:
+    def __init__(self, records: Array, cursors: Longs, writer_bell: Doorbell, reader_bell: Doorbell) -> None:
+        self.capacity = len(records)
+        self._records = records
+        # numpy copies records field by field, but bytes in one go.
+        self._bytes: Bytes = records.view(np.uint8).reshape(self.capacity, -1)
+        self._cursors = cursors
+        self._writer_bell = writer_bell
+        self._reader_bell = reader_bell
+
+    def pending(self) -> int:
+        """How many records are committed and not yet read."""
+        return _pending(self._cursors)
+
+
+class Writer(_End):
+    def claim(self, most: int) -> Array:
+        """Up to `most` free records to fill in place: fewer where the ring ends or is full."""
+        first = self._cursors[WRITTEN] % self.capacity
+        return self._records[first : first + min(most, self.capacity - self.pending())]
+
+    def commit(self, count: int, *, wake: bool = True) -> None:
+        """Publish the next `count` records. Without `wake`, the reader finds them when it next looks."""
+        _commit(self._cursors, count)
+        if wake:
+            self._reader_bell.ring()
+
+    def send_nowait(self, records: Array, *, wake: bool = True) -> int:
+        """Publish, all at once, as many of `records` as there is room for, and return how many."""
+        count = min(len(records), self.capacity - self.pending())
+        if count:
+            source = records[:count].view(np.uint8).reshape(count, -1)
+            before_the_end = len(self.claim(count))
+            first = self._cursors[WRITTEN] % self.capacity
+            self._bytes[first : first + before_the_end] = source[:before_the_end]
+            self._bytes[: count - before_the_end] = source[before_the_end:]
+            self.commit(count, wake=wake)
+        return count
+
+    async def send(self, records: Array, *, wake: bool = True) -> None:
+        """Publish all of `records`, in several parts if the ring is too full for one."""
+        while len(records := records[self.send_nowait(records, wake=wake) :]):
+            self._reader_bell.ring()
+            if _stall(self._cursors) == self.capacity:
+                await self._writer_bell.wait()
+
+
+class Reader(_End):
+    def peek(self) -> Array:
+        """The unread records in place, up to the ring's end. They stay valid until released."""
+        first = self._cursors[READ] % self.capacity
+        return self._records[first : first + self.pending()]
+
+    def release(self, count: int) -> None:
+        if _release(self._cursors, count):
+            self._writer_bell.ring()
+
+    def receive_nowait(self, most: int | None = None) -> Array:
+        """Take a copy of the unread records, or of the first `most`."""
+        count = self.pending() if most is None else min(most, self.pending())
+        if not count:
+            return self._records[:0]
+        first = self._cursors[READ] % self.capacity
+        wrapped = max(0, first + count - self.capacity)
+        taken = np.concatenate((self._bytes[first : first + count], self._bytes[:wrapped]))
+        self.release(count)
+        return taken.reshape(-1).view(self._records.dtype)

@@ -1,0 +1,68 @@
+"""A prefix tree laid flat in the arena: of bytes for stop strings, of token ids for choices.
+
+Nodes are numbered breadth first from the root, 0, so that a node's children are consecutive and sorted.
+Each node is NODE_WORDS words.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ringmill.shm.arrays import Ints
+from ringmill.shm.compiled import compiled, helper
+
+# ENDS is the number of a sequence that ends at the node, or -1. The last two belong to stops.py.
+SYMBOL, FIRST_CHILD, CHILDREN, DEPTH, ENDS, FALLBACK, MATCH_LENGTH = range(7)
+NODE_WORDS = 7
+
+
+def build_tree(sequences: Sequence[Sequence[int]]) -> Ints:
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)  # type: ignore[arg-type]
+    offsets = np.cumsum([0, *(len(sequences[index]) for index in order)])
+    symbols = np.fromiter((symbol for index in order for symbol in sequences[index]), np.int32, offsets[-1])
+    tree = np.zeros((len(symbols) + 1) * NODE_WORDS, np.int32)
+    ranges = np.empty((len(symbols) + 1, 2), np.int64)
+    return tree[: NODE_WORDS * _grow(tree, ranges, symbols, offsets, np.array(order, np.int32))]
+
+
+@compiled
+def _grow(tree: Ints, ranges: Ints, symbols: Ints, offsets: Ints, numbers: Ints) -> int:
+    """Fill `tree` from sorted sequences. Each node stands for the range of them that passes through it."""
+    ranges[0, 0], ranges[0, 1] = 0, len(numbers)
+    node, count = 0, 1
+    while node < count:
+        at = node * NODE_WORDS
+        depth = tree[at + DEPTH]
+        tree[at + FIRST_CHILD], tree[at + ENDS] = count, -1
+        for index in range(ranges[node, 0], ranges[node, 1]):
+            if offsets[index + 1] - offsets[index] == depth:
+                tree[at + ENDS] = numbers[index]
+                continue
+            symbol = symbols[offsets[index] + depth]
+            if tree[at + CHILDREN] == 0 or tree[(count - 1) * NODE_WORDS + SYMBOL] != symbol:
+                tree[count * NODE_WORDS + SYMBOL], tree[count * NODE_WORDS + DEPTH] = symbol, depth + 1
+                ranges[count, 0] = index
+                tree[at + CHILDREN] += 1
+                count += 1
+            ranges[count - 1, 1] = index + 1
+        node += 1
+    return count
+
+
+@helper
+def field(tree: Ints, node: int, name: int) -> int:
+    return int(tree[node * NODE_WORDS + name])
+
+
+@helper
+def child(tree: Ints, node: int, symbol: int) -> int:
+    """The node that `symbol` leads to, or -1."""
+    low = field(tree, node, FIRST_CHILD)
+    end = high = low + field(tree, node, CHILDREN)
+    while low < high:
+        middle = (low + high) // 2
+        if field(tree, middle, SYMBOL) < symbol:
+            low = middle + 1
+        else:
+            high = middle
+    return low if low < end and field(tree, low, SYMBOL) == symbol else -1
