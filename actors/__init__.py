@@ -1,0 +1,1 @@
+"""The scheduler, the executor and the detokenizer, and what starts and watches them."""

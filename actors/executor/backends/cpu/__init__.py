@@ -1,0 +1,1 @@
+"""The default backend: compiled kernels whose results do not depend on the batch."""

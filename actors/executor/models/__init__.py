@@ -1,0 +1,1 @@
+"""Models, each defined once over the operations that every backend supplies."""

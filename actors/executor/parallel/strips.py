@@ -1,0 +1,249 @@
+"""Explicit vectors for kernels: a strip is STRIP float32 values held in registers.
+
+Strips are generic LLVM vectors, which the compiler maps to AVX-512, AVX2 or NEON. Nothing is reassociated,
+so every sum has the order that the kernel spells out. Loads and stores take an array and a flat offset.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import models, overload, register_model
+
+from ringmill.shm.compiled import inlined, intrinsic
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+# Six strips of sums and one of weights must fit the registers: 32 x 16 lanes, 16 x 8 or 32 x 4.
+STRIP = 64 if "+avx512f" in _FEATURES else 16
+# A gathered strip is made of runs of this many values.
+RUN = 16
+
+Strip: TypeAlias = Any
+
+F32, I32 = ir.FloatType(), ir.IntType(32)
+VECTOR = ir.VectorType(F32, STRIP)
+
+
+class _StripType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name="Strip")
+
+
+class _StripModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, VECTOR)
+
+
+register_model(_StripType)(_StripModel)
+strip_type = _StripType()
+
+
+def padded(width: int) -> int:
+    return -(-width // STRIP) * STRIP
+
+
+def element(context: Any, builder: Any, kind: Any, array: Any, offset: Any, target: Any) -> Any:
+    """Emit the address of a flat offset into an array, as a pointer to `target`."""
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), target.as_pointer())
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(VECTOR(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, STRIP)([0] * STRIP))
+
+
+def _lanes(builder: Any, left: Any, right: Any, numbers: range) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(numbers))(list(numbers)))
+
+
+def _as_strip(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    return value if kind == strip_type else spread(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    left, right = _joined(builder, parts[: len(parts) // 2]), _joined(builder, parts[len(parts) // 2 :])
+    return _lanes(builder, left, right, range(2 * left.type.count))
+
+
+@intrinsic
+def load_from(_: Any, array: Any, start: Any, offset: Any) -> Any:
+    """Read the strip at start + offset. A tuple of starts gathers it from runs of RUN values.
+
+    Weights widen by their array's dtype: uint16 holds float16, and a uint32 holds two bfloat16, of lanes
+    c and c + STRIP/2, so that a shift and a mask widen them with no shuffle.
+    """
+    gathered = isinstance(start, types.BaseTuple)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def read(kind: Any, count: int, start: Any = args[1]) -> Any:
+            at = builder.add(start, args[2])
+            return builder.load(element(context, builder, array, args[0], at, ir.VectorType(kind, count)), align=2)
+
+        if gathered:
+            starts = cgutils.unpack_tuple(builder, args[1])[: STRIP // RUN]
+            return _joined(builder, [read(F32, RUN, start) for start in starts])
+        if array.dtype == types.float32:
+            return read(F32, STRIP)
+        if array.dtype == types.uint16:
+            return builder.fpext(read(ir.HalfType(), STRIP), VECTOR)
+        pairs = read(I32, STRIP // 2)
+        low = builder.shl(pairs, pairs.type([16] * (STRIP // 2)))
+        high = builder.and_(pairs, pairs.type([-65536] * (STRIP // 2)))
+        return builder.bitcast(_joined(builder, [low, high]), VECTOR)
+
+    return strip_type(array, start if gathered else types.int64, types.int64), emit
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(element(context, builder, array, args[0], args[1], VECTOR), align=4)
+
+    return strip_type(array, types.int64), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, strip: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[2], element(context, builder, array, args[0], args[1], VECTOR), align=4)
+
+    return types.void(array, types.int64, strip_type), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for a cache line. The offset may lie past the array's end."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        line = element(context, builder, array, args[0], args[1], ir.IntType(8))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+    return types.void(array, types.int64), emit
+
+
+def _lanewise(combine: Callable[..., Any], result: Any = strip_type) -> Callable[..., Any]:
+    """Make an operation on two strips, either of which may be a number that stands for all lanes."""
+
+    def define(_: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            strips = (_as_strip(context, builder, *pair) for pair in zip(signature.args, args, strict=True))
+            return combine(builder, *strips)
+
+        return result(types.unliteral(left), types.unliteral(right)), emit
+
+    return intrinsic(define)
+
+
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _comparison(relation: str) -> Callable[..., Any]:
+    def as_bits(builder: Any, left: Any, right: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered(relation, left, right), ir.IntType(STRIP))
+        return builder.zext(bits, ir.IntType(64))
+
+    return _lanewise(as_bits, types.int64)
+
+
+def _overload(symbol: Callable[..., Any], operation: Callable[..., Any]) -> None:
+    def choose(left, right):  # type: ignore[no-untyped-def]
+        return (lambda left, right: operation(left, right)) if strip_type in (left, right) else None
+
+    overload(symbol, jit_options={"forceinline": True, "_nrt": False})(choose)
+
+
+maximum = _lanewise(_larger)
+_overload(operator.add, _lanewise(ir.IRBuilder.fadd))
+_overload(operator.sub, _lanewise(ir.IRBuilder.fsub))
+_overload(operator.mul, _lanewise(ir.IRBuilder.fmul))
+_overload(operator.truediv, _lanewise(ir.IRBuilder.fdiv))
+# A comparison gives an integer with one bit for each lane.
+_overload(operator.ge, _comparison(">="))
+_overload(operator.gt, _comparison(">"))
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    return strip_type(types.float32), lambda context, builder, _, args: spread(builder, args[0])
+
+
+@intrinsic
+def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        strips = (_as_strip(context, builder, *pair) for pair in zip(signature.args, args, strict=True))
+        return call(builder, f"llvm.fma.v{STRIP}f32", VECTOR, *strips)
+
+    return strip_type(left, right, addend), emit
+
+
+@intrinsic
+def where_at_least(_: Any, keys: Any, floor: Any, values: Any, otherwise: Any) -> Any:
+    """`values` in the lanes where `keys` >= `floor`, and the number `otherwise` in the rest."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kept = builder.fcmp_ordered(">=", args[0], spread(builder, args[1]))
+        return builder.select(kept, args[2], spread(builder, args[3]))
+
+    return strip_type(strip_type, types.float32, strip_type, types.float32), emit
+
+
+def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        lanes = args[0]
+        while (half := lanes.type.count // 2) > 0:
+            halves = (_lanes(builder, lanes, lanes, range(at, at + half)) for at in (0, half))
+            lanes = combine(builder, *halves)
+        return builder.extract_element(lanes, I32(0))
+
+    return intrinsic(lambda _, strip: (types.float32(strip_type), emit))
+
+
+total = _reduction(ir.IRBuilder.fadd)
+largest = _reduction(_larger)
+
+
+@intrinsic
+def count_lanes(_: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def first_lane(_: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+_ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves round(x) + 127 in the low bits of a float32
+
+
+@intrinsic
+def _low_bits_as_exponent(_: Any, strip: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        words = ir.VectorType(I32, STRIP)
+        return builder.bitcast(builder.shl(builder.bitcast(args[0], words), words([23] * STRIP)), VECTOR)
+
+    return strip_type(strip_type), emit
+
+
+@inlined
+def exp(x: Strip) -> Strip:
+    """e**x to about one unit in the last place, for x up to 88; exactly 0 below -80, short of denormals."""
+    rounded = fma(x, 1.4426950408889634, _ROUNDER)
+    twos = rounded - _ROUNDER
+    rest = fma(twos, 2.12194440e-4, fma(twos, -0.693359375, x))  # x - twos * ln 2, with ln 2 in two parts
+    series = fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24)
+    series = fma(fma(fma(fma(series, rest, 1 / 6), rest, 0.5), rest, 1.0), rest, 1.0)
+    return where_at_least(x, -80.0, series * _low_bits_as_exponent(rounded), 0.0)

@@ -1,0 +1,52 @@
+"""Keeps the garbage collector out of the way in the processes that the engine owns."""
+
+import gc
+import time
+from typing import Any
+
+from ringmill.shm.arrays import Records
+
+IDLE_SECONDS = 1.0
+# Counts of container objects made and not yet freed. A young pass over this many takes a few milliseconds.
+_WORTH_AN_IDLE_PASS = 2_000
+_YOUNG_LIMIT = 10_000
+_YOUNG_PER_MIDDLE, _MIDDLE_PER_FULL = 4, 32
+
+
+class GcPolicy:
+    """Freeze what start-up made, then collect when idle, or by count if idleness never comes."""
+
+    def __init__(self, figures: Records) -> None:
+        """`figures` is this process's ACTOR record, as an array of one."""
+        self._figures = figures
+        self._began = 0.0
+
+    def start(self) -> None:
+        gc.collect()
+        gc.freeze()
+        gc.disable()
+        gc.callbacks.append(self._record)
+
+    def stop(self) -> None:
+        gc.callbacks.remove(self._record)
+        gc.unfreeze()
+        gc.enable()
+
+    def has_idle_work(self) -> bool:
+        young, *older_passes = gc.get_count()
+        return young > _WORTH_AN_IDLE_PASS or any(older_passes)
+
+    def collect_if_overdue(self) -> None:
+        young, young_passes, middle_passes = gc.get_count()
+        if young > _YOUNG_LIMIT:
+            # Garbage that outlived a young pass would otherwise pile up for as long as the load lasts.
+            gc.collect(2 if middle_passes >= _MIDDLE_PER_FULL else int(young_passes >= _YOUNG_PER_MIDDLE))
+
+    def _record(self, phase: str, _: dict[str, Any]) -> None:
+        if phase == "start":
+            self._began = time.perf_counter()
+            return
+        pause = (time.perf_counter() - self._began) * 1000
+        self._figures["gc_collections"] += 1
+        self._figures["gc_pause_total_ms"] += pause
+        self._figures["gc_pause_max_ms"] = max(pause, self._figures["gc_pause_max_ms"][0])

@@ -1,0 +1,79 @@
+"""All that an actor knows of the rest of the engine."""
+
+import gc
+import os
+import time
+from collections.abc import Mapping
+
+import msgspec
+import trio
+
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.gc_policy import IDLE_SECONDS, GcPolicy
+from ringmill.shm.arrays import Array, Longs
+from ringmill.shm.counters import ACTORS, Counters
+from ringmill.shm.doorbell import Doorbell
+from ringmill.shm.layout import RINGS
+from ringmill.shm.ring import Reader, Writer, compile_rings
+from ringmill.shm.segment import Segment
+from ringmill.shm.table import Table, Vocabulary
+
+
+class Ports:
+    """One actor's ring ends, its views of the tables, and its doorbell."""
+
+    def __init__(self, name: str, segment: Segment, bells: Mapping[str, Doorbell]) -> None:
+        self.config = msgspec.convert(segment.facts, EngineConfig)
+        self.table = Table.view(segment)
+        self.vocabulary = Vocabulary.view(segment)
+        self.counters = Counters.view(segment)
+        self.bells = bells
+        self.gc_policy: GcPolicy | None = None
+        self._bell = bells[name]
+        self._segment = segment
+        self._figures = self.counters.actors[ACTORS.index(name) :][:1]
+        self._figures["pid"] = os.getpid()
+        self._heartbeat, self._asleep, self._busy = (
+            self._figures[field] for field in ("heartbeat", "asleep", "busy_seconds")
+        )
+        self._heartbeat[0] = time.monotonic()
+        compile_rings()
+
+    def reader(self, ring: str) -> Reader:
+        return Reader(*self._ring(ring))
+
+    def writer(self, ring: str) -> Writer:
+        return Writer(*self._ring(ring))
+
+    def take_over_gc(self) -> GcPolicy:
+        """Call after warm-up, and only in a process that the engine owns."""
+        self.gc_policy = GcPolicy(self._figures)
+        self.gc_policy.start()
+        return self.gc_policy
+
+    def beat(self) -> None:
+        """Call between two pieces of work."""
+        now = time.monotonic()
+        self._busy[0] += now - self._heartbeat[0]
+        self._heartbeat[0] = now
+        if self.gc_policy:
+            self.gc_policy.collect_if_overdue()
+
+    async def sleep(self) -> None:
+        """Wait until some ring of this actor's may have news."""
+        self.beat()
+        self._asleep[0] = True
+        if self.gc_policy and self.gc_policy.has_idle_work():
+            steps = self.counters.totals["steps"][0]
+            with trio.move_on_after(IDLE_SECONDS) as quiet:
+                await self._bell.wait()
+            if quiet.cancelled_caught and steps == self.counters.totals["steps"][0]:
+                gc.collect()
+        else:
+            await self._bell.wait()
+        self._asleep[0] = False
+        self._heartbeat[0] = time.monotonic()
+
+    def _ring(self, ring: str) -> tuple[Array, Longs, Doorbell, Doorbell]:
+        records, cursors = (self._segment.arrays[f"ring.{ring}.{part}"] for part in ("records", "cursors"))
+        return records, cursors, self.bells[RINGS[ring].writer], self.bells[RINGS[ring].reader]

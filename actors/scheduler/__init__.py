@@ -1,0 +1,1 @@
+"""Decides which positions each step computes, and where their keys and values go."""

@@ -1,0 +1,143 @@
+"""The pool of KV blocks, and the prefix cache that keeps full ones after their users have gone.
+
+A block is in use, free, or idle: cached with no user, and in line for eviction. Whoever holds a cached
+block holds its parent too, and lets go of the last block first. So the line is least recently used and
+leaf first, and a parent is never evicted before its children, which is why its number can identify it.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ringmill.shm.arrays import Ints, Longs, Record, Records
+from ringmill.shm.compiled import helper
+from ringmill.shm.records import record
+
+NONE = -1
+
+BLOCK = record(
+    salt=("u8", (2,)),
+    users="i4",
+    leaving="i4",  # scratch, for counting copies ahead
+    older="i4",  # the line of idle blocks is a ring, closed by a sentinel after the last block
+    newer="i4",
+    parent="i4",
+    bucket="i4",  # NONE unless it is cached
+    next_in_bucket="i4",
+    scored="?",  # the executor remembers the logprobs of its tokens
+)
+
+FREE, IDLE = 0, 1
+
+
+class Pool(NamedTuple):
+    blocks: Records  # [total + 1]
+    contents: Ints  # [total, block size], the tokens of each cached block
+    buckets: Ints
+    free: Ints  # a stack, so that the blocks touched before are used again first
+    counts: Longs  # FREE, IDLE
+
+    @classmethod
+    def create(cls, total: int, block_size: int) -> Self:
+        blocks = np.zeros(total + 1, BLOCK)
+        blocks["bucket"] = NONE
+        blocks["older"][total] = blocks["newer"][total] = total
+        contents = np.zeros((total, block_size), np.int32)
+        free = np.arange(total, dtype=np.int32)[::-1].copy()
+        return cls(blocks, contents, np.full(2 * total, NONE, np.int32), free, np.array([total, 0]))
+
+
+@helper
+def available(pool: Pool) -> int:
+    return int(pool.counts[FREE] + pool.counts[IDLE])
+
+
+@helper
+def is_cached(pool: Pool, number: int) -> bool:
+    return bool(pool.blocks[number].bucket != NONE)
+
+
+@helper
+def allocate(pool: Pool) -> int:
+    """Take a free block, or else evict an idle one. The caller has checked that one is available."""
+    if pool.counts[FREE]:
+        pool.counts[FREE] -= 1
+        number = pool.free[pool.counts[FREE]]
+        pool.blocks[number].users = 1
+    else:
+        number = pool.blocks[-1].newer
+        retain(pool, number)
+        _forget(pool, number)
+    pool.blocks[number].scored = False
+    return int(number)
+
+
+@helper
+def retain(pool: Pool, number: int) -> None:
+    block = pool.blocks[number]
+    if block.users == 0:
+        pool.blocks[block.older].newer, pool.blocks[block.newer].older = block.newer, block.older
+        pool.counts[IDLE] -= 1
+    block.users += 1
+
+
+@helper
+def release(pool: Pool, number: int) -> None:
+    block = pool.blocks[number]
+    block.users -= 1
+    if block.users:
+        return
+    if is_cached(pool, number):
+        block.older, block.newer = pool.blocks[-1].older, len(pool.blocks) - 1
+        pool.blocks[block.older].newer = pool.blocks[-1].older = number
+        pool.counts[IDLE] += 1
+    else:
+        pool.free[pool.counts[FREE]] = number
+        pool.counts[FREE] += 1
+
+
+@helper
+def _bucket(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
+    """A hash of the tokens, chained to all that came before them through the parent's number."""
+    mixed = settings.salt[0] + np.uint64(parent + 1)
+    for token in tokens:
+        mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(token)
+    return int(np.int64(mixed % np.uint64(len(pool.buckets))))
+
+
+@helper
+def find(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
+    """The cached block with these very tokens, parent and salt, or NONE. The hash only says where to look."""
+    number = pool.buckets[_bucket(pool, parent, tokens, settings)]
+    while number != NONE:
+        block = pool.blocks[number]
+        same = block.parent == parent and block.salt[0] == settings.salt[0] and block.salt[1] == settings.salt[1]
+        for index in range(len(tokens)):
+            same &= pool.contents[number, index] == tokens[index]
+        if same:
+            break
+        number = block.next_in_bucket
+    return int(number)
+
+
+@helper
+def remember(pool: Pool, number: int, parent: int, tokens: Ints, settings: Record) -> None:
+    block = pool.blocks[number]
+    block.parent, block.salt[0], block.salt[1] = parent, settings.salt[0], settings.salt[1]
+    for index in range(len(tokens)):
+        pool.contents[number, index] = tokens[index]
+    block.bucket = _bucket(pool, parent, tokens, settings)
+    block.next_in_bucket, pool.buckets[block.bucket] = pool.buckets[block.bucket], number
+
+
+@helper
+def _forget(pool: Pool, number: int) -> None:
+    block = pool.blocks[number]
+    before = pool.buckets[block.bucket]
+    if before == number:
+        pool.buckets[block.bucket] = block.next_in_bucket
+    else:
+        while pool.blocks[before].next_in_bucket != number:
+            before = pool.blocks[before].next_in_bucket
+        pool.blocks[before].next_in_bucket = block.next_in_bucket
+    block.bucket = NONE
