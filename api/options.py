@@ -1,0 +1,77 @@
+"""The engine's options: the same as keyword arguments and as flags."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any, Self
+
+from ringmill.actors.errors import StartupError
+
+_UNITS = {"": 1} | {
+    prefix + suffix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("", 1000), ("i", 1024))
+}
+
+
+def _option(default: Any, about: str, *choices: str) -> Any:
+    return field(default=default, metadata={"about": about, "choices": choices})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """None stands for a default that fits the model and the machine."""
+
+    device: str = _option("auto", "Where the model runs.", "auto", "cpu", "cuda")
+    backend: str = _option("auto", "Compiled kernels, or the plain torch reference.", "auto", "cpu", "torch")
+    dtype: str = _option("auto", "The weights' precision.", "auto", "float32", "bfloat16", "float16")
+    threads: int | None = _option(None, "Compute threads.")
+    max_model_len: int | None = _option(None, "The most tokens in a prompt and its output.")
+    max_num_seqs: int = _option(1024, "The most sequences that run at once.")
+    max_num_batched_tokens: int | None = _option(None, "The most positions in a step.")
+    block_size: int = _option(16, "Tokens in a KV block.")
+    kv_cache_memory_bytes: int | str | None = _option(None, "KV memory, in bytes or like 2GiB.")
+    enable_prefix_caching: bool = _option(True, "Reuse the KV blocks of earlier prompts.")
+    max_logprobs: int = _option(128, "The most top tokens a request may ask for; -1: all.")
+    logits_processors: Sequence[str | type] = _option((), "Plugins, as module:Class.")
+    revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
+    seed: int | None = _option(None, "Seeds the requests that bring no seed.")
+    generation_config: str = _option("auto", "The model's sampling defaults, or neutral ones.", "auto", "vllm")
+    chat_template: str | None = _option(None, "A Jinja file, or the template itself.")
+    max_queued_requests: int = _option(4096, "The most requests that may wait.")
+    max_request_sequences: int = _option(4096, "The most prompts x n in a request.")
+    max_reply_logprobs: int = _option(1 << 24, "The most logprobs in a reply.")
+    max_stop_bytes: int = _option(1 << 20, "The most text in stop or bad_words.")
+    max_grammar_bytes: int = _option(16 << 20, "The most text in a schema, grammar or choice.")
+
+    @classmethod
+    def checked(cls, options: Mapping[str, Any]) -> Self:
+        known = {option.name: option for option in fields(cls)}
+        for name, value in options.items():
+            if name not in known:
+                hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, n=1))
+                raise StartupError(f"ringmill has no option {name}.{hint}")
+            choices = known[name].metadata["choices"]
+            if value is None:
+                continue
+            if choices and value not in choices:
+                raise StartupError(f"{name} cannot be {value!r}. It can be {', '.join(choices)}.")
+            least = {"max_logprobs": -1, "seed": 0, "max_model_len": 2}.get(name, 1)
+            if known[name].type in (int, int | None) and (type(value) is not int or value < least):
+                raise StartupError(f"{name} must be an integer of at least {least}, not {value!r}.")
+        return cls(**{name: value for name, value in options.items() if value is not None})
+
+
+def parse_size(size: int | str, name: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]i?)?b?", str(size).strip().lower().replace("_", ""))
+    if not found:
+        raise StartupError(f"{name} must be a number of bytes, or like 2GiB, not {size!r}.")
+    return int(float(found[1]) * _UNITS[found[2] or ""])
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size:.0f} bytes"

@@ -1,0 +1,161 @@
+"""How to generate: the fields of a request, checked for all that can be known without a model."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from ringmill.actors.config import MAX_BEAM_WIDTH
+from ringmill.actors.errors import RequestError
+
+LOGPROBS_MODES = ("raw_logprobs", "temperature_logprobs", "processed_logprobs")
+
+_INT32, _INT64 = 2**31 - 1, 2**63 - 1
+_INTEGERS = {
+    "n": (1, _INT32),
+    "seed": (-_INT64 - 1, 2**64 - 1),
+    "top_k": (-1, _INT64),
+    "max_tokens": (0, _INT64),
+    "min_tokens": (0, _INT32),
+    "logprobs": (-1, _INT32),
+    "prompt_logprobs": (-1, _INT32),
+    "truncate_prompt_tokens": (-1, _INT64),
+    "priority": (-_INT64, _INT64),
+}
+_TINY = 1e-30
+_NUMBERS = {
+    "temperature": (0, 1e6),
+    "top_p": (_TINY, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (_TINY, 1e6),
+    "length_penalty": (-10, 10),
+}
+_NEVER_NONE = ("n", "min_tokens", "priority", "presence_penalty", "frequency_penalty", "length_penalty")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Frozen, so one can serve any number of requests. See docs/requests.md for each field.
+
+    Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the model's
+    generation_config.json decides.
+    """
+
+    n: int = 1
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    extra_args: Mapping[str, Any] | None = None
+
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprobs_mode: str = "raw_logprobs"
+    echo: bool = False
+
+    response_format: Mapping[str, Any] | None = None
+    structured_outputs: Mapping[str, Any] | None = None
+
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in (_INTEGERS | _NUMBERS).items():
+            if getattr(self, name) is not None or name in _NEVER_NONE:
+                _check_range(name, getattr(self, name), low, high)
+        for name in ("stop", "bad_words"):
+            value = getattr(self, name)
+            self._freeze(name, [value] if isinstance(value, str) else value, str)
+            for text in getattr(self, name):
+                check_text(text, name)
+                _require(text != "", f"{name} cannot hold an empty string.", name)
+        self._freeze("stop_token_ids", self.stop_token_ids, Integral)
+        if self.allowed_token_ids is not None:
+            self._freeze("allowed_token_ids", self.allowed_token_ids, Integral)
+            _require(len(self.allowed_token_ids) > 0, "allowed_token_ids cannot be empty.", "allowed_token_ids")
+        for name in ("logit_bias", "extra_args", "response_format", "structured_outputs"):
+            _require(isinstance(getattr(self, name), Mapping | None), f"{name} must be a mapping.", name)
+        for token, bias in (self.logit_bias or {}).items():
+            sound = isinstance(token, Integral) and isinstance(bias, Real) and not math.isnan(bias)
+            _require(sound, "logit_bias must map token ids to numbers.", "logit_bias")
+        if self.cache_salt is not None:
+            check_text(self.cache_salt, "cache_salt")
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        _require(
+            self.logprobs_mode in LOGPROBS_MODES,
+            f"logprobs_mode must be one of {', '.join(LOGPROBS_MODES)}.",
+            "logprobs_mode",
+        )
+        _require(
+            self.early_stopping in (True, False, "never"),
+            'early_stopping must be true, false or "never".',
+            "early_stopping",
+        )
+        _require(
+            self.max_tokens is None or self.min_tokens <= self.max_tokens,
+            f"min_tokens ({self.min_tokens:,}) cannot be more than max_tokens ({self.max_tokens}).",
+            "min_tokens",
+        )
+        _require(self.truncate_prompt_tokens != 0, "truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
+        _require(self.detokenize or not self.stop, "Stop strings need text, but detokenize is off.", "stop")
+        _require(
+            not self.use_beam_search or self.n <= MAX_BEAM_WIDTH,
+            f"The beam width, n, is {self.n:,}; the limit is {MAX_BEAM_WIDTH}.",
+            "n",
+        )
+
+    def _freeze(self, name: str, values: Any, kind: type) -> None:
+        items = tuple(values) if isinstance(values, Iterable) else () if values is None else (None,)
+        sound = all(issubclass(found, kind) and found is not bool for found in set(map(type, items)))
+        _require(sound, f"{name} must be a list of {'strings' if kind is str else 'token ids'}.", name)
+        object.__setattr__(self, name, items)
+
+
+def check_text(text: object, name: str) -> None:
+    if not isinstance(text, str):
+        raise RequestError(f"{name} must be a string.", name)
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{name} is not valid Unicode: a lone surrogate is at {error.start:,}.", name) from None
+
+
+def _check_range(name: str, value: Any, low: float, high: float) -> None:
+    whole = name in _INTEGERS
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral if whole else Real)):
+        raise RequestError(f"{name} must be {'an integer' if whole else 'a number'}, not {value!r:.40}.", name)
+    if not low <= value <= high:
+        least = "above 0" if low == _TINY else f"at least {low:,}"
+        raise RequestError(f"{name} must be {least} and at most {high:,.0f}, not {value!r:.40}.", name)
+
+
+def _require(condition: bool, message: str, param: str) -> None:
+    if not condition:
+        raise RequestError(message, param)

@@ -1,0 +1,135 @@
+"""A request in the front: its prompts, its sequences, and the caller who waits for them."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import trio
+
+from ringmill.actors.errors import RingmillError
+from ringmill.arena import Lease
+from ringmill.outputs import FinishReason, Logprobs, Output, Result
+from ringmill.params import SamplingParams
+from ringmill.rules import Rules
+from ringmill.sequence import Sequence
+from ringmill.shm.arrays import Array, Ints
+from ringmill.shm.table import Role
+
+
+@dataclass(slots=True, eq=False)
+class Branches:
+    """One prompt, and the sequences that grow from it."""
+
+    ids: Ints
+    seed: int
+    max_tokens: int
+    echo: str
+    stem: Sequence | None
+    samples: list[Sequence]
+    cached_tokens: int = 0
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+
+
+class Request:
+    def __init__(self, params: SamplingParams, rules: Rules, *, streaming: bool) -> None:
+        self.params, self.rules, self.streaming = params, rules, streaming
+        self.prompts: list[Branches] = []
+        self.unseated: deque[list[Sequence]] = deque()  # each entry takes its slots at once
+        self.lease: Lease | None = None
+        self.settings: Array = rules.settings
+        self.grammar_key = 0
+        self.arrived_at = time.monotonic()
+        self.accepted = False  # nothing can refuse it any more
+        self.error: RingmillError | None = None
+        self.unfinished = 0
+        self._news: dict[Sequence, None] = {}
+        self._waiters = trio.lowlevel.ParkingLot()
+
+    def add_prompt(self, ids: Ints, seed: int, max_tokens: int, echo: str) -> None:
+        number, params, scored = len(self.prompts), self.params, self.rules.prompt_logprobs >= 0
+        role = Role.BEAM if params.use_beam_search else Role.SAMPLE
+        columns = int(self.settings["logprobs"][0]) + 1
+        samples = [Sequence(number, sample, role, max_tokens, columns) for sample in range(params.n)]
+        stem = None
+        if scored or (max_tokens and role == Role.SAMPLE and params.n > 1 and len(ids) > 1):
+            stem = Sequence(number, 0, Role.STEM, len(ids), self.rules.prompt_logprobs + 1)
+        self.prompts.append(Branches(ids, seed, max_tokens, echo, stem, samples))
+        self.unfinished += len(samples)
+
+        if stem and len(ids) > 1:
+            self.unseated.append([stem])
+        if max_tokens:
+            self.unseated += [samples] if role == Role.BEAM else ([sample] for sample in samples)
+        elif not stem or len(ids) == 1:
+            for sample in samples:
+                self.finish(sample, "length")
+
+    @property
+    def done(self) -> bool:
+        return self.unfinished == 0
+
+    def finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        sequence.finish_reason = reason
+        self.unfinished -= 1
+        self.announce(sequence)
+
+    def announce(self, sequence: Sequence) -> None:
+        if self.streaming and not sequence.absent:
+            self._news[sequence] = None
+        if self.streaming or self.done:
+            self.wake()
+
+    def wake(self) -> None:
+        self._waiters.unpark_all()
+
+    async def wait_until_accepted(self) -> None:
+        while not self.accepted and not self.done:
+            await self._waiters.park()
+        self._raise_any_error()
+
+    async def wait_until_done(self) -> None:
+        await trio.lowlevel.checkpoint()
+        while not self.done:
+            await self._waiters.park()
+        self._raise_any_error()
+
+    async def take_chunks(self) -> list[Output]:
+        """All that is new, one chunk for each sequence that has any; none once all has been taken."""
+        if self._news or self.done:
+            await trio.lowlevel.checkpoint()
+        while not self._news and not self.done:
+            await self._waiters.park()
+        if not self._news:
+            self._raise_any_error()
+        news, self._news = self._news, {}
+        return [self._take(sequence) for sequence in news]
+
+    def result(self, number: int) -> Result:
+        """What has come of a prompt so far. Indices count within the prompt."""
+        branches = self.prompts[number]
+        outputs = [sample.output(sample.sample, branches.echo) for sample in branches.samples if not sample.absent]
+        return Result(branches.ids, outputs, self.prompt_logprobs(number), branches.cached_tokens)
+
+    def prompt_logprobs(self, number: int) -> Logprobs | None:
+        """Ready as soon as any of the prompt's sequences has a token or has ended."""
+        stem = self.prompts[number].stem
+        if stem is None or not stem.columns or (stem.finish_reason != "length" and stem.capacity > 1):
+            return None
+        stem.allocate(0)
+        assert stem.column_ids is not None and stem.column_values is not None
+        stem.column_ids[0], stem.column_values[0] = 0, np.nan
+        return stem.logprobs(0, stem.capacity)
+
+    def _take(self, sequence: Sequence) -> Output:
+        sequence.catch_up()
+        prefix = "" if sequence.begun else self.prompts[sequence.prompt].echo
+        index = sequence.prompt * self.params.n + sequence.sample
+        chunk = sequence.output(index, prefix, sequence.tokens_read, sequence.bytes_read)
+        sequence.tokens_read, sequence.bytes_read, sequence.begun = sequence.tokens, sequence.visible, True
+        return chunk
+
+    def _raise_any_error(self) -> None:
+        if self.error:
+            raise self.error

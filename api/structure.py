@@ -1,0 +1,103 @@
+"""Structured output: from a request's fields to a grammar for llguidance, or a list of choices."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ringmill.actors.errors import RequestError
+from ringmill.params import SamplingParams, check_text
+
+MAX_NESTING = 64
+_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_OPTIONS = ("disable_any_whitespace", "whitespace_pattern")
+_PARAM = "structured_outputs"
+# Some whitespace, for models that expect it, but not the endless run that a small model can fall into.
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+class Structure(NamedTuple):
+    grammar: str = ""
+    choices: tuple[str, ...] = ()
+
+
+def read_structure(params: SamplingParams, limit: int) -> Structure:
+    fields = {name: value for name, value in (params.structured_outputs or {}).items() if value not in (None, False)}
+    if unknown := fields.keys() - {*_KINDS, *_OPTIONS}:
+        raise RequestError(f"structured_outputs.{min(unknown):.40} is not supported. It takes {', '.join(_KINDS)}.", _PARAM)
+    wanted = [(kind, fields[kind]) for kind in _KINDS if kind in fields] + _from_response_format(params.response_format)
+    if not wanted:
+        return Structure()
+    if len(wanted) > 1:
+        raise RequestError("Give one of json, regex, choice, grammar and response_format, not several.", _PARAM)
+
+    kind, value = wanted[0]
+    if kind == "choice":
+        if isinstance(value, str) or not isinstance(value, Sequence) or not value:
+            raise RequestError("choice must be a list of one or more strings.", _PARAM)
+        for choice in value:
+            check_text(choice, "choice")
+        _check_size(sum(map(len, value)) + len(value), limit)
+        return Structure(choices=tuple(dict.fromkeys(value)))
+    if kind in ("json", "json_object"):
+        value = _schema_text({"type": "object"} if kind == "json_object" else value)
+    check_text(value, kind)
+    _check_size(len(value), limit)
+    return Structure(grammar=_grammar(kind, value, fields))
+
+
+def _grammar(kind: str, text: str, fields: Mapping[str, Any]) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    try:
+        if kind == "regex":
+            return LLMatcher.grammar_from_regex(text)
+        if kind == "grammar":
+            return grammar_from("gbnf" if "::=" in text else "lark", text)
+        whitespace: Any = {"whitespace_pattern": fields.get("whitespace_pattern", _WHITESPACE)}
+        compact: Any = {"whitespace_flexible": False}
+        return LLMatcher.grammar_from_json_schema(text, compact if fields.get("disable_any_whitespace") else whitespace)
+    except Exception as error:  # its GBNF converter raises bare Exceptions
+        raise RequestError(f"The {kind} cannot be used: {error!s:.500}", _PARAM) from None
+
+
+def _from_response_format(given: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    kind = given.get("type") if given else "text"
+    if not given or kind == "text":
+        return []
+    if kind == "json_object":
+        return [("json_object", True)]
+    if kind == "json_schema" and isinstance(given.get("json_schema"), Mapping):
+        return [("json", given["json_schema"].get("schema") or {})]
+    raise RequestError(
+        "response_format must have the type text, json_object, or json_schema with a json_schema object.",
+        "response_format",
+    )
+
+
+def _schema_text(schema: Any) -> str:
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        check_nesting(schema, "The JSON schema", _PARAM)
+        return json.dumps(schema, allow_nan=False)
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The JSON schema is not JSON: {error}", _PARAM) from None
+
+
+def check_nesting(value: Any, what: str, param: str) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not nests:
+            return
+        level = [item for nest in nests for item in nest]
+    raise RequestError(f"{what} is nested more than {MAX_NESTING} deep.", param)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(
+            f"The schema, grammar or choice has {size:,} characters; the limit is {limit:,} (--max-grammar-bytes).",
+            _PARAM,
+        )
