@@ -25,7 +25,9 @@ def _exit_with_the_front() -> None:
     os._exit(0)
 
 
-def _prepare(name: str, segment: Segment, bells: dict[str, Doorbell], progress: Callable[[str], None]) -> Actor:
+def _prepare(
+    name: str, segment: Segment, bells: dict[str, Doorbell], progress: Callable[[str], None]
+) -> Actor:
     from ringmill.actors.ports import Ports
 
     ports = Ports(name, segment, bells)
@@ -57,13 +59,17 @@ def main() -> None:
 
         try:
             bells = {owner: Doorbell(*ends) for owner, ends in descriptors["bells"].items()}
-            actor = _prepare(name, Segment(descriptors["segment"]), bells, lambda text: report("progress", text))
+            actor = _prepare(
+                name, Segment(descriptors["segment"]), bells, lambda text: report("progress", text)
+            )
             report("ready")
             trio.run(actor.run)
         except StartupError as error:
             report("refused", str(error))
         except MemoryError:
-            report("refused", f"The {name} ran out of memory. Use a smaller model or --kv-cache-memory-bytes.")
+            report(
+                "refused", f"The {name} ran out of memory. Use a smaller model or --kv-cache-memory-bytes."
+            )
         except BaseException:
             report("crashed", traceback.format_exc())
     os._exit(1)

@@ -46,13 +46,17 @@ class Checkpoint:
         """A tensor in one of the STORAGE dtypes."""
         tensor = self.tensors.get(name)
         if tensor is None:
-            raise StartupError(f"The checkpoint in {self._folder} has no tensor {name}, which its config.json needs.")
+            raise StartupError(
+                f"The checkpoint in {self._folder} has no tensor {name}, which its config.json needs."
+            )
         if tensor.shape != shape:
             raise StartupError(
                 f"{name} in {tensor.path} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
             )
         if tensor.dtype not in _DTYPES:
-            raise StartupError(f"{name} in {tensor.path} is {tensor.dtype}. Use a BF16, F16 or F32 checkpoint.")
+            raise StartupError(
+                f"{name} in {tensor.path} is {tensor.dtype}. Use a BF16, F16 or F32 checkpoint."
+            )
         storage = STORAGE[_DTYPES[tensor.dtype]]
         return np.fromfile(tensor.path, storage, math.prod(shape), offset=tensor.offset).reshape(shape)
 
@@ -61,9 +65,13 @@ def shard_names(folder: Path) -> list[str]:
     if (folder / SINGLE_FILE).exists():
         return [SINGLE_FILE]
     if not (folder / INDEX_FILE).exists():
-        raise StartupError(f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors weights are loaded.")
+        raise StartupError(
+            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors weights are loaded."
+        )
     try:
-        return sorted({str(name) for name in json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()})
+        return sorted(
+            {str(name) for name in json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()}
+        )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"{folder / INDEX_FILE} is not a safetensors index ({error}).") from None
 

@@ -30,7 +30,7 @@ class Ports:
         self.bells = bells
         self.gc_policy: GcPolicy | None = None
         self._bell = bells[name]
-        self._segment = segment
+        self.segment = segment
         self._figures = self.counters.actors[ACTORS.index(name) :][:1]
         self._figures["pid"] = os.getpid()
         self._heartbeat, self._asleep, self._busy = (
@@ -75,5 +75,5 @@ class Ports:
         self._heartbeat[0] = time.monotonic()
 
     def _ring(self, ring: str) -> tuple[Array, Longs, Doorbell, Doorbell]:
-        records, cursors = (self._segment.arrays[f"ring.{ring}.{part}"] for part in ("records", "cursors"))
+        records, cursors = (self.segment.arrays[f"ring.{ring}.{part}"] for part in ("records", "cursors"))
         return records, cursors, self.bells[RINGS[ring].writer], self.bells[RINGS[ring].reader]

@@ -18,7 +18,9 @@ from ringmill.shm.segment import Segment
 class Crew:
     """One life of the three actors. When any of them ends, all do."""
 
-    def __init__(self, segment: Segment, bells: Mapping[str, Doorbell], progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, segment: Segment, bells: Mapping[str, Doorbell], progress: Callable[[str], None]
+    ) -> None:
         self._settled, self._ended = trio.Event(), trio.Event()
         self._cause: RingmillError | None = None
         self._segment = segment
@@ -82,7 +84,11 @@ class Crew:
         return await trio.lowlevel.open_process(
             [sys.executable, "-P", "-m", "ringmill.actors", name, json.dumps(descriptors)],
             stdin=subprocess.PIPE,
-            pass_fds=[self._segment.descriptor, report, *(end for bell in self._bells.values() for end in bell)],
+            pass_fds=[
+                self._segment.descriptor,
+                report,
+                *(end for bell in self._bells.values() for end in bell),
+            ],
             env=environment,
             start_new_session=True,  # Ctrl-C is the front's to handle
         )

@@ -23,7 +23,11 @@ def search_words(rules: Rules, width: int, steps: int) -> dict[str, int]:
     per_beam = max(2, 1 + len(rules.parts["stop_ids"]))
     per_beam += _SPARE_CANDIDATES_FOR_STOP_STRINGS * ("stop_strings" in rules.parts)
     candidates = min(per_beam, MAX_CANDIDATES_PER_BEAM) * width
-    return {"lanes": width, "candidates": candidates * CANDIDATE_WORDS, "trail": width * steps * CANDIDATE_WORDS}
+    return {
+        "lanes": width,
+        "candidates": candidates * CANDIDATE_WORDS,
+        "trail": width * steps * CANDIDATE_WORDS,
+    }
 
 
 class Admission:
@@ -52,7 +56,9 @@ class Admission:
         else:
             rules = self._rulebook.interpret(params)
         special = not chat if params.add_special_tokens is None else params.add_special_tokens
-        encoded = await prompt_ids(model, prompts, add_special_tokens=special, keep_last=params.truncate_prompt_tokens)
+        encoded = await prompt_ids(
+            model, prompts, add_special_tokens=special, keep_last=params.truncate_prompt_tokens
+        )
 
         request = Request(params, rules, streaming=streaming)
         for prompt, ids in zip(prompts, encoded, strict=True):
@@ -69,7 +75,10 @@ class Admission:
 
     def _fit_max_tokens(self, length: int, params: SamplingParams, exact: bool) -> int:
         context = self._model.config.max_model_len
-        for name, wanted in (("max_tokens", params.max_tokens if exact else 0), ("min_tokens", params.min_tokens)):
+        for name, wanted in (
+            ("max_tokens", params.max_tokens if exact else 0),
+            ("min_tokens", params.min_tokens),
+        ):
             if length + (wanted or 0) > context:
                 raise RequestError(
                     f"The prompt has {length:,} tokens and {name} is {wanted:,}; the context limit is {context:,}. "

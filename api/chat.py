@@ -88,9 +88,13 @@ class ChatTemplate:
         variables = {**self._special_tokens, "documents": None, **(chat_template_kwargs or {})}
         prompted = not continue_final_message if add_generation_prompt is None else add_generation_prompt
         try:
-            text = template.render(variables | {"messages": plain, "tools": tools or None, "add_generation_prompt": prompted})
+            text = template.render(
+                variables | {"messages": plain, "tools": tools or None, "add_generation_prompt": prompted}
+            )
         except Exception as error:  # a template is a program, and may fail in any way on what it is given
-            raise RequestError(f"The chat template refused these messages: {error!s:.500}", "messages") from None
+            raise RequestError(
+                f"The chat template refused these messages: {error!s:.500}", "messages"
+            ) from None
         if not continue_final_message:
             return text
         if _CONTINUE_HERE not in text:
@@ -105,7 +109,11 @@ def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> d
     if (folder / "chat_template.jinja").exists():
         return {"default": read_text(folder / "chat_template.jinja")}
     found = tokenizer.config.get("chat_template") or []
-    return {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
+    return (
+        {"default": found}
+        if isinstance(found, str)
+        else {entry["name"]: entry["template"] for entry in found}
+    )
 
 
 def _plain_message(message: Message, number: int) -> dict[str, Any]:
@@ -124,9 +132,13 @@ def _plain_message(message: Message, number: int) -> dict[str, Any]:
         plain.setdefault("reasoning_content", plain["reasoning"])
     try:
         if calls := plain.pop("tool_calls", None):
-            plain["tool_calls"] = [{**call, "function": _with_parsed_arguments(call["function"])} for call in calls]
+            plain["tool_calls"] = [
+                {**call, "function": _with_parsed_arguments(call["function"])} for call in calls
+            ]
     except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
-        raise RequestError(f"{where}.tool_calls must hold functions whose arguments are JSON.", "messages") from None
+        raise RequestError(
+            f"{where}.tool_calls must hold functions whose arguments are JSON.", "messages"
+        ) from None
     return plain
 
 

@@ -60,19 +60,23 @@ class Engine:
         """Continue a prompt of text or token ids. Cancelling the call aborts the work."""
         return (await self.generate_batch([prompt], params))[0]
 
-    async def generate_batch(self, prompts: Sequence[Prompt], params: SamplingParams | None = None) -> list[Result]:
+    async def generate_batch(
+        self, prompts: Sequence[Prompt], params: SamplingParams | None = None
+    ) -> list[Result]:
         """Continue several prompts as one request, which costs less than a task for each."""
         if isinstance(prompts, str):
             raise RequestError("prompts must be a list. For one prompt, call generate.", "prompt")
-        return await self._complete(await self.prepare(list(prompts), params or _DEFAULTS))
+        return await self.complete(await self.prepare(list(prompts), params or _DEFAULTS))
 
-    async def chat(self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any) -> Result:
+    async def chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+    ) -> Result:
         """Answer a conversation.
 
         `template` takes `tools`, `add_generation_prompt`, `continue_final_message` and `chat_template_kwargs`.
         """
         prompt = self.model.chat_template.render(messages, **template)
-        return (await self._complete(await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True)))[0]
+        return (await self.complete(await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True)))[0]
 
     @asynccontextmanager
     async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncIterator[Stream]:
@@ -86,7 +90,9 @@ class Engine:
         self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
     ) -> AsyncIterator[Stream]:
         prompt = self.model.chat_template.render(messages, **template)
-        with self.running(await self.prepare([prompt], params or _CHAT_DEFAULTS, streaming=True, chat=True)) as request:
+        with self.running(
+            await self.prepare([prompt], params or _CHAT_DEFAULTS, streaming=True, chat=True)
+        ) as request:
             await request.wait_until_accepted()
             yield Stream(request)
 
@@ -96,7 +102,9 @@ class Engine:
             raise RequestError("continuations must be a list.", "continuations")
         (prefix,) = await prompt_ids(self.model, [context], add_special_tokens=True)
         endings = await encode(self.model, list(continuations), add_special_tokens=False)
-        prompts = [np.concatenate([prefix, vocabulary_ids(self.model, ids, "continuations")]) for ids in endings]
+        prompts = [
+            np.concatenate([prefix, vocabulary_ids(self.model, ids, "continuations")]) for ids in endings
+        ]
         results = await self.generate_batch(prompts, _SCORING) if prompts else []
         scored = [result.prompt_logprobs for result in results]
         return [logprobs.sampled[len(prefix) :].copy() for logprobs in scored if logprobs is not None]
@@ -122,7 +130,7 @@ class Engine:
         finally:
             self.front.abort(request)
 
-    async def _complete(self, request: Request) -> list[Result]:
+    async def complete(self, request: Request) -> list[Result]:
         with self.running(request):
             await request.wait_until_done()
         return [request.result(number) for number in range(len(request.prompts))]

@@ -31,10 +31,14 @@ def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     given = {name: value for name, value in read_json(path, required=True).items() if value is not None}
     family = _FAMILIES.get(str(given.get("model_type")))
-    architectures = given.get("architectures") or [family["architecture"] if family else given.get("model_type")]
+    architectures = given.get("architectures") or [
+        family["architecture"] if family else given.get("model_type")
+    ]
     if family is None or family["architecture"] not in architectures:
         supported = ", ".join(known["architecture"] for known in _FAMILIES.values())
-        raise StartupError(f"The architecture {architectures[0]} is not supported. ringmill runs {supported}.")
+        raise StartupError(
+            f"The architecture {architectures[0]} is not supported. ringmill runs {supported}."
+        )
     if "quantization_config" in given:
         raise StartupError(f"{folder} is a quantized checkpoint. Use the model's BF16, F16 or F32 original.")
     try:
@@ -50,7 +54,9 @@ def _interpret(config: dict[str, Any]) -> ModelConfig:
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in _ROPE_SETTINGS:
-        raise StartupError(f"The rope type {kind} is not supported. ringmill has {', '.join(_ROPE_SETTINGS)}.")
+        raise StartupError(
+            f"The rope type {kind} is not supported. ringmill has {', '.join(_ROPE_SETTINGS)}."
+        )
     for name, value in (config | rope).items():
         if name in _FIXED and value not in _FIXED[name]:
             raise StartupError(f"The model's setting {name} = {value!r} is not supported.")
@@ -70,7 +76,8 @@ def _interpret(config: dict[str, Any]) -> ModelConfig:
         raise ValueError("sizes must be positive, heads a multiple of KV heads, and the head size even")
     details = {
         "norm_epsilon": config.get("rms_norm_eps", 1e-6),
-        "rope": {"rope_type": kind} | {name: float(rope[name]) for name in ("rope_theta", *_ROPE_SETTINGS[kind])},
+        "rope": {"rope_type": kind}
+        | {name: float(rope[name]) for name in ("rope_theta", *_ROPE_SETTINGS[kind])},
         "tied_embeddings": config.get("tie_word_embeddings", False),
         "attention_bias": config.get("attention_bias", False),
         "mlp_bias": config.get("mlp_bias", False),

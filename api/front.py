@@ -3,9 +3,12 @@
 import copy
 import heapq
 import itertools
-from collections.abc import Callable
+import time
+
+from typing import Literal
 
 import numpy as np
+import trio
 
 from ringmill.actors.errors import OverloadedError, RequestError, RingmillError
 from ringmill.actors.ports import Ports
@@ -15,6 +18,9 @@ from ringmill.model import Model
 from ringmill.request import Branches, Request
 from ringmill.seating import Seating
 from ringmill.sequence import Sequence
+from ringmill.shm.compiled import precompile
+from ringmill.shm.counters import END_TO_END
+from ringmill.shm.histograms import observe
 from ringmill.shm.records import SUBMISSION, Ending
 from ringmill.shm.stops import build_automaton
 from ringmill.shm.table import CANDIDATE, Role
@@ -25,8 +31,9 @@ _NO_TOKEN_POSSIBLE = "No token is possible: the request's masks, grammar and pro
 class Front:
     def __init__(self, ports: Ports, model: Model) -> None:
         self.ports, self._model = ports, model
-        self.failure: RingmillError | None = None
-        self.on_done: Callable[[Request], None] = lambda request: None
+        self.status: Literal["ok", "restarting", "stopping", "failed"] = "ok"
+        self.failure: RingmillError | None = None  # what a new request gets
+        self.failed = trio.Event()
         self.open_requests: set[Request] = set()
         self._submissions, self._output = ports.writer("submit"), ports.reader("output")
         self._logprobs, self._notices = ports.reader("logprobs"), ports.reader("notices")
@@ -38,6 +45,7 @@ class Front:
         self._news = np.zeros(ports.config.slots, np.int32)
         file_logprobs(self._logprobs.peek(), self._seating.inboxes)
         file_output(self._output.peek(), self._seating.inboxes, self._news)
+        precompile(observe, ports.counters.latencies, 0, 0.0)
         build_automaton(["compile"])
 
     async def run(self) -> None:
@@ -70,7 +78,11 @@ class Front:
         request.unseated.clear()
         for branches in request.prompts:
             for sequence in (branches.stem, *branches.samples):
-                if sequence and sequence.slot is not None and (sequence.role != Role.BEAM or not sequence.sample):
+                if (
+                    sequence
+                    and sequence.slot is not None
+                    and (sequence.role != Role.BEAM or not sequence.sample)
+                ):
                     self.ports.table.aborted[sequence.slot] = True
             for sequence in branches.samples:
                 if sequence.finish_reason is None:
@@ -83,9 +95,13 @@ class Front:
         self._close_if_done(request)
         self._seat_waiting()
 
+    def stop_admitting(self, error: RingmillError) -> None:
+        self.status, self.failure = "stopping", self.failure or error
+
     def fail(self, error: RingmillError) -> None:
         """Give every open request, and every later one, this error."""
-        self.failure = self.failure or error
+        self.status, self.failure = "failed", self.failure or error
+        self.failed.set()
         self._line.clear()
         for request in list(self.open_requests):
             self.abort(request, copy.copy(error))
@@ -99,7 +115,9 @@ class Front:
             file_logprobs(records, self._seating.inboxes)
             self._logprobs.release(len(records))
         for notice in self._notices.receive_nowait():
-            self._heed(int(notice["slot"]), int(notice["grammar"]), notice["message"].decode(errors="replace"))
+            self._heed(
+                int(notice["slot"]), int(notice["grammar"]), notice["message"].decode(errors="replace")
+            )
         while count:
             records = self._output.peek()[:count]
             news = file_output(records, self._seating.inboxes, self._news)
@@ -133,14 +151,18 @@ class Front:
 
     def _heed(self, slot: int, grammar: int, message: str) -> None:
         if slot >= 0:
-            return self.abort(self._seating.seated[slot][0], RequestError(message))
+            # It may be about a step past the sequence's end, so only a FAILED ending makes it count.
+            self._seating.seated[slot][0].complaint = message
+            return
         for request in self._grammars.settle(grammar, compiled=not message):
             if message:
-                self.abort(request, RequestError(f"The grammar cannot be used: {message}", "structured_outputs"))
+                self.abort(
+                    request, RequestError(f"The grammar cannot be used: {message}", "structured_outputs")
+                )
             else:
                 self._join_line(request)
         seated = (request for request, _ in self._seating.seated.values())
-        return self._grammars.trim({request.grammar_key for request in (*self.open_requests, *seated)})
+        self._grammars.trim({request.grammar_key for request in (*self.open_requests, *seated)})
 
     def _attend_to(self, slots: list[int]) -> None:
         inboxes, released = self._seating.inboxes, []
@@ -160,12 +182,11 @@ class Front:
     def _conclude(self, request: Request, sequence: Sequence, ending: Ending) -> None:
         branches, table = request.prompts[sequence.prompt], self.ports.table
         if ending >= Ending.NO_TOKEN and not (sequence.role == Role.BEAM and sequence.sample):
-            return self.abort(request, RequestError(_NO_TOKEN_POSSIBLE))
-        if sequence.sample == 0:
-            if sequence.role == Role.STEM or not branches.started_at:
-                branches.cached_tokens = min(int(table.cached[sequence.slot]), len(branches.ids))
-                branches.started_at = float(table.started_at[sequence.slot])
-            branches.first_token_at = float(table.first_token_at[sequence.slot])
+            return self.abort(
+                request, RequestError(request.complaint if ending == Ending.FAILED else _NO_TOKEN_POSSIBLE)
+            )
+        if sequence is (branches.stem if branches.stem and len(branches.ids) > 1 else branches.samples[0]):
+            branches.cached_tokens = min(int(table.cached[sequence.slot]), len(branches.ids))
 
         if sequence.role == Role.STEM:
             sequence.finish_reason = "length"
@@ -183,7 +204,10 @@ class Front:
         ending = sequence.inbox["ending"]
         if ending == Ending.STOP_STRING:
             sequence.stop_reason = request.params.stop[sequence.inbox["stop"]]
-        elif ending == Ending.STOP_ID and int(sequence.ids[sequence.tokens - 1]) in request.params.stop_token_ids:
+        elif (
+            ending == Ending.STOP_ID
+            and int(sequence.ids[sequence.tokens - 1]) in request.params.stop_token_ids
+        ):
             sequence.stop_reason = int(sequence.ids[sequence.tokens - 1])
         sequence.absent = bool(ending >= Ending.NO_TOKEN)
         request.finish(sequence, "length" if ending == Ending.LENGTH else "stop")
@@ -196,7 +220,11 @@ class Front:
         if not lanes[0].columns:
             return
         # Each step's top tokens were filed under the lane that the beam had at the time.
-        trail = table.arena[slice(*table.settings["trail"][lanes[0].slot])].view(CANDIDATE).reshape(len(lanes), -1)
+        trail = (
+            table.arena[slice(*table.settings["trail"][lanes[0].slot])]
+            .view(CANDIDATE)
+            .reshape(len(lanes), -1)
+        )
         steps = max(lane.tokens for lane in lanes)
         ids = np.stack([np.asarray(lane.column_ids)[:steps] for lane in lanes])
         values = np.stack([np.asarray(lane.column_values)[:steps] for lane in lanes])
@@ -205,10 +233,22 @@ class Front:
             taken = taken[: lane.tokens]
             sources = table.settings["sample"][taken["slot"]], np.arange(lane.tokens)
             lane.column_ids[: lane.tokens], lane.column_values[: lane.tokens] = ids[sources], values[sources]
-            lane.column_ids[: lane.tokens, 0], lane.column_values[: lane.tokens, 0] = taken["rank"], taken["logprob"]
+            lane.column_ids[: lane.tokens, 0], lane.column_values[: lane.tokens, 0] = (
+                taken["rank"],
+                taken["logprob"],
+            )
 
     def _close_if_done(self, request: Request) -> None:
         if request.done and request in self.open_requests:
             self.open_requests.remove(request)
             self._queued.discard(request)
-            self.on_done(request)
+            self._count(request)
+
+    def _count(self, request: Request) -> None:
+        counters = self.ports.counters
+        totals = counters.totals[0]
+        for branches in request.prompts:
+            totals["prompt_tokens"] += len(branches.ids)
+            for sample in branches.samples:
+                totals["finished_error" if request.error else f"finished_{sample.finish_reason}"] += 1
+        observe(counters.latencies, END_TO_END, time.monotonic() - request.arrived_at)

@@ -7,7 +7,9 @@ from difflib import get_close_matches
 from typing import Any, Self
 
 from ringmill.actors.errors import StartupError
+from ringmill.foreign_options import without_foreign
 
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _UNITS = {"": 1} | {
     prefix + suffix: base ** (power + 1)
     for power, prefix in enumerate("kmgt")
@@ -37,7 +39,9 @@ class EngineOptions:
     logits_processors: Sequence[str | type] = _option((), "Plugins, as module:Class.")
     revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
     seed: int | None = _option(None, "Seeds the requests that bring no seed.")
-    generation_config: str = _option("auto", "The model's sampling defaults, or neutral ones.", "auto", "vllm")
+    generation_config: str = _option(
+        "auto", "The model's sampling defaults, or neutral ones.", "auto", "vllm"
+    )
     chat_template: str | None = _option(None, "A Jinja file, or the template itself.")
     max_queued_requests: int = _option(4096, "The most requests that may wait.")
     max_request_sequences: int = _option(4096, "The most prompts x n in a request.")
@@ -48,6 +52,9 @@ class EngineOptions:
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
         known = {option.name: option for option in fields(cls)}
+        options = without_foreign(options)
+        if options.get("dtype") in _DTYPE_ALIASES:
+            options["dtype"] = _DTYPE_ALIASES[options["dtype"]]
         for name, value in options.items():
             if name not in known:
                 hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, n=1))

@@ -1,28 +1,45 @@
 """What a request gives back. Ids and logprobs stay numpy arrays."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 from ringmill.shm.arrays import Floats, Ints
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Logprobs:
-    """For each of T tokens: its logprob and rank (1 is the most likely), and the k most likely tokens."""
+    """For each of T tokens: its logprob and rank, and the k most likely tokens. All are views of two arrays."""
 
-    sampled: Floats  # [T]
-    ranks: Ints  # [T]
-    top_ids: Ints  # [T, k], most likely first
-    top_logprobs: Floats  # [T, k]
+    column_ids: Ints  # [T, 1 + k]: the token's rank, then the top ids
+    column_values: Floats  # [T, 1 + k]: its logprob, then theirs
 
-    @classmethod
-    def from_columns(cls, ids: Ints, values: Floats) -> Self:
-        return cls(values[:, 0], ids[:, 0], ids[:, 1:], values[:, 1:])
+    @property
+    def sampled(self) -> Floats:
+        """[T]"""
+        return self.column_values[:, 0]
+
+    @property
+    def ranks(self) -> Ints:
+        """[T]; 1 is the most likely."""
+        return self.column_ids[:, 0]
+
+    @property
+    def top_ids(self) -> Ints:
+        """[T, k], most likely first."""
+        return self.column_ids[:, 1:]
+
+    @property
+    def top_logprobs(self) -> Floats:
+        """[T, k]"""
+        return self.column_values[:, 1:]
 
     def __len__(self) -> int:
-        return len(self.sampled)
+        return len(self.column_ids)
+
+    def __repr__(self) -> str:
+        return f"Logprobs(sampled={self.sampled!r}, k={self.top_ids.shape[1]})"
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -97,7 +97,9 @@ class SamplingParams:
         self._freeze("stop_token_ids", self.stop_token_ids, Integral)
         if self.allowed_token_ids is not None:
             self._freeze("allowed_token_ids", self.allowed_token_ids, Integral)
-            _require(len(self.allowed_token_ids) > 0, "allowed_token_ids cannot be empty.", "allowed_token_ids")
+            _require(
+                len(self.allowed_token_ids) > 0, "allowed_token_ids cannot be empty.", "allowed_token_ids"
+            )
         for name in ("logit_bias", "extra_args", "response_format", "structured_outputs"):
             _require(isinstance(getattr(self, name), Mapping | None), f"{name} must be a mapping.", name)
         for token, bias in (self.logit_bias or {}).items():
@@ -123,7 +125,9 @@ class SamplingParams:
             f"min_tokens ({self.min_tokens:,}) cannot be more than max_tokens ({self.max_tokens}).",
             "min_tokens",
         )
-        _require(self.truncate_prompt_tokens != 0, "truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
+        _require(
+            self.truncate_prompt_tokens != 0, "truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens"
+        )
         _require(self.detokenize or not self.stop, "Stop strings need text, but detokenize is off.", "stop")
         _require(
             not self.use_beam_search or self.n <= MAX_BEAM_WIDTH,
@@ -144,13 +148,19 @@ def check_text(text: object, name: str) -> None:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError as error:
-        raise RequestError(f"{name} is not valid Unicode: a lone surrogate is at {error.start:,}.", name) from None
+        raise RequestError(
+            f"{name} is not valid Unicode: a lone surrogate is at {error.start:,}.", name
+        ) from None
 
 
 def _check_range(name: str, value: Any, low: float, high: float) -> None:
     whole = name in _INTEGERS
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral if whole else Real)):
-        raise RequestError(f"{name} must be {'an integer' if whole else 'a number'}, not {value!r:.40}.", name)
+    if type(value) is not int and (
+        isinstance(value, bool) or not isinstance(value, Integral if whole else Real)
+    ):
+        raise RequestError(
+            f"{name} must be {'an integer' if whole else 'a number'}, not {value!r:.40}.", name
+        )
     if not low <= value <= high:
         least = "above 0" if low == _TINY else f"at least {low:,}"
         raise RequestError(f"{name} must be {least} and at most {high:,.0f}, not {value!r:.40}.", name)

@@ -17,7 +17,9 @@ Prompt: TypeAlias = str | Sequence[int] | Array
 _WORTH_A_THREAD = 2000
 
 
-async def encode(model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool) -> list[Sequence[int] | Array]:
+async def encode(
+    model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool
+) -> list[Sequence[int] | Array]:
     """Tokenize the prompts that are text, without stalling the event loop."""
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
     for text in texts:
@@ -48,7 +50,9 @@ async def prompt_ids(
         trimmed.append(prompt)
 
     checked = []
-    for prompt, encoded in zip(trimmed, await encode(model, trimmed, add_special_tokens=add_special_tokens), strict=True):
+    for prompt, encoded in zip(
+        trimmed, await encode(model, trimmed, add_special_tokens=add_special_tokens), strict=True
+    ):
         ids = vocabulary_ids(model, encoded, "prompt")
         ids = ids if keep_last is None else ids[-keep_last:]
         if len(ids) == 0 or (isinstance(prompt, str) and not prompt):
@@ -67,10 +71,14 @@ def vocabulary_ids(model: Model, values: Collection[int] | Array, param: str) ->
     except (ValueError, TypeError):
         ids = np.asarray(None)
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-        raise RequestError(f"{param} must be {'text or ' * (param == 'prompt')}token ids from 0 to {size - 1:,}.", param)
+        raise RequestError(
+            f"{param} must be {'text or ' * (param == 'prompt')}token ids from 0 to {size - 1:,}.", param
+        )
     if len(ids) and not 0 <= ids.min() <= ids.max() < size:
         stray = ids[(ids < 0) | (ids >= size)][0]
-        raise RequestError(f"{param} has the token id {stray}, outside the vocabulary (0 to {size - 1}).", param)
+        raise RequestError(
+            f"{param} has the token id {stray}, outside the vocabulary (0 to {size - 1}).", param
+        )
     return ids.astype(np.int32)
 
 

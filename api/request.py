@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,8 +29,6 @@ class Branches:
     stem: Sequence | None
     samples: list[Sequence]
     cached_tokens: int = 0
-    started_at: float = 0.0
-    first_token_at: float = 0.0
 
 
 class Request:
@@ -43,6 +42,7 @@ class Request:
         self.arrived_at = time.monotonic()
         self.accepted = False  # nothing can refuse it any more
         self.error: RingmillError | None = None
+        self.complaint = ""  # the executor's, for when it fails a sequence
         self.unfinished = 0
         self._news: dict[Sequence, None] = {}
         self._waiters = trio.lowlevel.ParkingLot()
@@ -69,6 +69,11 @@ class Request:
     @property
     def done(self) -> bool:
         return self.unfinished == 0
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether every chunk has been taken."""
+        return self.done and not self._news
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
         sequence.finish_reason = reason
@@ -109,8 +114,19 @@ class Request:
     def result(self, number: int) -> Result:
         """What has come of a prompt so far. Indices count within the prompt."""
         branches = self.prompts[number]
-        outputs = [sample.output(sample.sample, branches.echo) for sample in branches.samples if not sample.absent]
+        outputs = [
+            sample.output(sample.sample, branches.echo) for sample in branches.samples if not sample.absent
+        ]
         return Result(branches.ids, outputs, self.prompt_logprobs(number), branches.cached_tokens)
+
+    def outputs(self) -> Iterator[Output]:
+        """Every output of a finished request. Indices count across its prompts."""
+        return (
+            self._take(sample)
+            for branches in self.prompts
+            for sample in branches.samples
+            if not sample.absent
+        )
 
     def prompt_logprobs(self, number: int) -> Logprobs | None:
         """Ready as soon as any of the prompt's sequences has a token or has ended."""

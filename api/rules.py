@@ -69,12 +69,16 @@ class Rulebook:
 
         grammar, choices = read_structure(params, model.options.max_grammar_bytes)
         if (grammar or choices) and not len(self._eos_ids):
-            raise RequestError("Structured output ends with EOS, and this model has none.", "structured_outputs")
+            raise RequestError(
+                "Structured output ends with EOS, and this model has none.", "structured_outputs"
+            )
         parts = self._shaping_parts(params, choices)
         penalised = params.presence_penalty or params.frequency_penalty or row["repetition_penalty"] != 1
         row["shaped"] = bool(parts or grammar or penalised or params.min_tokens or params.use_beam_search)
 
-        parts["stop_ids"] = self._eos_ids if not params.ignore_eos or grammar or choices else self._eos_ids[:0]
+        parts["stop_ids"] = (
+            self._eos_ids if not params.ignore_eos or grammar or choices else self._eos_ids[:0]
+        )
         if params.stop_token_ids:
             given = vocabulary_ids(model, params.stop_token_ids, "stop_token_ids")
             parts["stop_ids"] = np.union1d(parts["stop_ids"], given)
@@ -104,7 +108,9 @@ class Rulebook:
             try:
                 parts["processors"] = as_words(json.dumps([used, dict(params.extra_args or {})]))
             except (TypeError, ValueError, RecursionError) as error:
-                raise RequestError(f"extra_args must be JSON, to reach the executor: {error}", "vllm_xargs") from None
+                raise RequestError(
+                    f"extra_args must be JSON, to reach the executor: {error}", "vllm_xargs"
+                ) from None
         return parts
 
     def _build_choice_tree(self, choices: tuple[str, ...]) -> Ints:
@@ -121,7 +127,9 @@ class Rulebook:
                 if processor.validate(params.extra_args or {}):
                     used.append(number)
             except Exception as error:  # a plugin's fault is this request's, and no other's
-                raise RequestError(f"{processor.__name__} refused the request: {error}", "vllm_xargs") from error
+                raise RequestError(
+                    f"{processor.__name__} refused the request: {error}", "vllm_xargs"
+                ) from error
         return used
 
     def _top_count(self, asked: int | None, param: str) -> int:
@@ -131,12 +139,16 @@ class Rulebook:
         count = config.model.vocab_size if asked == -1 else min(asked, config.model.vocab_size)
         if count > config.max_logprobs:
             raise RequestError(
-                f"{param} asks for the top {count:,}; the limit is {config.max_logprobs:,} (--max-logprobs).", param
+                f"{param} asks for the top {count:,}; the limit is {config.max_logprobs:,} (--max-logprobs).",
+                param,
             )
         return count
 
     def _check_size(self, params: SamplingParams, name: str) -> None:
-        size, limit = sum(len(text.encode()) for text in getattr(params, name)), self._model.options.max_stop_bytes
+        size, limit = (
+            sum(len(text.encode()) for text in getattr(params, name)),
+            self._model.options.max_stop_bytes,
+        )
         if size > limit:
             raise RequestError(f"{name} has {size:,} bytes; the limit is {limit:,} (--max-stop-bytes).", name)
 

@@ -1,7 +1,6 @@
 """Gives sequences their slots: fills each one's row of the table and its inbox, and frees both after."""
 
 import itertools
-import time
 
 import numpy as np
 
@@ -22,7 +21,10 @@ class Seating:
         self.inboxes = np.zeros(ports.config.slots, INBOX)
         self.seated: dict[int, tuple[Request, Sequence]] = {}
         count = ports.config.max_num_seqs
-        self._free_slots, self._free_stem_slots = list(range(count))[::-1], list(range(count, 2 * count))[::-1]
+        self._free_slots, self._free_stem_slots = (
+            list(range(count))[::-1],
+            list(range(count, 2 * count))[::-1],
+        )
         self._tickets = itertools.count(1)
         # Rows are copied as bytes, which numpy does ten times faster than records.
         self._settings_bytes = ports.table.settings.view(np.uint8).reshape(2 * count, -1)
@@ -68,7 +70,9 @@ class Seating:
     def _lease(self, request: Request, sequences: list[Sequence]) -> tuple[Lease, ...] | None:
         own: tuple[Lease, ...] = ()
         if sequences[0].role == Role.BEAM:
-            search = self.arena.lease(sum(search_words(request.rules, len(sequences), sequences[0].capacity).values()))
+            search = self.arena.lease(
+                sum(search_words(request.rules, len(sequences), sequences[0].capacity).values())
+            )
             if search is None:
                 return None
             own = (search,)
@@ -91,8 +95,11 @@ class Seating:
         row = table.settings[slot]
         row["ticket"], row["seed"], row["sample"] = sequence.ticket, branches.seed, sequence.sample
         row["prompt_length"], row["length"] = length, length + sequence.tokens
-        row["min_length"], row["max_length"] = length + request.params.min_tokens, length + branches.max_tokens
-        row["streaming"], row["submitted_at"] = request.streaming, time.monotonic()
+        row["min_length"], row["max_length"] = (
+            length + request.params.min_tokens,
+            length + branches.max_tokens,
+        )
+        row["streaming"], row["arrived_at"] = request.streaming, request.arrived_at
         if sequence.role == Role.STEM:
             row["role"], row["prompt_logprobs"] = Role.STEM, request.rules.prompt_logprobs
             forks = branches.max_tokens and not request.params.use_beam_search

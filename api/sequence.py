@@ -55,15 +55,19 @@ class Sequence:
     def catch_up(self) -> None:
         if self.inbox is not None and self.finish_reason is None:
             inbox = self.inbox
-            self.tokens, self.whole, self.visible = int(inbox["tokens"]), int(inbox["whole"]), int(inbox["visible"])
+            self.tokens, self.whole, self.visible = (
+                int(inbox["tokens"]),
+                int(inbox["whole"]),
+                int(inbox["visible"]),
+            )
             inbox["announced"] = False
 
     def logprobs(self, begin: int, end: int) -> Logprobs | None:
         if not self.columns:
             return None
         if self.column_ids is None or self.column_values is None:
-            return Logprobs.from_columns(np.empty((0, self.columns), np.int32), np.empty((0, self.columns), np.float32))
-        return Logprobs.from_columns(_part(self.column_ids, begin, end), _part(self.column_values, begin, end))
+            return Logprobs(np.empty((0, self.columns), np.int32), np.empty((0, self.columns), np.float32))
+        return Logprobs(_part(self.column_ids, begin, end), _part(self.column_values, begin, end))
 
     def output(self, index: int, prefix: str, first_token: int = 0, first_byte: int = 0) -> Output:
         text = prefix + str(self.text[first_byte : self.visible].data, errors="replace")

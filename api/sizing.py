@@ -19,7 +19,12 @@ _STEP_MULTIPLICATIONS = 10**11
 
 
 def settle_config(
-    name: str, folder: Path, model: ModelConfig, eos_ids: list[int], processors: list[str], options: EngineOptions
+    name: str,
+    folder: Path,
+    model: ModelConfig,
+    eos_ids: list[int],
+    processors: list[str],
+    options: EngineOptions,
 ) -> EngineConfig:
     backend = options.backend if options.backend != "auto" else "torch" if options.device == "cuda" else "cpu"
     if backend == "cpu" and options.device == "cuda":
@@ -32,7 +37,9 @@ def settle_config(
         ("threads", _MOST_THREADS),
     ):
         if (getattr(options, option) or 0) > most:
-            raise StartupError(f"{option} is {getattr(options, option):,}; with this model the limit is {most:,}.")
+            raise StartupError(
+                f"{option} is {getattr(options, option):,}; with this model the limit is {most:,}."
+            )
 
     narrow = options.dtype in ("bfloat16", "float16")
     weights = Checkpoint(folder).bytes_as(options.dtype)
@@ -61,7 +68,9 @@ def settle_config(
         block_size=options.block_size,
         blocks=blocks,
         prefix_caching=bool(options.enable_prefix_caching),
-        max_logprobs=min(options.max_logprobs, model.vocab_size) if options.max_logprobs >= 0 else model.vocab_size,
+        max_logprobs=min(options.max_logprobs, model.vocab_size)
+        if options.max_logprobs >= 0
+        else model.vocab_size,
         logits_processors=processors,
     )
 

@@ -27,7 +27,9 @@ logger = logging.getLogger("ringmill")
 def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dict[str, Doorbell]]:
     config = model.config
     facts = msgspec.to_builtins(config)
-    segment = create_segment(config.slots, config.max_model_len, config.block_size, model.tokenizer.vocabulary, facts)
+    segment = create_segment(
+        config.slots, config.max_model_len, config.block_size, model.tokenizer.vocabulary, facts
+    )
     resources.callback(segment.close)
     bells = {}
     for name in ACTORS:
@@ -45,7 +47,9 @@ async def open_engine(
     `options` are the fields of EngineOptions. `progress` is told of each stage of the start.
     """
     checked = EngineOptions.checked(options)
-    loaded = await trio.to_thread.run_sync(Model.load, os.fspath(model), checked, progress, abandon_on_cancel=True)
+    loaded = await trio.to_thread.run_sync(
+        Model.load, os.fspath(model), checked, progress, abandon_on_cancel=True
+    )
     error: BaseException | None = None
     with ExitStack() as resources:
         segment, bells = open_shared_memory(loaded, resources)

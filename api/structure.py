@@ -21,14 +21,22 @@ class Structure(NamedTuple):
 
 
 def read_structure(params: SamplingParams, limit: int) -> Structure:
-    fields = {name: value for name, value in (params.structured_outputs or {}).items() if value not in (None, False)}
+    fields = {
+        name: value for name, value in (params.structured_outputs or {}).items() if value not in (None, False)
+    }
     if unknown := fields.keys() - {*_KINDS, *_OPTIONS}:
-        raise RequestError(f"structured_outputs.{min(unknown):.40} is not supported. It takes {', '.join(_KINDS)}.", _PARAM)
-    wanted = [(kind, fields[kind]) for kind in _KINDS if kind in fields] + _from_response_format(params.response_format)
+        raise RequestError(
+            f"structured_outputs.{min(unknown):.40} is not supported. It takes {', '.join(_KINDS)}.", _PARAM
+        )
+    wanted = [(kind, fields[kind]) for kind in _KINDS if kind in fields] + _from_response_format(
+        params.response_format
+    )
     if not wanted:
         return Structure()
     if len(wanted) > 1:
-        raise RequestError("Give one of json, regex, choice, grammar and response_format, not several.", _PARAM)
+        raise RequestError(
+            "Give one of json, regex, choice, grammar and response_format, not several.", _PARAM
+        )
 
     kind, value = wanted[0]
     if kind == "choice":
@@ -55,7 +63,9 @@ def _grammar(kind: str, text: str, fields: Mapping[str, Any]) -> str:
             return grammar_from("gbnf" if "::=" in text else "lark", text)
         whitespace: Any = {"whitespace_pattern": fields.get("whitespace_pattern", _WHITESPACE)}
         compact: Any = {"whitespace_flexible": False}
-        return LLMatcher.grammar_from_json_schema(text, compact if fields.get("disable_any_whitespace") else whitespace)
+        return LLMatcher.grammar_from_json_schema(
+            text, compact if fields.get("disable_any_whitespace") else whitespace
+        )
     except Exception as error:  # its GBNF converter raises bare Exceptions
         raise RequestError(f"The {kind} cannot be used: {error!s:.500}", _PARAM) from None
 
@@ -88,7 +98,11 @@ def _schema_text(schema: Any) -> str:
 def check_nesting(value: Any, what: str, param: str) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        nests = [
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
         if not nests:
             return
         level = [item for nest in nests for item in nest]

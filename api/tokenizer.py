@@ -23,7 +23,9 @@ _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         """`vocab_size` is the model's, which may be more or less than the tokenizer's."""
-        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self.config = read_json(folder / "special_tokens_map.json") | read_json(
+            folder / "tokenizer_config.json"
+        )
         try:
             self._inner = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         except Exception as error:  # tokenizers raises bare Exceptions
@@ -42,7 +44,9 @@ class Tokenizer:
         self._drops_first_space = "Strip" in decoders or "Metaspace" in decoders
         self.spellings, special = self._spell_all(vocab_size, decoders, folder)
         offsets = np.fromiter(itertools.accumulate(map(len, self.spellings), initial=0), np.int64)
-        self.vocabulary = Vocabulary(offsets, np.frombuffer(bytearray(b"".join(self.spellings)), np.uint8), special)
+        self.vocabulary = Vocabulary(
+            offsets, np.frombuffer(bytearray(b"".join(self.spellings)), np.uint8), special
+        )
         self.longest_token = max(1, int(np.diff(offsets).max()))
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:

@@ -42,7 +42,9 @@ def helper(function: Function, *, forceinline: bool = False) -> Function:
     dispatcher = numba.njit(**options)(function)
     # Left alone, numba compiles it again for every constant that it is called with.
     template = dispatcher.get_call_template
-    dispatcher.get_call_template = lambda args, named: template(tuple(map(numba.types.unliteral, args)), named)
+    dispatcher.get_call_template = lambda args, named: template(
+        tuple(map(numba.types.unliteral, args)), named
+    )
     return cast(Function, dispatcher)
 
 

@@ -35,6 +35,33 @@ COUNTERS = record(
     # Written by the front.
     restarts="i8",
     requests_queued="i8",
+    prompt_tokens="i8",
+    finished_stop="i8",
+    finished_length="i8",
+    finished_abort="i8",
+    finished_error="i8",
+)
+
+# Latency histograms: a count for each bound, one for all above them, and then the sum of the seconds.
+# The front writes the last, and the scheduler the others.
+QUEUE, FIRST_TOKEN, BETWEEN_TOKENS, END_TO_END = range(4)
+LATENCY_BOUNDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    30.0,
+    60.0,
+    300.0,
 )
 
 # The flight recorder: the executor writes step n at n % FLIGHT_STEPS.
@@ -45,6 +72,7 @@ FLIGHT = record(step="i8", began="f8", ended="f8", rows="i4", tokens="i4")
 class Counters(NamedTuple):
     actors: Records  # in the order of ACTORS
     totals: Records  # one record
+    latencies: Array
     flight: Records
 
     @staticmethod
@@ -52,6 +80,7 @@ class Counters(NamedTuple):
         return {
             "counters.actors": ArraySpec(ACTOR, (len(ACTORS),)),
             "counters.totals": ArraySpec(COUNTERS, (1,)),
+            "counters.latencies": ArraySpec("f8", (END_TO_END + 1, len(LATENCY_BOUNDS) + 2)),
             "counters.flight": ArraySpec(FLIGHT, (FLIGHT_STEPS,)),
         }
 

@@ -73,7 +73,9 @@ class Segment:
         entries, size = [], 0
         for name, spec in specs.items():
             dtype = np.dtype(spec.dtype)
-            entries.append({"name": name, "dtype": dtype_to_descr(dtype), "shape": spec.shape, "offset": size})
+            entries.append(
+                {"name": name, "dtype": dtype_to_descr(dtype), "shape": spec.shape, "offset": size}
+            )
             size += _whole_pages(dtype.itemsize * math.prod(spec.shape))
         header = json.dumps({"facts": facts, "arrays": entries}).encode()
         descriptor = _anonymous_file()

@@ -48,7 +48,7 @@ SETTINGS = record(
     salt=("u8", (2,)),
     grammar="i8",  # the key of a compiled grammar; 0 for none
     stem_ticket="i8",  # with `stem`, the sequence to fork from; 0 for none
-    submitted_at="f8",
+    arrived_at="f8",
     length_penalty="f8",
     stem="i4",
     forks="i4",  # how many samples will fork from this stem
@@ -116,14 +116,14 @@ class Table(NamedTuple):
     blocks: Ints  # [slots, blocks in max_model_len]
     score: Floats  # of a beam
     started_at: Array
-    first_token_at: Array
+    last_token_at: Array
     # Written by the detokenizer.
     stopped: Array
 
     @classmethod
     def specs(cls, slots: int, max_model_len: int, block_size: int, arena_words: int) -> dict[str, ArraySpec]:
         dtypes: dict[str, DTypeLike] = {"settings": SETTINGS, "aborted": "?", "stopped": "?", "state": "u1"}
-        dtypes |= {"score": "f4", "started_at": "f8", "first_token_at": "f8"}
+        dtypes |= {"score": "f4", "started_at": "f8", "last_token_at": "f8"}
         specs = {name: ArraySpec(dtypes.get(name, "i4"), (slots,)) for name in cls._fields}
         specs["arena"] = ArraySpec("i4", (arena_words,))
         specs["tokens"] = ArraySpec("i4", (slots, max_model_len))

@@ -30,7 +30,9 @@ class Detokenizer:
         if not len(tokens):
             return False
         ports = self._ports
-        read, written, urgent = spell(tokens, ports.table, ports.vocabulary, self._states, self._pieces, _BATCH)
+        read, written, urgent = spell(
+            tokens, ports.table, ports.vocabulary, self._states, self._pieces, _BATCH
+        )
         self._tokens.release(read)
         await self._output.send(self._pieces[:written], wake=urgent)
         return True

@@ -77,7 +77,9 @@ def spell(
         else:
             if not state.started and settings.detokenize:
                 for position in range(settings.prompt_length, settings.length):
-                    _advance(state, automaton, spelling(vocabulary, settings, table.tokens[item.slot, position]))
+                    _advance(
+                        state, automaton, spelling(vocabulary, settings, table.tokens[item.slot, position])
+                    )
             state.started = True
             stop, begin, end = _advance(state, automaton, text)
             if stop >= 0 and item.position >= settings.min_length:

@@ -29,7 +29,9 @@ class Batch(NamedTuple):
             return np.zeros((config.max_step_tokens, *shape), np.int32)
 
         size, copy_count = np.zeros((2, 1), np.int64)
-        return cls(size, column(), column(), column(), table.blocks, copy_count, column(3), column(), column())
+        return cls(
+            size, column(), column(), column(), table.blocks, copy_count, column(3), column(), column()
+        )
 
 
 @compiled

@@ -13,7 +13,7 @@ class Scheduler:
 
     def __init__(self, ports: Ports) -> None:
         self._ports = ports
-        self._policy = Policy(ports.config, ports.table, ports.vocabulary, ports.counters.totals)
+        self._policy = Policy(ports.config, ports.table, ports.vocabulary, ports.counters)
         self._submissions, self._results = ports.reader("submit"), ports.reader("result")
         self._plans, self._tokens = ports.writer("plan"), ports.writer("tokens")
         self._in_flight: deque[Array] = deque()
@@ -42,7 +42,9 @@ class Scheduler:
         await self._tokens.send(released)
 
         launched = False
-        while len(self._in_flight) < STEPS_IN_FLIGHT and len(plan := policy.plan(in_flight=bool(self._in_flight))):
+        while len(self._in_flight) < STEPS_IN_FLIGHT and len(
+            plan := policy.plan(in_flight=bool(self._in_flight))
+        ):
             self._plans.send_nowait(plan)  # the ring holds every step that can be in flight
             self._in_flight.append(plan)
             launched = True

@@ -74,7 +74,13 @@ def _sort_candidates(table: Table, vocabulary: Vocabulary, search: Search, posit
             if index < width:
                 # The detokenizer will find a stop string again, and say where the text ends.
                 ending = Ending.STOP_ID.value if stop_id else Ending.LENGTH.value
-                _keep_result(search, index, np.float32(candidate.score / length**settings.length_penalty), length, ending)  # type: ignore[arg-type]
+                _keep_result(
+                    search,
+                    index,
+                    np.float32(candidate.score / length**settings.length_penalty),
+                    length,
+                    ending,
+                )  # type: ignore[arg-type]
         elif count < width:
             search.survivors[count].candidate, search.survivors[count].automaton = index, state
             count += 1
@@ -145,7 +151,9 @@ def conclude(books: Books, search: Search, failed: bool, out: Records) -> int:
         first = table.settings[slot].prompt_length
         table.state[slot], table.score[slot] = State.ENDING.value, result.score
         if failed or result.length == 0:
-            count = announce(out, count, slot, NO_TOKEN, first, (Ending.FAILED if failed else Ending.NO_TOKEN).value)
+            count = announce(
+                out, count, slot, NO_TOKEN, first, (Ending.FAILED if failed else Ending.NO_TOKEN).value
+            )
             continue
         trail = search.trail[lane * steps : lane * steps + result.length]
         trail[-1] = search.last[lane]

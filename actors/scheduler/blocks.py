@@ -111,7 +111,9 @@ def find(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
     number = pool.buckets[_bucket(pool, parent, tokens, settings)]
     while number != NONE:
         block = pool.blocks[number]
-        same = block.parent == parent and block.salt[0] == settings.salt[0] and block.salt[1] == settings.salt[1]
+        same = (
+            block.parent == parent and block.salt[0] == settings.salt[0] and block.salt[1] == settings.salt[1]
+        )
         for index in range(len(tokens)):
             same &= pool.contents[number, index] == tokens[index]
         if same:

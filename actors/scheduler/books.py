@@ -16,8 +16,10 @@ from ringmill.actors.scheduler.blocks import (
     remember,
     retain,
 )
-from ringmill.shm.arrays import Ints, Longs, Records
+from ringmill.shm.arrays import Array, Ints, Longs, Records
 from ringmill.shm.compiled import compiled, helper
+from ringmill.shm.counters import QUEUE, Counters
+from ringmill.shm.histograms import observe
 from ringmill.shm.records import record
 from ringmill.shm.table import Role, State, Table
 
@@ -37,18 +39,20 @@ class Books(NamedTuple):
     running: Ints  # the first running_count[0] are the running slots, oldest first
     running_count: Longs
     totals: Records
+    latencies: Array
     block_size: int
     caching: bool
 
     @classmethod
-    def create(cls, config: EngineConfig, table: Table, totals: Records) -> Self:
+    def create(cls, config: EngineConfig, table: Table, counters: Counters) -> Self:
         return cls(
             table,
             Pool.create(config.blocks, config.block_size),
             np.zeros(config.slots, PRIVATE),
             np.zeros(config.slots, np.int32),
             np.zeros(1, np.int64),
-            totals,
+            counters.totals,
+            counters.latencies,
             config.block_size,
             config.prefix_caching,
         )
@@ -133,6 +137,9 @@ def _start_running(books: Books, slot: int, now: float) -> None:
     books.running_count[0] += 1
     if books.table.started_at[slot] == 0:
         books.table.started_at[slot] = now
+        settings = books.table.settings[slot]
+        if settings.role != Role.STEM and settings.sample == 0 and settings.length == settings.prompt_length:
+            observe(books.latencies, QUEUE, now - settings.arrived_at)
 
 
 @compiled

@@ -10,8 +10,9 @@ from ringmill.actors.scheduler import beams
 from ringmill.actors.scheduler.beams import Search
 from ringmill.actors.scheduler.books import Books, admit, fork, preempt
 from ringmill.actors.scheduler.steps import has_room, plan_rows, settle, sweep
-from ringmill.shm.arrays import Array, Ints, Records
+from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
+from ringmill.shm.counters import Counters
 from ringmill.shm.records import FAILED, PLAN, RESULT, TOKEN
 from ringmill.shm.table import Role, State, Table, Vocabulary
 
@@ -23,21 +24,23 @@ class Policy:
     or a wide search that is waiting for blocks. When blocks run out, the last in that order gives way.
     """
 
-    def __init__(self, config: EngineConfig, table: Table, vocabulary: Vocabulary, totals: Records) -> None:
-        self.books = Books.create(config, table, totals)
+    def __init__(
+        self, config: EngineConfig, table: Table, vocabulary: Vocabulary, counters: Counters
+    ) -> None:
+        self.books = Books.create(config, table, counters)
         self._config, self._table, self._vocabulary = config, table, vocabulary
         self._waiting: list[tuple[int, int, int]] = []  # a heap of (priority, ticket, slot)
         self._searches: dict[int, Search] = {}  # by first lane
         self._plan = np.zeros(config.slots, PLAN)
         self._tokens = np.zeros(config.slots, TOKEN)
-        totals["blocks_total"] = config.blocks
+        counters.totals["blocks_total"] = config.blocks
         self._compile()
 
     def submit(self, slot: int) -> None:
         table, lanes = self._table, self._lanes(slot)
         table.state[lanes] = State.WAITING
         table.cached[lanes] = table.computed[lanes] = table.planned[lanes] = 0
-        table.started_at[lanes] = table.first_token_at[lanes] = 0
+        table.started_at[lanes] = table.last_token_at[lanes] = 0
         self.books.private["forks_left"][slot] = table.settings["forks"][slot]
         table.known[slot] = table.settings["length"][slot]
         heapq.heappush(self._waiting, self._place_in_line(slot))
@@ -72,7 +75,9 @@ class Policy:
         released = self._tokens[: sweep(self.books, self._tokens)]
         if self._searches and len(released):
             self._searches = {
-                slot: search for slot, search in self._searches.items() if self._table.state[slot] == State.RUNNING
+                slot: search
+                for slot, search in self._searches.items()
+                if self._table.state[slot] == State.RUNNING
             }
         return released
 
@@ -149,7 +154,9 @@ class Policy:
             return None
         search = self._searches[self._lanes(row["slot"])[0]]
         failed = bool((results["token"] == FAILED).any())
-        if not failed and beams.advance(self.books, self._vocabulary, search, int(row["start"] + row["count"])):
+        if not failed and beams.advance(
+            self.books, self._vocabulary, search, int(row["start"] + row["count"])
+        ):
             return None
         tokens = np.zeros(np.maximum(search.results["length"], 1).sum(), TOKEN)
         return tokens[: beams.conclude(self.books, search, failed, tokens)]

@@ -1,9 +1,18 @@
 """The work of every step, as kernels over all running sequences: plan it, settle it, sweep up."""
 
 from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE, allocate, available, release
-from ringmill.actors.scheduler.books import Books, drop_blocks, goal, must_copy, prune_running, register_blocks
+from ringmill.actors.scheduler.books import (
+    Books,
+    drop_blocks,
+    goal,
+    must_copy,
+    prune_running,
+    register_blocks,
+)
 from ringmill.shm.arrays import Records
 from ringmill.shm.compiled import compiled, helper
+from ringmill.shm.counters import BETWEEN_TOKENS, FIRST_TOKEN
+from ringmill.shm.histograms import observe
 from ringmill.shm.records import FAILED, NO_TOKEN, Ending
 from ringmill.shm.stops import is_stop_id, span
 from ringmill.shm.table import Role, State
@@ -90,6 +99,16 @@ def announce(out: Records, count: int, slot: int, token: int, position: int, end
     return count + 1
 
 
+@helper
+def _time_token(books: Books, slot: int, position: int, now: float) -> None:
+    settings, last = books.table.settings[slot], books.table.last_token_at[slot]
+    if position > settings.prompt_length and last:
+        observe(books.latencies, BETWEEN_TOKENS, now - last)
+    elif position == settings.prompt_length and not last:
+        observe(books.latencies, FIRST_TOKEN, now - settings.arrived_at)
+    books.table.last_token_at[slot] = now
+
+
 @compiled
 def settle(books: Books, plan: Records, results: Records, out: Records, now: float) -> tuple[int, bool]:
     """Take in a step's results. Returns how many TOKEN records it wrote, and whether any cannot wait."""
@@ -105,8 +124,8 @@ def settle(books: Books, plan: Records, results: Records, out: Records, now: flo
             continue
         position = table.computed[slot] = row.start + row.count
         register_blocks(books, slot, position, True)
-        if row.samples and table.first_token_at[slot] == 0:
-            table.first_token_at[slot] = now
+        if row.samples and (settings.role == Role.SAMPLE or position == settings.prompt_length):
+            _time_token(books, slot, position, now)
 
         if settings.role == Role.STEM and position == goal(books, slot):
             count = announce(out, count, slot, NO_TOKEN, position, Ending.LENGTH.value)
@@ -125,7 +144,9 @@ def settle(books: Books, plan: Records, results: Records, out: Records, now: flo
         if ending != Ending.NONE:
             table.state[slot] = State.ENDING.value
         count = announce(out, count, slot, token, position, ending.value)
-        urgent |= ending != Ending.NONE or settings.streaming or settings.stop_strings[1] > settings.stop_strings[0]
+        urgent |= (
+            ending != Ending.NONE or settings.streaming or settings.stop_strings[1] > settings.stop_strings[0]
+        )
     return count, urgent
 
 
@@ -138,7 +159,11 @@ def sweep(books: Books, out: Records) -> int:
             continue
         settings = table.settings[slot]
         spent = settings.role == Role.STEM and books.private[slot].forks_left <= 0
-        if table.aborted[slot] or table.stopped[slot] or (spent and table.computed[slot] == goal(books, slot)):
+        if (
+            table.aborted[slot]
+            or table.stopped[slot]
+            or (spent and table.computed[slot] == goal(books, slot))
+        ):
             table.state[slot] = State.ENDING.value
             for lane in span(table.arena, settings.lanes):
                 table.state[lane] = State.ENDING.value

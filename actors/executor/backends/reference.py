@@ -32,14 +32,22 @@ class Run(NamedTuple):
 
 
 class TorchBackend:
-    def __init__(self, config: EngineConfig, batch: Batch, logits: Floats, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, batch: Batch, logits: Floats, progress: Callable[[str], None]
+    ) -> None:
         if config.device == "cuda" and not torch.cuda.is_available():
             raise StartupError("The device is cuda, but torch finds no GPU here. Use --device cpu.")
         torch.set_num_threads(config.threads)
         self._config, self._model, self._batch, self._logits = config, config.model, batch, logits
         self._dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
         self._rotary = self.vector(rotary_table(config.model, config.max_model_len))
-        shape = (self._model.layers, 2, config.blocks * config.block_size, self._model.kv_heads, self._model.head_dim)
+        shape = (
+            self._model.layers,
+            2,
+            config.blocks * config.block_size,
+            self._model.kv_heads,
+            self._model.head_dim,
+        )
         self._kv = torch.empty(shape, dtype=self._dtype, device=config.device)
         self._decoder = Decoder(config.model, Checkpoint(Path(config.folder)), self, progress)
 
@@ -59,7 +67,9 @@ class TorchBackend:
 
     def collect(self, entries: Ints) -> None:
         rows, vocabulary = self._logits[: len(entries)], self._model.vocab_size
-        rows[:, :vocabulary] = self._decoder.logits(self._hidden[self._indices(entries)]).float().cpu().numpy()
+        rows[:, :vocabulary] = (
+            self._decoder.logits(self._hidden[self._indices(entries)]).float().cpu().numpy()
+        )
         rows[:, vocabulary:] = -math.inf
 
     def vector(self, weights: Array) -> Tensor:
@@ -108,7 +118,9 @@ class TorchBackend:
         outputs = []
         for run in self._runs:
             keys, values = self._kv[layer][:, run.places].transpose(1, 2)
-            visible = torch.arange(len(run.places), device=queries.device) <= self._positions[run.entries, None]
+            visible = (
+                torch.arange(len(run.places), device=queries.device) <= self._positions[run.entries, None]
+            )
             attended = functional.scaled_dot_product_attention(
                 queries[run.entries].transpose(0, 1), keys, values, attn_mask=visible, enable_gqa=True
             )

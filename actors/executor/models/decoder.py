@@ -47,7 +47,9 @@ class Decoder(Generic[Tensor, Matrix]):
             qkv = ops.linear(ops.norm(x, layer.attention_norm), layer.qkv)
             attended = ops.attend(ops.rotate(qkv, number, layer.head_norms), number)
             x = ops.add_linear(x, attended, layer.attention_out)
-            x = ops.add_linear(x, ops.gated_linear(ops.norm(x, layer.mlp_norm), layer.gate_and_up), layer.down)
+            x = ops.add_linear(
+                x, ops.gated_linear(ops.norm(x, layer.mlp_norm), layer.gate_and_up), layer.down
+            )
         return x
 
     def logits(self, x: Tensor) -> Tensor:
@@ -69,7 +71,10 @@ class Decoder(Generic[Tensor, Matrix]):
         head_norms = None
         if config.qk_norm:
             attention = f"{layer}.self_attn"
-            head_norms = self._load_norm(f"{attention}.q_norm", head), self._load_norm(f"{attention}.k_norm", head)
+            head_norms = (
+                self._load_norm(f"{attention}.q_norm", head),
+                self._load_norm(f"{attention}.k_norm", head),
+            )
         return Layer(
             attention_norm=self._load_norm(f"{layer}.input_layernorm", hidden),
             qkv=ops.matrix(*read("self_attn", hidden, q=queries, k=keys, v=keys)),

@@ -90,7 +90,9 @@ def load_from(_: Any, array: Any, start: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         def read(kind: Any, count: int, start: Any = args[1]) -> Any:
             at = builder.add(start, args[2])
-            return builder.load(element(context, builder, array, args[0], at, ir.VectorType(kind, count)), align=2)
+            return builder.load(
+                element(context, builder, array, args[0], at, ir.VectorType(kind, count)), align=2
+            )
 
         if gathered:
             starts = cgutils.unpack_tuple(builder, args[1])[: STRIP // RUN]

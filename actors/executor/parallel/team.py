@@ -6,7 +6,6 @@ stages are done, and runs that piece. So no thread is ever waited for, only work
 thread that the system has not scheduled costs nothing, which an OpenMP barrier cannot say.
 """
 
-
 import functools
 import os
 import threading

@@ -4,7 +4,16 @@ import math
 
 import numpy as np
 
-from ringmill.actors.executor.parallel.strips import STRIP, largest, load, maximum, splat, store, total, where_at_least
+from ringmill.actors.executor.parallel.strips import (
+    STRIP,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+    where_at_least,
+)
 from ringmill.actors.executor.parallel.team import Job
 from ringmill.actors.executor.sampling.logprobs import Softmax, logprob, measure, report, softmax, weigh
 from ringmill.actors.executor.sampling.selection import (
@@ -51,7 +60,9 @@ def _narrow(values: Floats, peak: float, settings: Record, weights: Floats) -> S
     if settings.top_p < 1:
         lightest, negated = floor_of_mass(weights, mass * settings.top_p), splat(-np.inf)
         for at in range(0, len(values), STRIP):
-            negated = maximum(where_at_least(load(weights, at), lightest, 0.0 - load(values, at), -np.inf), negated)
+            negated = maximum(
+                where_at_least(load(weights, at), lightest, 0.0 - load(values, at), -np.inf), negated
+            )
         floor = max(floor, -largest(negated))
         mass = weigh(values, peak, scale, floor, weights)  # type: ignore[arg-type]
     return softmax(peak, scale, floor, math.log(mass))  # type: ignore[arg-type]

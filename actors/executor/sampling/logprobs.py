@@ -61,7 +61,9 @@ def report_count(k: int) -> int:
 
 
 @helper
-def _write(out: Records, slot: int, position: int, k: int, keys: Records, values: Floats, form: Softmax) -> None:
+def _write(
+    out: Records, slot: int, position: int, k: int, keys: Records, values: Floats, form: Softmax
+) -> None:
     """Fill columns 1 to k from the first k `keys`."""
     for index in range(report_count(k)):
         item, first = out[index], index * LOGPROB_COLUMNS
@@ -97,7 +99,15 @@ def score_prompt(jobs: Job[Workspace], piece: int, thread: int) -> None:
         entry, values = space.rows[row], space.logits[row]
         settings = table.settings[entry.slot]
         form = measure(values, 1.0, space.weights[thread])
-        report(space, row, settings.prompt_logprobs, max(settings.prompt_logprobs, remembered), values, form, thread)
+        report(
+            space,
+            row,
+            settings.prompt_logprobs,
+            max(settings.prompt_logprobs, remembered),
+            values,
+            form,
+            thread,
+        )
         if entry.position < settings.prompt_length - 1:  # a stem has no block for the last token
             index, offset = divmod(entry.position, block_size)
             memory, own = space.memory[table.blocks[entry.slot, index]][offset:], space.reports[entry.report]

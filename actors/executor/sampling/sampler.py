@@ -13,7 +13,7 @@ from ringmill.actors.executor.sampling.shaping import shape
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.shm.arrays import Array, Ints, Records
 from ringmill.shm.compiled import compiled, precompile
-from ringmill.shm.records import PLAN, RESULT
+from ringmill.shm.records import FAILED, PLAN, RESULT
 
 
 @compiled
@@ -82,6 +82,11 @@ class Sampler:
 
     def shape(self) -> None:
         self._team.run(self._shaping)
+
+    def fail(self, row: int) -> int:
+        """Draw nothing for this row. Returns its slot."""
+        self._space.rows["token"][row] = FAILED
+        return int(self._space.rows["slot"][row])
 
     def draw(self, plan: Array) -> Array:
         """Write each row's token to the table, and return the rows' LOGPROBS records."""

@@ -31,7 +31,9 @@ def _penalise(values: Floats, history: Ints, settings: Record, counts: Ints) -> 
         if counts[token]:
             value, generated = values[token], counts[token] - 1
             value = value / settings.repetition_penalty if value > 0 else value * settings.repetition_penalty
-            values[token] = value - settings.frequency_penalty * generated - settings.presence_penalty * (generated > 0)
+            values[token] = (
+                value - settings.frequency_penalty * generated - settings.presence_penalty * (generated > 0)
+            )
             counts[token] = 0
 
 
@@ -97,7 +99,11 @@ def shape(jobs: Job[Workspace], piece: int, thread: int) -> None:
         generated = history[settings.prompt_length :]
         allowed, choices = span(arena, settings.allowed), span(arena, settings.choices)
         _add_bias(values, span(arena, settings.bias))
-        if settings.repetition_penalty != 1 or settings.presence_penalty != 0 or settings.frequency_penalty != 0:
+        if (
+            settings.repetition_penalty != 1
+            or settings.presence_penalty != 0
+            or settings.frequency_penalty != 0
+        ):
             _penalise(values, history, settings, space.counts[thread])
         if len(allowed):
             _keep_only(values, allowed, len(allowed), 1, saved)

@@ -33,7 +33,9 @@ BUNDLE_QUERIES = 8 * TILE_ROWS
 _SHARED_BLOCKS_WORTH_A_BUNDLE = 2
 
 
-def scratch_shapes(group: int, head_dim: int, max_length: int, block_size: int) -> tuple[int, tuple[int, int]]:
+def scratch_shapes(
+    group: int, head_dim: int, max_length: int, block_size: int
+) -> tuple[int, tuple[int, int]]:
     """One thread's scores, and its sums: each query's values, with the weights' total after them."""
     queries = max(BUNDLE_QUERIES, group)
     blocks = -(-max_length // block_size)
@@ -173,7 +175,13 @@ def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
     for member in range(count):
         row, length = member * group, batch.positions[first + member] + 1
         if length > common:
-            _score(_below(queries, row, 0), group, keys_of(member, common, length), job.zeros, _below(scores, row, 0))
+            _score(
+                _below(queries, row, 0),
+                group,
+                keys_of(member, common, length),
+                job.zeros,
+                _below(scores, row, 0),
+            )
         for query in range(row, row + group):
             own_sums[query, -1] = _weigh(own_scores[query * stride :], length, common, block_size)
             for at in range(0, head_dim, STRIP):
@@ -183,9 +191,14 @@ def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
     for member in range(count):
         row, length = member * group, batch.positions[first + member] + 1
         if length > common:
-            _blend(_below(scores, row, 0), group, keys_of(member, common, length), head_dim, _below(sums, row, 0))
+            _blend(
+                _below(scores, row, 0), group, keys_of(member, common, length), head_dim, _below(sums, row, 0)
+            )
         for head in range(group):
-            blended, out = own_sums[row + head], job.out[first + member, (kv_head * group + head) * head_dim :]
+            blended, out = (
+                own_sums[row + head],
+                job.out[first + member, (kv_head * group + head) * head_dim :],
+            )
             scale = np.float32(1) / blended[-1]
             for index in range(head_dim):
                 out[index] = blended[index] * scale

@@ -42,11 +42,15 @@ class CpuBackend:
         decoder = Decoder(model, Checkpoint(Path(config.folder)), self, progress)
 
         capacity = config.max_step_tokens
-        self._kv = zeros((config.blocks, model.layers, model.kv_heads, 2, config.block_size * model.head_dim), huge=True)
+        self._kv = zeros(
+            (config.blocks, model.layers, model.kv_heads, 2, config.block_size * model.head_dim), huge=True
+        )
         self._rotary = rotary_table(model, config.max_model_len)
         self._queries = zeros((model.kv_heads, capacity, self._group, model.head_dim))
         self._scratch = zeros((team.size, linear.SCRATCH))
-        scores, sums = attention.scratch_shapes(self._group, model.head_dim, config.max_model_len, config.block_size)
+        scores, sums = attention.scratch_shapes(
+            self._group, model.head_dim, config.max_model_len, config.block_size
+        )
         self._scores, self._sums = zeros((team.size, scores)), zeros((team.size, *sums))
         self._bundles, self._bundle_count = np.zeros((capacity, 3), np.int32), np.zeros(1, np.int64)
         self._entries, self._entry_count = np.zeros(capacity, np.int32), np.zeros(1, np.int64)
@@ -113,9 +117,19 @@ class CpuBackend:
 
     def rotate(self, qkv: Tensor, layer: int, head_norms: tuple[Tensor, Tensor] | None) -> Tensor:
         model = self._model
-        query_norm, key_norm = (norm.values for norm in head_norms) if head_norms else np.zeros((2, 0), np.float32)
+        query_norm, key_norm = (
+            (norm.values for norm in head_norms) if head_norms else np.zeros((2, 0), np.float32)
+        )
         job = kv.Rotate(
-            qkv.values, self._batch, self._rotary, query_norm, key_norm, self._queries, self._kv, layer, model.norm_epsilon
+            qkv.values,
+            self._batch,
+            self._rotary,
+            query_norm,
+            key_norm,
+            self._queries,
+            self._kv,
+            layer,
+            model.norm_epsilon,
         )
         self._program.add(kv.rotate, job, self._rows, grain=ROW_GRAIN, across=model.kv_heads)
         return Tensor(self._queries, model.heads * model.head_dim)
@@ -123,7 +137,15 @@ class CpuBackend:
     def attend(self, queries: Tensor, layer: int) -> Tensor:
         out, nothing = self._tensor(queries.width), np.zeros(STRIP, np.float32)
         job = attention.Attend(
-            queries.values, self._batch, self._bundles, self._kv, layer, out.values, self._scores, self._sums, nothing
+            queries.values,
+            self._batch,
+            self._bundles,
+            self._kv,
+            layer,
+            out.values,
+            self._scores,
+            self._sums,
+            nothing,
         )
         self._program.add(attention.attend, job, self._bundle_count, across=self._model.kv_heads)
         return out

@@ -81,7 +81,9 @@ def _multiply_panel(job: Linear, first: int, count: int, panel: int, upcoming: i
         else:
             ahead = Rows(panels, (upcoming * words + tile * share) * depth, share)
         x = Rows(job.x, (first + row) * width, width)
-        multiply(end - row, bias, x, weights, depth, Rows(out.array, out.at + row * out.stride, out.stride), ahead)
+        multiply(
+            end - row, bias, x, weights, depth, Rows(out.array, out.at + row * out.stride, out.stride), ahead
+        )
 
 
 @helper
@@ -104,7 +106,9 @@ def add_linear(jobs: Job[Linear], piece: int, thread: int) -> None:
     """out += x @ matrix + bias"""
     job = jobs[0]
     first, count, panel = _locate(job, piece, len(job.matrix.panels))
-    _multiply_panel(job, first, count, panel, panel + len(job.scratch), Rows(job.scratch, thread * SCRATCH, STRIP))
+    _multiply_panel(
+        job, first, count, panel, panel + len(job.scratch), Rows(job.scratch, thread * SCRATCH, STRIP)
+    )
     for row in range(count):
         at = (first + row) * job.out.shape[1] + panel * STRIP
         store(job.out, at, load(job.out, at) + load(job.scratch, thread * SCRATCH + row * STRIP))
@@ -116,7 +120,9 @@ def gated_linear(jobs: Job[Linear], piece: int, thread: int) -> None:
     first, count, pair = _locate(job, piece, len(job.matrix.panels) // 2)
     gates, ups = thread * SCRATCH, thread * SCRATCH + SCRATCH // 2
     _multiply_panel(job, first, count, 2 * pair, 2 * pair + 1, Rows(job.scratch, gates, STRIP))
-    _multiply_panel(job, first, count, 2 * pair + 1, 2 * (pair + len(job.scratch)), Rows(job.scratch, ups, STRIP))
+    _multiply_panel(
+        job, first, count, 2 * pair + 1, 2 * (pair + len(job.scratch)), Rows(job.scratch, ups, STRIP)
+    )
     for row in range(count):
         gate, up = load(job.scratch, gates + row * STRIP), load(job.scratch, ups + row * STRIP)
         silu = gate / (1.0 + exp(0.0 - maximum(-80.0, gate)))

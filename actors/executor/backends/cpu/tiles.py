@@ -70,7 +70,9 @@ def _add_outer(_: Any, tile: Any, left: Any, column: Any, strip: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         factors = _addresses(context, builder, left, args[1], len(tile), args[2], F32)
         sums = [
-            call(builder, f"llvm.fma.v{STRIP}f32", VECTOR, spread(builder, builder.load(factor)), args[3], old)
+            call(
+                builder, f"llvm.fma.v{STRIP}f32", VECTOR, spread(builder, builder.load(factor)), args[3], old
+            )
             for factor, old in zip(factors, cgutils.unpack_tuple(builder, args[0]), strict=True)
         ]
         return context.make_tuple(builder, tile, sums)

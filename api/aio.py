@@ -1,0 +1,146 @@
+"""The engine's face for asyncio programs: the same calls, with trio running in a background thread."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Any, Self, TypeVar
+
+import trio
+
+from ringmill import engine as trio_face
+from ringmill.chat import Message
+from ringmill.outputs import Output, Result
+from ringmill.params import SamplingParams
+from ringmill.portal import Portal
+from ringmill.prompts import Prompt
+from ringmill.shm.arrays import Floats
+
+Value = TypeVar("Value")
+
+
+class _Crossing:
+    """Brings answers back to the asyncio loop, waking it once for all that are ready together."""
+
+    def __init__(self, portal: Portal) -> None:
+        self.portal = portal
+        self._loop = asyncio.get_running_loop()
+        self._ready: deque[asyncio.Event] = deque()
+        self._waking = False
+
+    async def call(self, function: Callable[[], Awaitable[Value]]) -> Value:
+        return await self.wait(self.portal.call(function))
+
+    async def wait(self, future: Future[Value]) -> Value:
+        done = asyncio.Event()
+        future.add_done_callback(lambda _: self._post(done))
+        try:
+            await done.wait()
+        finally:
+            future.cancel()
+        return future.result()
+
+    def _post(self, event: asyncio.Event) -> None:
+        self._ready.append(event)
+        if not self._waking:
+            self._waking = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._waking = False
+        while self._ready:
+            self._ready.popleft().set()
+
+
+class Stream:
+    def __init__(self, crossing: _Crossing, inner: trio_face.Stream) -> None:
+        self._crossing, self._inner = crossing, inner
+        self._taking: Future[Output | None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        # A read that timed out goes on, and the next one picks it up, so that no chunk is lost.
+        self._taking = self._taking or self._crossing.portal.call(lambda: anext(self._inner, None))
+        relay: Future[None] = Future()
+        self._taking.add_done_callback(
+            lambda _: relay.set_running_or_notify_cancel() and relay.set_result(None)
+        )
+        await self._crossing.wait(relay)
+        taken, self._taking = self._taking, None
+        if (chunk := taken.result()) is None:
+            raise StopAsyncIteration
+        return chunk
+
+    def result(self) -> Result:
+        return self._inner.result()
+
+
+class Engine:
+    """See ringmill.Engine for each call."""
+
+    def __init__(self, crossing: _Crossing, inner: trio_face.Engine) -> None:
+        self._crossing, self._inner = crossing, inner
+        self.max_model_len = inner.max_model_len
+
+    async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
+        return await self._crossing.call(lambda: self._inner.generate(prompt, params))
+
+    async def generate_batch(
+        self, prompts: Sequence[Prompt], params: SamplingParams | None = None
+    ) -> list[Result]:
+        return await self._crossing.call(lambda: self._inner.generate_batch(prompts, params))
+
+    async def chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+    ) -> Result:
+        return await self._crossing.call(lambda: self._inner.chat(messages, params, **template))
+
+    async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
+        return await self._crossing.call(lambda: self._inner.score(context, continuations))
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AbstractAsyncContextManager[Stream]:
+        return self._held_open(self._inner.stream(prompt, params))
+
+    def stream_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+    ) -> AbstractAsyncContextManager[Stream]:
+        return self._held_open(self._inner.stream_chat(messages, params, **template))
+
+    @asynccontextmanager
+    async def _held_open(self, block: AbstractAsyncContextManager[trio_face.Stream]) -> AsyncIterator[Stream]:
+        entered: Future[trio_face.Stream | None] = Future()
+        entered.set_running_or_notify_cancel()
+
+        async def hold() -> None:
+            async with block as inner:
+                entered.set_result(inner)
+                await trio.sleep_forever()
+
+        holding = self._crossing.portal.call(hold)
+        holding.add_done_callback(lambda done: done.cancelled() or entered.done() or entered.set_result(None))
+        try:
+            inner = await self._crossing.wait(entered)
+            if inner is None:
+                raise holding.exception() or AssertionError("only an error ends the block early")
+            yield Stream(self._crossing, inner)
+        finally:
+            holding.cancel()
+
+
+@asynccontextmanager
+async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIterator[Engine]:
+    """As ringmill.open_engine, for asyncio."""
+    portal = Portal(model, options)
+    crossing = _Crossing(portal)
+    try:
+        yield Engine(crossing, await crossing.wait(portal.opened))
+    finally:
+        portal.close()
+        await crossing.wait(portal.closed)

@@ -1,0 +1,109 @@
+"""The engine's face for scripts and notebooks."""
+
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack
+from numbers import Integral
+from typing import Any, Self, TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ringmill.bulk import Bulk
+from ringmill.chat import Message
+from ringmill.outputs import Result
+from ringmill.params import SamplingParams
+from ringmill.portal import Portal
+from ringmill.progress import startup_progress
+from ringmill.prompts import Prompt
+from ringmill.shm.arrays import Floats
+
+Value = TypeVar("Value")
+
+_TICK_SECONDS = 0.1
+
+
+class LLM:
+    """An engine with blocking calls. It takes the options of `open_engine`. Ctrl-C aborts only the call."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        with startup_progress(plain=False) as progress:
+            self._portal = Portal(model, {"progress": progress} | options)
+            try:
+                self._engine = self._portal.opened.result()
+            except BaseException:
+                self.close()
+                raise
+        weakref.finalize(self, self._portal.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._portal.close()
+        self._portal.closed.result()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        progress: bool = True,
+    ) -> list[Result]:
+        """One result for each prompt, in order. There may be any number, with one `params` or one each."""
+        many: Any = prompts
+        single = isinstance(prompts, str) or (len(many) > 0 and isinstance(many[0], Integral))
+        return self._run_bulk(
+            Bulk(self._engine, [many] if single else list(many), params or SamplingParams()), progress
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        progress: bool = True,
+        **template: Any,
+    ) -> list[Result]:
+        """One result for a conversation, or for each of a list of them."""
+        given: Any = messages
+        conversations = given if given and isinstance(given[0], list | tuple) else [given]
+        prompts = [self._engine.model.chat_template.render(each, **template) for each in conversations]
+        return self._run_bulk(
+            Bulk(self._engine, prompts, params or SamplingParams(max_tokens=None), chat=True), progress
+        )
+
+    def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
+        return self._call(lambda: self._engine.score(context, continuations), lambda: None)
+
+    def _run_bulk(self, bulk: Bulk, progress: bool) -> list[Result]:
+        console = Console(stderr=True)
+        bar = Progress(
+            *Progress.get_default_columns(), MofNCompleteColumn(), console=console, auto_refresh=False
+        )
+        task = bar.add_task("Generating", total=bulk.total)
+        with ExitStack() as shown:
+
+            def tick() -> None:
+                if progress:
+                    if not bar.live.is_started:  # a call that is over at once shows nothing
+                        shown.enter_context(bar)
+                    bar.update(task, completed=bulk.finished(), refresh=True)
+
+            results = self._call(bulk.run, tick)
+            bar.update(task, completed=bulk.total)
+            return results
+
+    def _call(self, function: Callable[[], Awaitable[Value]], tick: Callable[[], None]) -> Value:
+        future = self._portal.call(function)
+        try:
+            while wait([future], _TICK_SECONDS).not_done:
+                tick()
+            return future.result()
+        finally:
+            future.cancel()

@@ -1,0 +1,83 @@
+"""vLLM's options that have no meaning here: ignored with a warning where that is harmless, else refused."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ringmill.actors.errors import StartupError
+
+logger = logging.getLogger("ringmill")
+
+# Ignoring these changes no result. The first take no value on the command line.
+HARMLESS_SWITCHES = (
+    "async_scheduling",
+    "disable_custom_all_reduce",
+    "disable_fastapi_docs",
+    "disable_log_requests",
+    "disable_log_stats",
+    "disable_uvicorn_access_log",
+    "enable_auto_tool_choice",
+    "enable_chunked_prefill",
+    "enable_log_requests",
+    "enable_prompt_tokens_details",
+    "enable_server_load_tracking",
+    "enable_tokenizer_info_endpoint",
+    "enforce_eager",
+    "trust_remote_code",
+)
+HARMLESS_VALUES = (
+    "api_server_count",
+    "attention_backend",
+    "compilation_config",
+    "cpu_offload_gb",
+    "distributed_executor_backend",
+    "gpu_memory_utilization",
+    "guided_decoding_backend",
+    "max_log_len",
+    "max_seq_len_to_capture",
+    "num_scheduler_steps",
+    "scheduling_policy",
+    "swap_space",
+    "uvicorn_log_level",
+)
+REFUSED_SWITCHES = {
+    "enable_admin_api": "the admin routes",
+    "enable_expert_parallel": "expert parallelism",
+    "enable_lora": "LoRA",
+    "enable_prompt_embeds": "prompt embeddings",
+    "enable_sleep_mode": "sleep mode",
+}
+# What each would need, and the values that ask for nothing.
+REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "data_parallel_size": ("data parallelism", ("1",)),
+    "hf_overrides": ("overriding config.json", ()),
+    "kv_cache_dtype": ("a narrower KV cache", ("auto", "float32")),
+    "limit_mm_per_prompt": ("images", ()),
+    "load_format": ("weights other than safetensors", ("auto", "safetensors")),
+    "lora_modules": ("LoRA", ()),
+    "max_lora_rank": ("LoRA", ()),
+    "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
+    "quantization": ("quantization", ()),
+    "runner": ("embeddings", ("auto", "generate")),
+    "speculative_config": ("speculative decoding", ()),
+    "task": ("embeddings", ("auto", "generate")),
+    "tensor_parallel_size": ("tensor parallelism", ("1",)),
+    "tokenizer": ("a tokenizer from elsewhere", ()),
+    "tokenizer_mode": ("tokenizers other than tokenizer.json", ("auto", "hf")),
+}
+
+
+def without_foreign(options: Mapping[str, Any]) -> dict[str, Any]:
+    ours, ignored = {}, []
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        feature, idle_values = REFUSED_VALUES.get(name, (REFUSED_SWITCHES.get(name), ("False",)))
+        if feature and value is not None and str(value) not in idle_values:
+            raise StartupError(f"{flag} ({name}) cannot be honoured: ringmill does not support {feature}.")
+        if feature or name in HARMLESS_SWITCHES or name in HARMLESS_VALUES:
+            ignored += [flag] * (value is not None)
+        else:
+            ours[name] = value
+    if ignored:
+        logger.warning("Ignoring %s: no meaning in ringmill.", ", ".join(ignored))
+    return ours
