@@ -1,0 +1,1 @@
+"""Benchmarks: fixed workloads, and contenders that run them in turns."""

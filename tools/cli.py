@@ -1,0 +1,222 @@
+"""The `ringmill` command. Each command imports its own work, so that help appears at once."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+import ringmill
+from ringmill.actors.errors import RingmillError, StartupError
+from ringmill.options import parse_size
+from ringmill.tools.flags import describe_flags, flag_summary, split_engine_flags
+from ringmill.tools.printable import printable
+from ringmill.web.settings import ServerSettings
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
+Names = Annotated[
+    list[str] | None, Option("--served-model-name", metavar="NAME", help="What clients call the model.")
+]
+CallParser = Annotated[str | None, Option(metavar="NAME", help="hermes or llama3_json.")]
+MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy.")]
+TopP = Annotated[float | None, Option(help="Sample from this much probability.")]
+TopK = Annotated[int | None, Option(help="Sample from this many tokens.")]
+_DEFAULT = ServerSettings()
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ringmill {ringmill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def ringmill_command(
+    _: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """An LLM inference engine whose Python costs nothing per token."""
+
+
+@app.command(epilog=flag_summary())
+def serve(
+    context: Context,
+    model: Model,
+    host: Annotated[str, Option(metavar="HOST")] = _DEFAULT.host,
+    port: Annotated[int, Option(metavar="N")] = _DEFAULT.port,
+    names: Names = None,
+    api_key: Annotated[
+        list[str] | None, Option(metavar="KEY", envvar="RINGMILL_API_KEY", help="Or RINGMILL_API_KEY.")
+    ] = None,
+    allowed_origins: Annotated[list[str] | None, Option(metavar="URL", help="Turns CORS on for it.")] = None,
+    ssl_certfile: Annotated[str | None, Option(metavar="FILE", help="Turns TLS on.")] = None,
+    ssl_keyfile: Annotated[str | None, Option(metavar="FILE")] = None,
+    tool_call_parser: CallParser = None,
+    reasoning_parser: Annotated[str | None, Option(hidden=True)] = None,
+    max_body_bytes: Annotated[str, Option(metavar="SIZE")] = "32MiB",
+    shutdown_timeout: Annotated[float, Option(metavar="SECONDS")] = _DEFAULT.shutdown_timeout,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    from ringmill.tools.running import run_with_engine
+    from ringmill.web import server
+
+    if reasoning_parser not in (None, "qwen3", "deepseek_r1"):
+        raise StartupError(
+            f"--reasoning-parser {reasoning_parser} is not supported: only <think> tags are parsed."
+        )
+    if api_key and not all(key.strip() for key in api_key):
+        raise StartupError("--api-key cannot be empty.")
+    settings = ServerSettings(
+        host=host,
+        port=port,
+        served_model_names=names or (),
+        api_keys=api_key or (),
+        allowed_origins=[origin for given in allowed_origins or () for origin in _origins(given)],
+        ssl_certfile=ssl_certfile,
+        ssl_keyfile=ssl_keyfile,
+        tool_call_parser=_checked_parser(tool_call_parser),
+        max_body_bytes=parse_size(max_body_bytes, "--max-body-bytes"),
+        shutdown_timeout=max(0.0, shutdown_timeout),
+    )
+    logging.getLogger("ringmill").setLevel(logging.INFO)
+    with server.claim_port(settings) as listener:
+        run_with_engine(model, context.obj, lambda engine: server.serve(engine, listener, settings))
+
+
+@app.command(epilog=flag_summary())
+def generate(
+    context: Context,
+    model: Model,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
+    max_tokens: MaxTokens = 128,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text.")] = None,
+) -> None:
+    """Continue a prompt, streaming to the terminal."""
+    from ringmill.tools import talk
+    from ringmill.tools.running import run_with_engine
+
+    params = ringmill.SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, stop=stop or ()
+    )
+    run_with_engine(model, context.obj, lambda engine: talk.generate(engine, prompt, params))
+
+
+@app.command(epilog=flag_summary())
+def chat(
+    context: Context,
+    model: Model,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    top_k: TopK = None,
+) -> None:
+    """Chat in the terminal."""
+    from ringmill.tools import talk
+    from ringmill.tools.running import run_with_engine
+
+    params = ringmill.SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
+    run_with_engine(model, context.obj, lambda engine: talk.chat(engine, system, params))
+
+
+@app.command(epilog=flag_summary())
+def batch(
+    context: Context,
+    model: Model,
+    source: Annotated[Path, Option("-i", "--input-file", metavar="FILE", help="Requests, as JSON lines.")],
+    target: Annotated[
+        Path, Option("-o", "--output-file", metavar="FILE", help="Replies; a rerun continues it.")
+    ],
+    names: Names = None,
+    tool_call_parser: CallParser = None,
+) -> None:
+    """Run an OpenAI batch file."""
+    from ringmill.tools.batch.runner import run_batch
+
+    run_batch(model, context.obj, source, target, names or (), _checked_parser(tool_call_parser))
+
+
+@app.command()
+def inspect(
+    pid: Annotated[
+        int | None, Argument(metavar="[PID]", help="The engine's; optional if only one runs.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,
+) -> None:
+    """Read a running engine's shared memory."""
+    from ringmill.shm.snapshot import snapshot
+    from ringmill.tools.inspector import attach, summary
+
+    figures = snapshot(attach(pid))
+    print(json.dumps(figures, indent=2) if as_json else printable(summary(figures)))
+
+
+@app.command(epilog=flag_summary())
+def bench(
+    context: Context,
+    workloads: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[WORKLOAD]...", help="single batch scored beams rollout rollout-scored crowd; or soak"
+        ),
+    ] = None,
+    model: Annotated[str | None, Option(help="In place of each workload's own.")] = None,
+    against: Annotated[str, Option(help="Of http, python and transformers.")] = "",
+    url: Annotated[list[str] | None, Option(help="An OpenAI-compatible server to measure.")] = None,
+    rounds: Annotated[int, Option(min=1)] = 3,
+    width: Annotated[int, Option(min=1, help="Of `beams`.")] = 30,
+    seconds: Annotated[float, Option(min=1, help="Of `soak`.")] = 60,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure this engine beside others."""
+    if workloads == ["soak"]:
+        from ringmill.tools.bench.soak import run_soak
+
+        raise typer.Exit(run_soak(model, context.obj, seconds))
+    from ringmill.tools.bench.race import run_races
+
+    run_races(
+        workloads or ["single", "batch"], model, context.obj, against, url or [], rounds, width, as_json
+    )
+
+
+@app.command()
+def options() -> None:
+    """List the engine's flags."""
+    print(describe_flags())
+
+
+def _origins(given: str) -> list[str]:
+    """vLLM takes a JSON list here."""
+    return [origin.strip("[]\"' ") for origin in given.split(",")]
+
+
+def _checked_parser(name: str | None) -> str | None:
+    if name not in (None, "hermes", "llama3_json"):
+        raise StartupError(f"--tool-call-parser {name} is not supported. It can be hermes or llama3_json.")
+    return name
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    try:
+        engine_options, arguments = split_engine_flags(sys.argv[1:])
+        app(arguments, prog_name="ringmill", obj=engine_options)
+    except RingmillError as error:
+        sys.exit(printable(f"ringmill: {error}"))

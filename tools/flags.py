@@ -1,0 +1,57 @@
+"""The engine's options as flags, which every command that starts an engine takes."""
+
+import argparse
+import re
+import textwrap
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from ringmill import foreign_options
+from ringmill.actors.errors import StartupError
+from ringmill.options import EngineOptions
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message[0].upper()}{message[1:]}.")
+
+
+def split_engine_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The engine's options, and the arguments that are left for the command."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    hyphenated = [
+        re.sub(r"^--\w[\w-]*", lambda name: name[0].replace("_", "-"), word) for word in arguments[:end]
+    ]
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for option in fields(EngineOptions):
+        if option.type is bool:
+            parser.add_argument(flag(option.name), action=argparse.BooleanOptionalAction)
+        elif option.name == "logits_processors":
+            parser.add_argument(flag(option.name), nargs="+", action="extend")
+        else:
+            parser.add_argument(flag(option.name), type=int if option.type in (int, int | None) else str)
+    for name in (*foreign_options.HARMLESS_SWITCHES, *foreign_options.REFUSED_SWITCHES):
+        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction)
+    for name in (*foreign_options.HARMLESS_VALUES, *foreign_options.REFUSED_VALUES):
+        parser.add_argument(flag(name), *{"tensor_parallel_size": ["-tp"]}.get(name, []))
+    options, rest = parser.parse_known_args(hyphenated)
+    return vars(options), rest + arguments[end:]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flag_summary() -> str:
+    names = " ".join(flag(option.name) for option in fields(EngineOptions)[:12])
+    lines = textwrap.wrap(f"Engine: {names}; more in `ringmill options`.", 76, break_on_hyphens=False)
+    return "\b\n" + "\n".join(lines)
+
+
+def describe_flags() -> str:
+    lines = []
+    for option in fields(EngineOptions):
+        default = "" if option.default in (None, ()) else f" [{option.default}]"
+        choices = f" {'|'.join(option.metadata['choices'])}" * bool(option.metadata["choices"])
+        lines.append(f"{flag(option.name):26}{option.metadata['about']}{choices or default}")
+    return "\n".join(lines)

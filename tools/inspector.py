@@ -1,0 +1,65 @@
+"""Finds a running engine and maps its segment read-only. The engine is asked nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ringmill.actors.errors import RingmillError
+from ringmill.shm.segment import NAME, Segment, SegmentError
+
+
+def attach(pid: int | None) -> Segment:
+    if not Path("/proc/self/fd").exists():
+        raise RingmillError("The inspector reaches an engine through /proc, which this system lacks.")
+    if pid is not None:
+        try:
+            segments = list(_segments_of(pid))
+        except FileNotFoundError:
+            raise RingmillError(f"There is no process {pid}.") from None
+        except PermissionError:
+            raise RingmillError(f"Process {pid} is another user's. Run the inspector as that user.") from None
+        except SegmentError as error:
+            raise RingmillError(str(error)) from None
+        if not segments:
+            raise RingmillError(f"Process {pid} is not a ringmill engine.")
+        return segments[0]
+
+    found = {}
+    for process in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
+        with suppress(OSError, SegmentError):
+            found |= {process: segment for segment in _segments_of(process) if _front_pid(segment) == process}
+    if not found:
+        raise RingmillError("No ringmill engine of yours is running.")
+    if len(found) > 1:
+        listed = ", ".join(f"{process} ({segment.facts['model_name']})" for process, segment in found.items())
+        raise RingmillError(f"Several engines are running: {listed}. Give one's PID.")
+    return found.popitem()[1]
+
+
+def summary(figures: dict[str, Any]) -> str:
+    counters, kv = figures["counters"], figures["kv"]
+    lines = [
+        f"{figures['model']} on {figures['backend']}, {figures['restarts']} restarts",
+        f"{counters['steps']:,} steps, {counters['tokens_generated']:,} tokens, {len(figures['sequences'])} sequences live",
+        f"KV blocks: {kv['blocks_used']:,} used and {kv['blocks_cached']:,} cached, of {kv['blocks_total']:,}",
+    ]
+    for name, actor in figures["actors"].items():
+        lines.append(
+            f"{name:12} pid {actor['pid']:<8} {'asleep' if actor['asleep'] else 'awake':7}"
+            f"{actor['gc_collections']} collections, the longest {actor['gc_pause_max_ms']:.1f} ms"
+        )
+    return "\n".join(lines)
+
+
+def _segments_of(pid: int) -> Iterator[Segment]:
+    for link in list(Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(FileNotFoundError):  # closed since the listing
+            if os.readlink(link).startswith(f"/memfd:{NAME} "):
+                with link.open("rb") as file:
+                    yield Segment(file.fileno(), writable=False)
+
+
+def _front_pid(segment: Segment) -> int:
+    return int(segment.arrays["counters.actors"]["pid"][0])

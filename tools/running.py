@@ -1,0 +1,36 @@
+"""Starts an engine for a command."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import trio
+
+from ringmill.engine import Engine
+from ringmill.progress import startup_progress
+from ringmill.startup import open_engine
+
+Value = TypeVar("Value")
+
+
+def run_with_engine(model: str, options: dict[str, Any], use: Callable[[Engine], Awaitable[Value]]) -> Value:
+    async def main() -> Value:
+        with ExitStack() as starting:
+            async with open_engine(
+                model, progress=starting.enter_context(startup_progress()), **options
+            ) as engine:
+                starting.close()
+                return await use(engine)
+
+    return run_trio(main)
+
+
+def run_trio(main: Callable[[], Awaitable[Value]]) -> Value:
+    """As trio.run, but a lone error comes out by itself, for the command line to report."""
+    try:
+        return trio.run(main)
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+    raise error
