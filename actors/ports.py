@@ -43,7 +43,7 @@ class Ports:
         return Reader(*self._ring(ring))
 
     def writer(self, ring: str) -> Writer:
-        return Writer(*self._ring(ring))
+        return Writer(*self._ring(ring), wait=self.sleep)
 
     def take_over_gc(self) -> GcPolicy:
         """Call after warm-up, and only in a process that the engine owns."""

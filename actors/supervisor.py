@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import trio
 
 from ringmill.actors.errors import EngineError, RingmillError, StartupError
-from ringmill.shm.counters import ACTORS
+from ringmill.shm.counters import ACTORS, Counters
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.segment import Segment
 
@@ -23,6 +23,7 @@ class Crew:
     ) -> None:
         self._settled, self._ended = trio.Event(), trio.Event()
         self._cause: RingmillError | None = None
+        self._life = trio.CancelScope()
         self._segment = segment
         self._bells = bells
         self._progress = progress
@@ -31,26 +32,50 @@ class Crew:
     async def run(self) -> None:
         """Run until an actor ends. No process outlives this call."""
 
-        async def watch(name: str) -> None:
-            cause = await self._run_actor(name)
-            self._cause = self._cause or cause
-            nursery.cancel_scope.cancel()
+        async def attend(name: str) -> None:
+            self._end(await self._run_actor(name))
 
-        async with trio.open_nursery() as nursery:
-            for name in ACTORS[1:]:
-                nursery.start_soon(watch, name)
+        with self._life:
+            async with trio.open_nursery() as nursery:
+                for name in ACTORS[1:]:
+                    nursery.start_soon(attend, name)
         self._settled.set()
         self._ended.set()
 
-    async def wait_until_ready(self) -> None:
+    async def starts(self) -> bool:
+        """Wait until all three are ready, or one has ended."""
         await self._settled.wait()
-        if self._cause:
-            raise self._cause
+        return self._cause is None
+
+    async def watch(self, is_busy: Callable[[], bool], patience: int) -> None:
+        """Wait for the end, and bring it about if an actor gives no sign of life for `patience` seconds.
+
+        Each is woken once a second while there is work, so one that only waits still beats. Looks are
+        counted, not seconds, since the host may block this loop for as long as it likes.
+        """
+        counters = Counters.view(self._segment)
+        signs: dict[str, tuple[float, bytes]] = {}
+        silences = dict.fromkeys(ACTORS[1:], 0)
+        while not self._ended.is_set():
+            with trio.move_on_after(1):
+                await self._ended.wait()
+            for name in silences if is_busy() else ():
+                pulse = counters.team.tobytes() if name == "executor" else b""
+                sign = counters.actors["heartbeat"][ACTORS.index(name)], pulse
+                silences[name], signs[name] = silences[name] + 1 if sign == signs.get(name) else 0, sign
+                if silences[name] >= patience:
+                    self._end(EngineError(f"The {name} made no progress for {patience} s (--stall-timeout)."))
+                self._bells[name].ring()
+                self._bells["front"].ring()
 
     async def wait_until_ended(self) -> RingmillError:
         await self._ended.wait()
         assert self._cause
         return self._cause
+
+    def _end(self, cause: RingmillError) -> None:
+        self._cause = self._cause or cause
+        self._life.cancel()
 
     async def _run_actor(self, name: str) -> RingmillError:
         listen, report = os.pipe()

@@ -41,6 +41,9 @@ class Arena:
             start = self._free.pop(index)[0]
         self._free.insert(index, (start, end))
 
+    def is_empty(self) -> bool:
+        return self._free == [(0, len(self.words))]
+
     def fill(self, start: int, parts: dict[str, Ints]) -> dict[str, tuple[int, int]]:
         """Write parts end to end, and return the span of each."""
         spans = {}

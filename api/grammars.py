@@ -52,6 +52,17 @@ class Grammars:
         waiting, entry.waiting, entry.ready, entry.lease, entry.text = entry.waiting, [], True, None, ""
         return waiting
 
+    def abandon(self) -> set[Request]:
+        """Forget all that the executor had. Returns the requests whose grammars it was compiling."""
+        compiling = set()
+        for entry in self._entries.values():
+            if entry.lease:
+                self._arena.release(entry.lease)
+                compiling.update(entry.waiting)
+        self._entries.clear()
+        self._unsent.clear()
+        return compiling
+
     def trim(self, in_use: set[int]) -> None:
         unused = [key for key, entry in self._entries.items() if entry.ready and key not in in_use]
         for key in unused[:-_KEPT_UNUSED]:

@@ -43,6 +43,8 @@ class EngineOptions:
         "auto", "The model's sampling defaults, or neutral ones.", "auto", "vllm"
     )
     chat_template: str | None = _option(None, "A Jinja file, or the template itself.")
+    max_restarts: int = _option(10, "The most restarts of the actors in a minute of service.")
+    stall_timeout: int = _option(20, "Seconds without progress before an actor is restarted.")
     max_queued_requests: int = _option(4096, "The most requests that may wait.")
     max_request_sequences: int = _option(4096, "The most prompts x n in a request.")
     max_reply_logprobs: int = _option(1 << 24, "The most logprobs in a reply.")
@@ -64,7 +66,7 @@ class EngineOptions:
                 continue
             if choices and value not in choices:
                 raise StartupError(f"{name} cannot be {value!r}. It can be {', '.join(choices)}.")
-            least = {"max_logprobs": -1, "seed": 0, "max_model_len": 2}.get(name, 1)
+            least = {"max_logprobs": -1, "seed": 0, "max_restarts": 0, "max_model_len": 2}.get(name, 1)
             if known[name].type in (int, int | None) and (type(value) is not int or value < least):
                 raise StartupError(f"{name} must be an integer of at least {least}, not {value!r}.")
         return cls(**{name: value for name, value in options.items() if value is not None})

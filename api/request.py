@@ -30,6 +30,9 @@ class Branches:
     samples: list[Sequence]
     cached_tokens: int = 0
 
+    def unstarted(self) -> int:
+        return sum(not sample.tokens for sample in self.samples)
+
 
 class Request:
     def __init__(self, params: SamplingParams, rules: Rules, *, streaming: bool) -> None:
@@ -44,6 +47,8 @@ class Request:
         self.error: RingmillError | None = None
         self.complaint = ""  # the executor's, for when it fails a sequence
         self.unfinished = 0
+        self.place = (0, 0)  # in the waiting line
+        self.strikes = self.progress_at_strike = 0
         self._news: dict[Sequence, None] = {}
         self._waiters = trio.lowlevel.ParkingLot()
 
@@ -58,13 +63,45 @@ class Request:
         self.prompts.append(Branches(ids, seed, max_tokens, echo, stem, samples))
         self.unfinished += len(samples)
 
-        if stem and len(ids) > 1:
-            self.unseated.append([stem])
-        if max_tokens:
-            self.unseated += [samples] if role == Role.BEAM else ([sample] for sample in samples)
-        elif not stem or len(ids) == 1:
+        self._unseat(self.prompts[-1])
+        if not max_tokens and (not stem or len(ids) == 1):
             for sample in samples:
                 self.finish(sample, "length")
+
+    def unseat_the_rest(self) -> None:
+        """List again, as waiting for a slot, all that has not finished."""
+        self.unseated.clear()
+        for branches in self.prompts:
+            self._unseat(branches)
+
+    def progress(self) -> int:
+        """A number that grows with everything that is delivered."""
+        delivered = 0
+        for branches in self.prompts:
+            delivered += bool(branches.stem and branches.stem.finish_reason)
+            for sample in branches.samples:
+                inbox = sample.inbox if sample.role == Role.SAMPLE else None
+                delivered += sample.tokens if inbox is None else int(inbox["tokens"])
+        return delivered
+
+    def strike(self) -> None:
+        """Note that the actors died while they had this request."""
+        self.strikes = self.strikes + 1 if self.progress() == self.progress_at_strike else 1
+        self.progress_at_strike = self.progress()
+
+    def abandon(self, error: RingmillError | None) -> None:
+        self.error = error
+        self.unseated.clear()
+        for branches in self.prompts:
+            for sample in branches.samples:
+                if sample.finish_reason is None:
+                    if sample.role == Role.SAMPLE:
+                        sample.catch_up()
+                    if error is None:
+                        self.finish(sample, "abort")
+                    sample.inbox = None
+        self.unfinished = 0
+        self.wake()
 
     @property
     def done(self) -> bool:
@@ -81,7 +118,7 @@ class Request:
         self.announce(sequence)
 
     def announce(self, sequence: Sequence) -> None:
-        if self.streaming and not sequence.absent:
+        if self.streaming and not sequence.absent and sequence.role != Role.STEM:
             self._news[sequence] = None
         if self.streaming or self.done:
             self.wake()
@@ -137,6 +174,15 @@ class Request:
         assert stem.column_ids is not None and stem.column_values is not None
         stem.column_ids[0], stem.column_values[0] = 0, np.nan
         return stem.logprobs(0, stem.capacity)
+
+    def _unseat(self, branches: Branches) -> None:
+        stem, left = branches.stem, [sample for sample in branches.samples if sample.finish_reason is None]
+        unscored = stem and stem.columns and stem.finish_reason is None
+        forks = branches.max_tokens and not self.params.use_beam_search and branches.unstarted() > 1
+        if stem and len(branches.ids) > 1 and (unscored or forks):
+            self.unseated.append([stem])
+        if branches.max_tokens and left:
+            self.unseated += [left] if self.params.use_beam_search else ([sample] for sample in left)
 
     def _take(self, sequence: Sequence) -> Output:
         sequence.catch_up()

@@ -64,6 +64,9 @@ class Seating:
         sequence.slot, sequence.inbox, sequence.leases = None, None, ()
         self._slots_for(sequence).append(slot)
 
+    def is_empty(self) -> bool:
+        return not self.seated and self.arena.is_empty()
+
     def _slots_for(self, sequence: Sequence) -> list[int]:
         return self._free_stem_slots if sequence.role == Role.STEM else self._free_slots
 
@@ -99,12 +102,13 @@ class Seating:
             length + request.params.min_tokens,
             length + branches.max_tokens,
         )
-        row["streaming"], row["arrived_at"] = request.streaming, request.arrived_at
+        # After a death, the front needs to see at once whether the request is getting anywhere.
+        row["streaming"], row["arrived_at"] = request.streaming or request.strikes > 0, request.arrived_at
         if sequence.role == Role.STEM:
             row["role"], row["prompt_logprobs"] = Role.STEM, request.rules.prompt_logprobs
             forks = branches.max_tokens and not request.params.use_beam_search
-            row["forks"] = sum(not sample.tokens for sample in branches.samples) if forks else 0
-        elif stem and stem.slot is not None and not sequence.tokens:
+            row["forks"] = branches.unstarted() if forks else 0
+        elif sequence.role == Role.SAMPLE and stem and stem.slot is not None and not sequence.tokens:
             row["stem"], row["stem_ticket"] = stem.slot, stem.ticket
         table.tokens[slot, :length] = branches.ids
         table.tokens[slot, length : length + sequence.tokens] = sequence.ids[: sequence.tokens]

@@ -16,6 +16,7 @@ from ringmill.engine import Engine
 from ringmill.front import Front
 from ringmill.model import Model
 from ringmill.options import EngineOptions
+from ringmill.recovery import keep_running
 from ringmill.shm.counters import ACTORS
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.layout import create_segment
@@ -58,9 +59,10 @@ async def open_engine(
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(crew.run)
                 front = await trio.to_thread.run_sync(lambda: Front(Ports("front", segment, bells), loaded))
-                await crew.wait_until_ready()
+                if not await crew.starts():
+                    raise await crew.wait_until_ended()
                 nursery.start_soon(front.run)
-                nursery.start_soon(_fail_with, crew, front)
+                nursery.start_soon(keep_running, crew, front, checked, nursery)
                 try:
                     yield Engine(loaded, front)
                 finally:
@@ -72,9 +74,3 @@ async def open_engine(
             error = group.exceptions[0]  # the caller's own, which the nursery wrapped
     if error:
         raise error
-
-
-async def _fail_with(crew: Crew, front: Front) -> None:
-    error = await crew.wait_until_ended()
-    front.turn()
-    front.fail(error)

@@ -18,7 +18,7 @@ ACTOR = record(
     gc_collections="i8",
     gc_pause_total_ms="f8",
     gc_pause_max_ms="f8",
-    spare="i8",  # fills the cache line
+    gc_young_objects="i8",  # made since the last collection, and not freed
 )
 
 COUNTERS = record(
@@ -74,6 +74,7 @@ class Counters(NamedTuple):
     totals: Records  # one record
     latencies: Array
     flight: Records
+    team: Array  # the words that the executor's threads share; they move while a step makes progress
 
     @staticmethod
     def specs() -> dict[str, ArraySpec]:
@@ -81,6 +82,7 @@ class Counters(NamedTuple):
             "counters.actors": ArraySpec(ACTOR, (len(ACTORS),)),
             "counters.totals": ArraySpec(COUNTERS, (1,)),
             "counters.latencies": ArraySpec("f8", (END_TO_END + 1, len(LATENCY_BOUNDS) + 2)),
+            "counters.team": ArraySpec("i8", (64,)),
             "counters.flight": ArraySpec(FLIGHT, (FLIGHT_STEPS,)),
         }
 

@@ -58,3 +58,13 @@ def create_segment(
     for shared, array in zip(Vocabulary.view(segment), vocabulary, strict=True):
         shared[:] = array
     return segment
+
+
+def clear_after_actors(segment: Segment) -> None:
+    """Undo what dead actors left behind, but for the counters, so that new ones find an empty engine."""
+    for name in RINGS:
+        cursors = segment.arrays[f"ring.{name}.cursors"]
+        cursors[READ], cursors[STALLED] = cursors[WRITTEN], 0
+    table, counters = Table.view(segment), Counters.view(segment)
+    table.state[:] = table.held[:] = counters.team[:] = 0
+    counters.totals["blocks_used"] = counters.totals["blocks_cached"] = 0

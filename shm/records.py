@@ -9,7 +9,7 @@ import numpy as np
 def record(**fields: Any) -> np.dtype[np.void]:
     """A dtype with these fields, padded by a named field so that it survives the segment's header."""
     packed = np.dtype(list(fields.items()))
-    widest = max(packed[name].base.itemsize for name in fields)
+    widest = max(packed[name].base.alignment for name in fields)
     spare = -packed.itemsize % widest
     return np.dtype([*fields.items(), ("spare", "u1", (spare,))]) if spare else packed
 

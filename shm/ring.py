@@ -8,6 +8,8 @@ Records become visible when the writer stores `written` (release) and the reader
 their space comes back the same way through `read`.
 """
 
+from collections.abc import Awaitable, Callable
+
 import numpy as np
 
 from ringmill.shm.arrays import Array, Bytes, Longs
@@ -68,6 +70,18 @@ class _End:
 
 
 class Writer(_End):
+    def __init__(
+        self,
+        records: Array,
+        cursors: Longs,
+        writer_bell: Doorbell,
+        reader_bell: Doorbell,
+        wait: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """`wait` stands in for the writer's own `wait` on its bell."""
+        super().__init__(records, cursors, writer_bell, reader_bell)
+        self._wait = wait or writer_bell.wait
+
     def claim(self, most: int) -> Array:
         """Up to `most` free records to fill in place: fewer where the ring ends or is full."""
         first = self._cursors[WRITTEN] % self.capacity
@@ -96,7 +110,7 @@ class Writer(_End):
         while len(records := records[self.send_nowait(records, wake=wake) :]):
             self._reader_bell.ring()
             if _stall(self._cursors) == self.capacity:
-                await self._writer_bell.wait()
+                await self._wait()
 
 
 class Reader(_End):

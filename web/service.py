@@ -45,16 +45,18 @@ class Service:
         self._big_jobs = trio.CapacityLimiter(1)
         read_body(b"{}", dict)
 
-    async def completions(self, data: bytes) -> Reply:
+    async def completions(self, data: bytes, *, may_stream: bool = True) -> Reply:
         """The reply's request is ready to run, and has not been started."""
         body = read_body(data, wire.Completion)
         name = self._check_model(body.model)
         params = SamplingParams(**body.sampling_fields(), logprobs=body.logprobs)
         exact = body.token_limit is not None
-        request = await self.engine.prepare(body.prompts(), params, streaming=bool(body.stream), exact=exact)
+        request = await self.engine.prepare(
+            body.prompts(), params, streaming=may_stream and bool(body.stream), exact=exact
+        )
         return CompletionReply(request, body, self._scribe, name)
 
-    async def chat(self, data: bytes) -> Reply:
+    async def chat(self, data: bytes, *, may_stream: bool = True) -> Reply:
         body = read_body(data, wire.Chat)
         name = self._check_model(body.model)
         if body.top_logprobs and not body.logprobs:
@@ -69,7 +71,11 @@ class Service:
         prompt = await self._render(body, len(data))
         exact = body.token_limit is not None
         request = await self.engine.prepare(
-            [prompt], SamplingParams(**fields), streaming=bool(body.stream), chat=True, exact=exact
+            [prompt],
+            SamplingParams(**fields),
+            streaming=may_stream and bool(body.stream),
+            chat=True,
+            exact=exact,
         )
         free = self._thinks and not request.rules.grammar and "choices" not in request.rules.parts
         new_parser = functools.partial(

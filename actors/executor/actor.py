@@ -8,8 +8,8 @@ import numpy as np
 from ringmill.actors.executor.backends.interface import open_backend
 from ringmill.actors.executor.batch import Batch, fill
 from ringmill.actors.executor.matchers import Matchers
-from ringmill.actors.executor.processors import Processors
 from ringmill.actors.executor.parallel.team import Program, Team
+from ringmill.actors.executor.processors import Processors
 from ringmill.actors.executor.sampling.sampler import Sampler
 from ringmill.actors.executor.sampling.workspace import Workspace, scoring_rows
 from ringmill.actors.ports import Ports
@@ -26,7 +26,7 @@ class Executor:
         self._ports = ports
         self._plans, self._results = ports.reader("plan"), ports.writer("result")
         self._logprobs, self._notices = ports.writer("logprobs"), ports.writer("notices")
-        self.team = Team(config.threads)
+        self.team = Team(config.threads, ports.counters.team)
         self._batch = Batch.create(config, ports.table)
         space = Workspace.create(config, ports.table)
         self._processors = Processors(config, space)

@@ -79,11 +79,13 @@ class Client:
             raise
         return trio.SocketStream(connection)
 
-    async def exchange(self, message: bytes) -> Exchange:
+    async def exchange(self, message: bytes, *, stall: float = 0) -> Exchange:
         exchange = Exchange(time.perf_counter())
         with trio.fail_after(_PATIENCE_SECONDS):
             async with await self.connect() as stream:
                 await stream.send_all(message)
+                if stall:
+                    await trio.sleep(stall)
                 while piece := await stream.receive_some(65536):
                     exchange.pieces.append(piece)
                     exchange.times.append(time.perf_counter())

@@ -26,7 +26,7 @@ def open_backend(
     if config.backend == "torch":
         from ringmill.actors.executor.backends.reference import TorchBackend
 
-        return TorchBackend(config, batch, logits, progress)
+        return TorchBackend(config, batch, logits, team, progress)
     from ringmill.actors.executor.backends.cpu.backend import CpuBackend
 
     return CpuBackend(config, batch, logits, team, progress)

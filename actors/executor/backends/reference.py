@@ -16,6 +16,7 @@ from ringmill.actors.errors import StartupError
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.models.decoder import Decoder
 from ringmill.actors.executor.models.rotary import rotary_table
+from ringmill.actors.executor.parallel.team import Team
 from ringmill.shm.arrays import Array, Floats, Ints
 
 
@@ -33,11 +34,12 @@ class Run(NamedTuple):
 
 class TorchBackend:
     def __init__(
-        self, config: EngineConfig, batch: Batch, logits: Floats, progress: Callable[[str], None]
+        self, config: EngineConfig, batch: Batch, logits: Floats, team: Team, progress: Callable[[str], None]
     ) -> None:
         if config.device == "cuda" and not torch.cuda.is_available():
             raise StartupError("The device is cuda, but torch finds no GPU here. Use --device cpu.")
         torch.set_num_threads(config.threads)
+        self._team = team
         self._config, self._model, self._batch, self._logits = config, config.model, batch, logits
         self._dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
         self._rotary = self.vector(rotary_table(config.model, config.max_model_len))
@@ -115,6 +117,7 @@ class TorchBackend:
         return turn(queries)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
+        self._team.pulse()
         outputs = []
         for run in self._runs:
             keys, values = self._kv[layer][:, run.places].transpose(1, 2)

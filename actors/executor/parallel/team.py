@@ -10,7 +10,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 import numba
@@ -29,12 +28,13 @@ Job: TypeAlias = Sequence[Arguments]
 # A stage has ACROSS x ceil(the number at address EXTENT / GRAIN) pieces, and they end at number END.
 KERNEL, JOB, EXTENT, GRAIN, ACROSS, END = range(6)
 # The team's shared words, a cache line apart. Numbers only grow, so a late thread cannot take a stale one.
-NEXT, DONE, LIMIT, FIRST, STAGES = 0, 16, 32, 33, 34
+NEXT, DONE, LIMIT, FIRST, STAGES, PULSE = 0, 16, 32, 33, 34, 35
 _STAGE_WORDS = 6
 _SPINS, _YIELDS = 4000, 200
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+_write = types.ExternalFunction("write", types.intp(types.int32, types.uintp, types.uintp))
 _read = types.ExternalFunction("read", types.intp(types.int32, types.uintp, types.uintp))
 
 
@@ -108,22 +108,20 @@ def _help(shared: Longs, thread: int, bell: int, byte: Bytes) -> None:
 
 
 @compiled
-def _publish(shared: Longs, stages: Longs) -> int:
-    """Number the pieces, and return how many more there are than stages: what helpers could take."""
+def _lead(shared: Longs, stages: Longs, helpers: int, bell: int) -> None:
+    """Number the pieces, wake as many helpers as the widest stage can use, and work with them to the end."""
     first = end = shared[LIMIT]
+    widest = 0
     for stage in range(len(stages)):
-        extent = _word_at(stages[stage, EXTENT], 0)
-        end += stages[stage, ACROSS] * -(-extent // stages[stage, GRAIN])
+        pieces = stages[stage, ACROSS] * -(-_word_at(stages[stage, EXTENT], 0) // stages[stage, GRAIN])
+        end, widest = end + pieces, max(widest, pieces)
         stages[stage, END] = end
     shared[FIRST], shared[STAGES] = first, stages.ctypes.data
     store_release(shared, LIMIT, end)
-    return int(end - first - len(stages))
-
-
-@compiled
-def _lead(shared: Longs) -> None:
+    for _ in range(min(helpers, widest - 1)):
+        _write(bell, shared.ctypes.data, 1)
     _work(shared, 0)
-    _await_done(shared, shared[LIMIT])
+    _await_done(shared, end)
 
 
 @functools.cache
@@ -162,9 +160,9 @@ class Program:
 class Team:
     """The calling thread and `size - 1` helpers, which sleep on a pipe between programs."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._shared = np.zeros(STAGES + 1, np.int64)
+    def __init__(self, size: int, shared: Longs) -> None:
+        """`shared` is zeroed words, where a supervisor can see that pieces are being done."""
+        self.size, self._shared = size, shared
         self._listen, self._press = os.pipe()
         os.set_blocking(self._press, False)
         byte = np.empty(1, np.uint8)
@@ -177,11 +175,11 @@ class Team:
             thread.start()
 
     def run(self, program: Program) -> None:
-        spare_pieces = _publish(self._shared, program.stages)
-        if spare_pieces > 0 and self._helpers:
-            with suppress(BlockingIOError):
-                os.write(self._press, bytes(min(spare_pieces, len(self._helpers))))
-        _lead(self._shared)
+        _lead(self._shared, program.stages, self.size - 1, self._press)
+
+    def pulse(self) -> None:
+        """Show progress in work that is done some other way."""
+        self._shared[PULSE] += 1
 
     def close(self) -> None:
         os.close(self._press)

@@ -1,0 +1,31 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: serve test lint
+
+serve: $(VENV)/.serve
+	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
+
+test: lint
+	$(BIN)/pytest $(FLAGS)
+
+# mypy does not follow the package-dir mapping, so it reads a tree of links.
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/types && mkdir -p build/types/ringmill
+	cd build/types/ringmill && ln -s ../../../api/*.py ../../../actors ../../../shm ../../../tools ../../../web .
+	MYPYPATH=build/types $(BIN)/mypy -p ringmill
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e '.[test]'
+	touch $@

@@ -1,0 +1,171 @@
+"""Invariant 1 and the GC policy, by counts and never by time."""
+
+import gc
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from ringmill import SamplingParams
+from ringmill.actors.executor.sampling.sampler import Sampler
+from ringmill.actors.gc_policy import GcPolicy
+from ringmill.shm.counters import ACTOR
+from support import oracle, plugins
+from support.live import figures
+from support.rig import open_rig
+
+BUSY = {
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 0.9,
+    "logprobs": 20,
+    "repetition_penalty": 1.1,
+    "ignore_eos": True,
+}
+
+
+@contextmanager
+def traced(on_line):
+    def trace(frame, event, argument):
+        if event == "line":
+            on_line()
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+def count_lines(turn):
+    lines = []
+    with traced(lambda: lines.append(None)):
+        turn()
+    return len(lines)
+
+
+def peak_objects(turn):
+    """The most container objects alive during the turn, beyond those before it."""
+    gc.collect(0)
+    ballast = [[] for _ in range(1000)]  # the count stops at zero, and lists come from a free list first
+    counts = [gc.get_count()[0]]
+    with traced(lambda: counts.append(gc.get_count()[0])):
+        turn()
+    del ballast
+    return max(counts) - counts[0]
+
+
+def cost_of_a_step(rig, measure, steps=8):
+    """For each actor, the least over a few steps, which leaves out the ones where a ring wraps."""
+    costs = [{actor: measure(turn) for actor, turn in rig.turns.items()} for _ in range(steps)]
+    return {actor: int(np.median([cost[actor] for cost in costs])) for actor in rig.turns}
+
+
+def steady_decode_cost(folder, batch, measure):
+    # Lengths differ by one, so some sequence fills a block at every step; and the pool is small and full
+    # of cached blocks, so each new block means an eviction.
+    blocks = 12 * batch
+    options = {"block_size": 4, "kv_cache_memory_bytes": blocks * 4 * 384, "logits_processors": plugins.ALL}
+    with open_rig(folder, **options) as rig:
+        rig.generate(
+            oracle.random_prompts([48] * batch, seed=1), SamplingParams(max_tokens=0, prompt_logprobs=0)
+        )
+        prompts = oracle.random_prompts([8 + number % 4 for number in range(batch)])
+        rig.submit(prompts, SamplingParams(max_tokens=30, stop="never said", **BUSY))
+        rig.step(8)
+        before, cached = rig.totals["tokens_generated"], rig.totals["blocks_cached"]
+        gc.disable()
+        try:
+            cost = cost_of_a_step(rig, measure)
+        finally:
+            gc.enable()
+        assert rig.totals["tokens_generated"] - before == 8 * batch
+        assert rig.totals["blocks_cached"] < cached
+        return cost
+
+
+def test_python_lines_in_a_decode_step_do_not_grow_with_the_batch(tiny):
+    few, many = (steady_decode_cost(tiny, batch, count_lines) for batch in (8, 512))
+    assert min(few.values()) > 10
+    assert all(many[actor] <= few[actor] for actor in few), (few, many)
+
+
+def test_python_lines_in_a_beam_step_do_not_grow_with_the_width(tiny):
+    def cost(width):
+        with open_rig(tiny) as rig:
+            params = SamplingParams(n=width, use_beam_search=True, max_tokens=20, ignore_eos=True, logprobs=2)
+            rig.submit(oracle.random_prompts([40]), params)
+            rig.step(4)
+            before = rig.totals["tokens_computed"]
+            measured = cost_of_a_step(rig, count_lines)
+            assert rig.totals["tokens_computed"] - before == 8 * width
+            return measured
+
+    few, many = cost(4), cost(512)
+    assert all(many[actor] <= few[actor] for actor in few), (few, many)
+
+
+def assert_no_more_objects_at_512_than_at_8(folder):
+    few, many = (steady_decode_cost(folder, batch, peak_objects) for batch in (8, 512))
+    assert all(many[actor] <= few[actor] for actor in few), f"objects grew: {few}, {many}"
+
+
+def test_objects_alive_within_a_step_do_not_grow_with_the_batch(tiny):
+    assert_no_more_objects_at_512_than_at_8(tiny)
+
+
+def test_that_check_fails_when_a_list_is_made_for_each_sequence(tiny, monkeypatch):
+    results = Sampler.results
+
+    def wasteful(self, plan):
+        lists = [[token] for token in results(self, plan)["token"]]
+        return results(self, plan)[: len(lists)]
+
+    monkeypatch.setattr(Sampler, "results", wasteful)
+    with pytest.raises(AssertionError, match="objects grew"):
+        assert_no_more_objects_at_512_than_at_8(tiny)
+
+
+def test_thousands_of_steps_at_batch_512_run_no_collection_and_leave_no_objects(llm):
+    prompts = oracle.random_prompts([4] * 512)
+    params = SamplingParams(max_tokens=110, logprobs=5, ignore_eos=True)
+    llm.generate(prompts, params, progress=False)
+    before = figures(llm)
+    for _ in range(19):
+        llm.generate(prompts, params, progress=False)
+    after = figures(llm)
+    assert after["counters"]["steps"] - before["counters"]["steps"] > 2000
+    for name in ("scheduler", "executor", "detokenizer"):
+        assert after["actors"][name]["gc_collections"] == before["actors"][name]["gc_collections"]
+        assert after["actors"][name]["gc_young_objects"] <= before["actors"][name]["gc_young_objects"] + 50
+
+
+def test_a_host_program_keeps_its_own_gc_settings(llm):
+    llm.generate("the", progress=False)
+    assert gc.isenabled()
+    assert gc.get_freeze_count() == 0
+    assert figures(llm)["actors"]["front"]["gc_collections"] == 0
+
+
+def test_without_idleness_collection_is_by_count_and_is_counted():
+    record = np.zeros(1, ACTOR)
+    policy = GcPolicy(record)
+    policy.start()
+    try:
+        assert not gc.isenabled()
+        assert gc.get_freeze_count() > 0
+        policy.collect_if_overdue()
+        assert record["gc_collections"] == 0
+        for _ in range(30_000):
+            cycle = []
+            cycle.append(cycle)
+        assert policy.has_idle_work()
+        policy.collect_if_overdue()
+        assert gc.get_count()[0] < 100
+    finally:
+        policy.stop()
+    assert record["gc_collections"] == 1
+    assert record["gc_pause_max_ms"] > 0

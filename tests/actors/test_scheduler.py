@@ -1,0 +1,170 @@
+"""Block accounting under any order of admissions, forks, reorders, aborts, preemptions and evictions."""
+
+from collections import Counter
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from ringmill import SamplingParams
+from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE
+from ringmill.shm.table import State
+from support import oracle
+from support.live import fingerprint
+from support.rig import open_rig
+
+BLOCK, TOKEN_BYTES = 4, 4 * 2 * 2 * 2 * 12
+STEMS = oracle.random_prompts([24, 24])
+
+
+def cramped(blocks, **options):
+    return {
+        "block_size": BLOCK,
+        "kv_cache_memory_bytes": blocks * BLOCK * TOKEN_BYTES,
+        "threads": 1,
+    } | options
+
+
+def audit(rig):
+    pool, table, total = rig.scheduler._policy.books.pool, rig.table, rig.totals["blocks_total"]
+    blocks = pool.blocks[:-1]
+    held = Counter(
+        int(block) for slot in np.flatnonzero(table.held) for block in table.blocks[slot, : table.held[slot]]
+    )
+    assert blocks["users"].tolist() == [held[number] for number in range(total)]
+    assert not table.held[np.isin(table.state, (State.FREE, State.WAITING))].any()
+
+    free, idle, number = pool.free[: pool.counts[FREE]].tolist(), [], pool.blocks[-1]["newer"]
+    while number != total:
+        idle.append(int(number))
+        number = blocks["newer"][number]
+    assert len(idle) == pool.counts[IDLE]
+    assert sorted([*free, *idle, *held]) == list(range(total))
+    assert (blocks["bucket"][free] == NONE).all()
+    assert (blocks["bucket"][idle] != NONE).all()
+    for place, number in enumerate(idle):
+        parent = blocks["parent"][number]
+        assert parent == NONE or parent in held or parent in idle[place:], "a parent would be evicted first"
+
+    for slot in np.flatnonzero(table.state == State.RUNNING):
+        for index, number in enumerate(table.blocks[slot, : table.held[slot]]):
+            if blocks["bucket"][number] != NONE:
+                assert pool.contents[number].tolist() == table.tokens[slot, index * BLOCK :][:BLOCK].tolist()
+                assert blocks["parent"][number] == (table.blocks[slot, index - 1] if index else NONE)
+
+
+def test_counts_balance_and_results_never_change_whatever_happens(tiny):
+    class Machine(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            self.requests = []
+
+        @rule(
+            stem=st.sampled_from(STEMS),
+            shared=st.integers(0, 24),
+            tail=st.lists(st.integers(3, 6), min_size=1, max_size=5),
+            n=st.sampled_from([1, 1, 2, 4, 9]),
+            beams=st.booleans(),
+            max_tokens=st.sampled_from([0, 1, 3, 12, 14]),
+            top=st.sampled_from([None, None, 2, 7]),
+            priority=st.integers(0, 1),
+        )
+        def submit(self, stem, shared, tail, n, beams, max_tokens, top, priority):
+            fields = {"n": min(n, 4) if beams else n, "use_beam_search": beams, "max_tokens": max_tokens}
+            params = SamplingParams(
+                **fields, seed=0, logprobs=1, prompt_logprobs=top, priority=priority, stop="e"
+            )
+            self.requests.append((rig.submit([stem[:shared] + tail], params), stem[:shared] + tail))
+
+        @rule(count=st.integers(1, 4))
+        def step(self, count):
+            rig.step(count)
+
+        @rule(actor=st.sampled_from(["scheduler", "executor", "detokenizer", "front"]))
+        def run_one_actor(self, actor):
+            rig.turns[actor]()
+
+        @precondition(lambda self: len(self.requests) > 2)
+        @rule(data=st.data())
+        def abort(self, data):
+            rig.front.abort(self.requests.pop(data.draw(st.integers(0, len(self.requests) - 1)))[0])
+
+        @invariant()
+        def books_balance(self):
+            audit(rig)
+
+        def teardown(self):
+            rig.run_dry()
+            audit(rig)
+            assert rig.totals["blocks_used"] == 0
+            assert not rig.table.state.any()
+            assert rig.front.seating.is_empty()
+            for request, prompt in self.requests:
+                assert request.done
+                assert fingerprint(request.result(0)) == fingerprint(
+                    cold.generate([prompt], request.params)[0]
+                )
+
+    with ExitStack() as rigs:
+        rig = rigs.enter_context(open_rig(tiny, **cramped(24, max_num_seqs=7, max_num_batched_tokens=11)))
+        cold = rigs.enter_context(open_rig(tiny, enable_prefix_caching=False, threads=1))
+        run_state_machine_as_test(
+            Machine, settings=settings(max_examples=120, stateful_step_count=40, phases=[Phase.generate])
+        )
+        assert rig.totals["preemptions"] > 20
+        assert rig.totals["prefix_cache_hits"] > 1000
+
+
+def test_a_long_prompt_is_chunked_beside_decodes_under_the_budget(tiny):
+    short, long = oracle.random_prompts([3, 100])
+    with open_rig(tiny, max_num_batched_tokens=16) as rig:
+        rig.submit([short], SamplingParams(max_tokens=40, ignore_eos=True))
+        rig.step(3)
+        rig.submit([long], SamplingParams(max_tokens=1))
+        rig.run_dry()
+        steps = rig.front.ports.counters.flight[1 : rig.totals["steps"] + 1]
+    assert steps["tokens"].max() == 16
+    assert len(steps) == 40, "the decoding sequence was in every step"
+    assert steps["tokens"].sum() == 3 + 39 + 100
+
+
+def test_the_next_step_is_planned_before_the_last_has_run(tiny):
+    with open_rig(tiny) as rig:
+        rig.submit([[5, 6, 7]], SamplingParams(max_tokens=9))
+        rig.turns["scheduler"]()
+        assert (rig.table.computed[0], rig.table.known[0], rig.table.planned[0]) == (0, 3, 4)
+
+
+def test_a_lower_priority_number_goes_first(tiny):
+    with open_rig(tiny, max_num_seqs=1) as rig:
+        requests = [rig.submit([[5]], SamplingParams(max_tokens=3, priority=each)) for each in (5, 3, -1, 3)]
+        order = []
+        while len(order) < 4:
+            rig.step()
+            order += [
+                number for number, request in enumerate(requests) if request.done and number not in order
+            ]
+    assert order == [0, 2, 1, 3]
+
+
+@pytest.mark.parametrize("big", [{}, {"n": 8, "use_beam_search": True}])
+def test_a_stream_of_small_requests_starves_no_long_prompt_or_wide_search(tiny, big):
+    small = SamplingParams(max_tokens=6, ignore_eos=True)
+    with open_rig(tiny, **cramped(24, max_num_seqs=8)) as rig:
+        for number in range(60):
+            rig.submit(oracle.random_prompts([9], seed=number), small)
+            if number == 10:
+                request = rig.submit(
+                    oracle.random_prompts([60 if big else 88]), SamplingParams(max_tokens=4, **big)
+                )
+            rig.step()
+        assert request.done

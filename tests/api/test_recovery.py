@@ -1,0 +1,128 @@
+"""Actors die, and requests go on as if they had not."""
+
+import os
+import signal
+import time
+
+import pytest
+import trio
+
+import ringmill
+from ringmill import EngineError, SamplingParams
+from support import oracle, plugins
+from support.live import fingerprint
+
+ACTORS = ("scheduler", "executor", "detokenizer")
+
+
+def pid_of(engine, actor):
+    return int(engine.front.ports.counters.actors["pid"][1 + ACTORS.index(actor)])
+
+
+def restarts(engine):
+    return engine.front.ports.counters.totals["restarts"][0]
+
+
+async def until(condition):
+    with trio.fail_after(180):
+        while not condition():
+            await trio.sleep(0.002)
+
+
+@pytest.mark.parametrize("actor", ACTORS)
+async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp_path, actor):
+    gate = tmp_path / "gate"
+    split, stopped = (tokenizer.encode(text).ids for text in ("ab 🦩 c", "abc d q-r-s t"))
+    assert tokenizer.decode(split[:5]).endswith("\ufffd")
+    assert tokenizer.decode(stopped[:7]).endswith("q-r") or tokenizer.decode(stopped[:7]).endswith("q-")
+    long, short = oracle.random_prompts([300, 6])
+    busy = {"seed": 1, "logprobs": 3, "frequency_penalty": 0.5, "ignore_eos": True, "max_tokens": 30}
+    cases = {
+        "in decode": (short, 5, busy | {"n": 2, "prompt_logprobs": 1}, {}),
+        "in a character": (short, 5, {}, {"script": split}),
+        "in a stop string": (short, 7, {"stop": "q-r-s", "max_tokens": 30}, {"script": stopped}),
+        "under a grammar": (short, 5, busy | {"structured_outputs": {"regex": "([a-f][0-9]){9}"}}, {}),
+        "in a search": (short, 5, busy | {"n": 3, "use_beam_search": True}, {}),
+        "in prefill": (long, None, busy | {"prompt_logprobs": 2}, {}),
+    }
+    async with ringmill.open_engine(tiny, logits_processors=plugins.ALL, max_num_batched_tokens=32) as engine:
+        table, streams, texts = engine.front.ports.table, {}, dict.fromkeys(cases, "")
+
+        async def read(name):
+            prompt, at, fields, args = cases[name]
+            args = args | {"gate": {"at": at, "path": str(gate)}}
+            async with engine.stream(prompt, SamplingParams(**fields, extra_args=args)) as streams[name]:
+                async for chunk in streams[name]:
+                    texts[name] += chunk.text * (chunk.index == 0)
+
+        # A gate holds the whole step, so each moment is reached by a request of its own.
+        for names in (
+            ["in decode"],
+            ["in a character"],
+            ["in a stop string"],
+            ["under a grammar"],
+            ["in a search", "in prefill"],
+        ):
+            gate.touch()
+            before, at = restarts(engine), cases[names[0]][1]
+            async with trio.open_nursery() as nursery:
+                for name in names:
+                    nursery.start_soon(read, name)
+                    await until(lambda: engine.front.seating.seated)
+                await until(lambda at=at: (table.known[table.state > 0] == len(short) + at).any())
+                await trio.sleep(0.05)
+                if "in prefill" in names:
+                    assert table.computed[table.state > 0].max() < len(long) - 1
+                os.kill(pid_of(engine, actor), signal.SIGKILL)
+                await until(lambda before=before: restarts(engine) > before)
+                assert engine.front.status == "restarting"
+                gate.unlink()
+        await until(engine.front.seating.is_empty)
+        assert engine.front.ports.counters.totals["blocks_used"] == 0
+    for name, (prompt, _, fields, args) in cases.items():
+        (expected,) = llm.generate(prompt, SamplingParams(**fields, extra_args=args))
+        assert fingerprint(streams[name].result()) == fingerprint(expected), name
+        assert texts[name] == expected.outputs[0].text, name
+
+
+async def test_a_stalled_actor_is_replaced_but_a_blocked_host_or_a_long_job_is_no_stall(tiny, llm):
+    params = SamplingParams(seed=1, n=200, max_tokens=200, logprobs=20, ignore_eos=True)
+    async with ringmill.open_engine(tiny, stall_timeout=3) as engine:
+        async with engine.stream("the", params) as chunks:
+            time.sleep(5)  # the rings fill, and the actors wait
+            async for _ in chunks:
+                pass
+        assert restarts(engine) == 0
+        os.kill(pid_of(engine, "detokenizer"), signal.SIGSTOP)
+        assert fingerprint(await engine.generate("the", params)) == fingerprint(chunks.result())
+        assert restarts(engine) == 1
+
+
+async def test_a_request_that_keeps_killing_the_engine_fails_and_its_neighbours_do_not(tiny, llm):
+    prompts, params = oracle.random_prompts([4] * 6), SamplingParams(seed=0, max_tokens=60, ignore_eos=True)
+    results = {}
+    async with (
+        ringmill.open_engine(tiny, logits_processors=[plugins.Crash]) as engine,
+        trio.open_nursery() as nursery,
+    ):
+
+        async def neighbour(number):
+            results[number] = await engine.generate(prompts[number], params)
+
+        for number in range(6):
+            nursery.start_soon(neighbour, number)
+        with pytest.raises(
+            EngineError, match=r"(?s)each time that it ran this request.*a last word from the plugin"
+        ):
+            await engine.generate("the", SamplingParams(extra_args={"crash": "exit"}))
+        assert restarts(engine) == 4
+    assert [fingerprint(results[number]) for number in range(6)] == list(
+        map(fingerprint, llm.generate(prompts, params))
+    )
+
+
+async def test_past_the_budget_every_caller_gets_the_traceback(tiny):
+    async with ringmill.open_engine(tiny, logits_processors=[plugins.Crash], max_restarts=1) as engine:
+        for params in (SamplingParams(extra_args={"crash": "exit"}), SamplingParams()):
+            with pytest.raises(EngineError, match=r"(?s)gave up after 1 restarts.*Traceback.*a last word"):
+                await engine.generate("the", params)

@@ -1,0 +1,40 @@
+"""What transformers says, in float32."""
+
+import functools
+
+import numpy as np
+import torch
+import transformers
+
+
+@functools.cache
+def reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def logits(folder, ids):
+    """Row i predicts the token after ids[i]."""
+    return reference(folder)(torch.tensor([list(map(int, ids))])).logits[0]
+
+
+def next_logprobs(folder, prompt, generated):
+    """Row i is the distribution that generated[i] was drawn from."""
+    return logits(folder, [*prompt, *generated])[len(prompt) - 1 : -1].log_softmax(-1).numpy()
+
+
+@torch.inference_mode()
+def generate(folder, prompt, **options):
+    ids = torch.tensor([list(map(int, prompt))])
+    return reference(folder).generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+
+
+def greedy(folder, prompt, count, **options):
+    return generate(folder, prompt, max_new_tokens=count, eos_token_id=None, **options)[
+        0, len(prompt) :
+    ].tolist()
+
+
+def random_prompts(lengths, seed=0, vocabulary=390):
+    random = np.random.default_rng(seed)
+    return [random.integers(3, vocabulary, length).tolist() for length in lengths]

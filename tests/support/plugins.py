@@ -1,0 +1,85 @@
+"""Logits processors, in a module that the executor can import."""
+
+import json
+import math
+import os
+import signal
+import time
+
+import ringmill
+
+
+class Keyed(ringmill.LogitsProcessor):
+    """Used by the requests that have its key in their arguments."""
+
+    key = ""
+
+    @classmethod
+    def validate(cls, args):
+        return cls.key in args
+
+    def apply(self, logits, batch):
+        for index, (row, args) in enumerate(zip(batch.rows, batch.args, strict=True)):
+            history = batch.token_ids(index)
+            self.change(logits[row], args[self.key], history, len(history) - batch.prompt_lengths[index])
+
+
+class Ban(Keyed):
+    key = "ban"
+
+    @classmethod
+    def validate(cls, args):
+        if isinstance(args.get("ban"), str):
+            raise ValueError("ban takes ids")
+        return super().validate(args)
+
+    def change(self, row, ids, history, generated):
+        row[ids] = -math.inf
+
+
+class Script(Keyed):
+    """Forces these ids, and then EOS."""
+
+    key = "script"
+
+    def change(self, row, ids, history, generated):
+        row[:] = -math.inf
+        row[ids[generated] if generated < len(ids) else 2] = 0
+
+
+class Record(Keyed):
+    key = "record"
+
+    def change(self, row, path, history, generated):
+        with open(path, "a") as file:
+            print(json.dumps(history.tolist()), file=file)
+
+
+class Dawdle(Keyed):
+    key = "dawdle"
+
+    def change(self, row, seconds, history, generated):
+        time.sleep(seconds)
+
+
+class Gate(Keyed):
+    """Holds the step that picks token number `at` for as long as a file exists."""
+
+    key = "gate"
+
+    def change(self, row, gate, history, generated):
+        while generated == gate["at"] and os.path.exists(gate["path"]):
+            time.sleep(0.005)
+
+
+class Crash(Keyed):
+    key = "crash"
+
+    def change(self, row, how, history, generated):
+        if how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise SystemExit("a last word from the plugin")
+
+
+ALL = [Ban, Script, Record, Dawdle, Gate, Crash]
+NAMES = [f"support.plugins:{plugin.__name__}" for plugin in ALL]

@@ -1,0 +1,72 @@
+"""All four actors over real rings in one process, moved one turn at a time."""
+
+from contextlib import ExitStack, contextmanager
+
+import trio
+
+from ringmill.actors.detokenizer.actor import Detokenizer
+from ringmill.actors.executor.actor import Executor
+from ringmill.actors.ports import Ports
+from ringmill.actors.scheduler.actor import Scheduler
+from ringmill.engine import Engine
+from ringmill.front import Front
+from ringmill.model import Model
+from ringmill.options import EngineOptions
+from ringmill.startup import open_shared_memory
+
+
+def complete(coroutine):
+    """Run a coroutine that has no need to wait."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        return stop.value
+    raise AssertionError("it waited")
+
+
+class Rig:
+    def __init__(self, folder, options, resources):
+        model = Model.load(str(folder), EngineOptions.checked(options), print)
+        self.segment, bells = open_shared_memory(model, resources)
+        self.front = Front(Ports("front", self.segment, bells), model)
+        self.engine = Engine(model, self.front)
+        self.scheduler = Scheduler(Ports("scheduler", self.segment, bells))
+        self.executor = Executor(Ports("executor", self.segment, bells), lambda text: None)
+        self.detokenizer = Detokenizer(Ports("detokenizer", self.segment, bells))
+        resources.callback(self.executor.team.close)
+        self.table, self.totals = self.front.ports.table, self.front.ports.counters.totals[0]
+        self.turns = {
+            "scheduler": lambda: complete(self.scheduler.turn()),
+            "executor": lambda: complete(self.executor.turn()),
+            "detokenizer": lambda: complete(self.detokenizer.turn()),
+            "front": self.front.turn,
+        }
+
+    def submit(self, prompts, params, **how):
+        request = trio.run(lambda: self.engine.prepare(prompts, params, **how))
+        self.front.submit(request)
+        return request
+
+    def step(self, count=1):
+        for _ in range(count):
+            busy = [turn() for turn in self.turns.values()]
+        return any(busy)
+
+    def run_dry(self):
+        for _ in range(20_000):
+            if not self.step() and not self.step():
+                return
+        raise AssertionError("the engine never came to rest")
+
+    def generate(self, prompts, params):
+        request = self.submit(prompts, params)
+        self.run_dry()
+        assert request.done
+        assert request.error is None
+        return [request.result(number) for number in range(len(prompts))]
+
+
+@contextmanager
+def open_rig(folder, **options):
+    with ExitStack() as resources:
+        yield Rig(folder, {"kv_cache_memory_bytes": "64MiB"} | options, resources)

@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import ringmill
+from ringmill import SamplingParams
+from ringmill.tools.printable import printable
+from support.live import ENVIRONMENT, RINGMILL, run_command
+
+
+def test_generate_prints_the_continuation_and_its_progress(tiny, llm):
+    done = subprocess.run(
+        [*RINGMILL, "generate", "--block_size=8", tiny, "the", "--temperature", "0", "--max_tokens", "9"],
+        capture_output=True,
+    )
+    assert (
+        done.stdout.decode()
+        == llm.generate("the", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].text + "\n"
+    )
+    assert b"Loading weights" in done.stderr
+
+
+def test_chat_remembers_the_conversation(tiny, llm):
+    command = [*RINGMILL, "chat", tiny, "--temperature", "0", "--max-tokens", "6"]
+    done = subprocess.run(command, input=b"the\n\nwheel\n", capture_output=True, check=True)
+    messages = []
+    for line in ("the", "wheel"):
+        messages.append({"role": "user", "content": line})
+        (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=6))
+        messages.append({"role": "assistant", "content": result.outputs[0].text})
+    assert done.stdout.decode() == "".join(message["content"] + "\n" for message in messages[1::2])
+
+
+def test_inspect_gives_the_promised_keys(server):
+    server.complete(prompt="the")
+    figures = json.loads(run_command("inspect", server.process.pid, "--json").stdout)
+    assert (figures["backend"], figures["restarts"], figures["actors"]["front"]["pid"]) == (
+        "cpu",
+        0,
+        server.process.pid,
+    )
+    assert len({actor["pid"] for actor in figures["actors"].values()}) == 4
+    assert all(actor.keys() >= {"gc_collections", "gc_pause_max_ms"} for actor in figures["actors"].values())
+    assert figures["counters"]["tokens_computed"] >= figures["counters"]["steps"] > 0
+    assert figures["kv"].keys() >= {"blocks_total", "blocks_used", "blocks_cached"}
+    assert "KV blocks" in run_command("inspect", server.process.pid).stdout
+
+
+def test_each_mistake_gets_one_line(tiny, server, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "HF_HUB_OFFLINE", "1")
+    for arguments, message in [
+        (["serve", "nobody/no-such-model", "--port", 0], "nobody/no-such-model is not a folder here"),
+        (["serve", "./nowhere", "--port", 0], "no folder ./nowhere"),
+        (["serve", tiny, "--port", server.port], f"port {server.port}: Address already in use"),
+        (["serve", tiny, "--port", 0, "--enable-lora"], "LoRA"),
+        (["serve", tiny, "--threads", "many"], "--threads"),
+        (["generate", tiny, ""], "empty"),
+        (["inspect", 2**22 + 1], "no process"),
+        (["bench", "sprint"], "no sprint"),
+    ]:
+        done = run_command(*arguments)
+        assert done.returncode == 1
+        assert message in done.stderr.splitlines()[-1]
+        assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command", [[], ["serve"], ["generate"], ["chat"], ["batch"], ["bench"], ["inspect"]]
+)
+def test_help_fits_a_screen_and_imports_nothing_heavy(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *RINGMILL[1:], *command, "--help"],
+        capture_output=True,
+        text=True,
+    )
+    lines = done.stdout.splitlines()
+    assert 5 < len(lines) <= 26
+    assert max(map(len, lines)) <= 80
+    assert not {"numpy", "numba", "torch", "trio"} & {
+        line.split("|")[-1].strip() for line in done.stderr.splitlines()
+    }
+
+
+def test_version():
+    assert run_command("--version").stdout == f"ringmill {ringmill.__version__}\n"
+
+
+def test_a_terminal_is_given_no_control_characters():
+    assert printable("a\x1b[2J\r\x9b\té\n") == "a\\x1b[2J\\r\\x9b\té\n"
+
+
+def test_bench_runs_each_kind_of_contender(tiny, server):
+    arguments = ["single", "scored", "beams", "--against", "python,transformers", "--url", server.url]
+    rows = json.loads(run_command("bench", *arguments, "--model", tiny, "--rounds", 1, "--json").stdout)
+    assert [row["contender"] for row in rows] == ["python", "transformers", server.url] * 3
+    assert all(row["median"] > 0 for row in rows)

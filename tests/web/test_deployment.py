@@ -1,0 +1,68 @@
+import socket
+import ssl
+
+import httpx
+import trio
+import trustme
+from hypercorn.config import Config
+from hypercorn.trio import serve
+from quart_trio import QuartTrio
+
+import ringmill
+from ringmill.web.app import create_app
+from ringmill.web.server import claim_port
+from ringmill.web.service import Service
+from ringmill.web.settings import ServerSettings
+from support import plugins
+from support.live import open_server
+
+ORIGIN = {"Origin": "https://app.example"}
+
+
+def test_tls_cors_and_a_key_from_the_environment(tiny, tmp_path, server):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
+    authority.configure_trust(context)
+    flags = "--ssl-certfile", tmp_path / "tls.pem", "--allowed-origins", '["https://app.example"]'
+    with (
+        open_server(tiny, *flags, environment={"RINGMILL_API_KEY": "secret"}) as secure,
+        httpx.Client(base_url=secure.url, verify=context, trust_env=False) as http,
+    ):
+        assert secure.url.startswith("https://")
+        preflight = http.options(
+            "/v1/completions", headers=ORIGIN | {"Access-Control-Request-Method": "POST"}
+        )
+        assert preflight.headers["Access-Control-Allow-Origin"] == ORIGIN["Origin"]
+        for key, status in (("wrong", 401), ("secret", 200)):
+            reply = http.post(
+                "/v1/completions", json={"prompt": "the"}, headers=ORIGIN | {"Authorization": f"Bearer {key}"}
+            )
+            assert (reply.status_code, reply.headers["Access-Control-Allow-Origin"]) == (
+                status,
+                ORIGIN["Origin"],
+            )
+    assert "Access-Control-Allow-Origin" not in server.http.get("/version", headers=ORIGIN).headers
+
+
+def test_binding_beyond_loopback_without_a_key_is_warned_of(caplog):
+    # These sockets never listen.
+    for host, keys, warned in (("127.0.0.1", (), False), ("0.0.0.0", ("key",), False), ("0.0.0.0", (), True)):
+        claim_port(ServerSettings(host=host, port=0, api_keys=keys)).close()
+        assert ("--api-key" in caplog.text) == warned
+
+
+async def test_a_stream_outlives_the_response_timeout_of_quart(tiny, monkeypatch):
+    monkeypatch.setattr(QuartTrio, "default_config", {**QuartTrio.default_config, "RESPONSE_TIMEOUT": 0.05})
+    body = {"prompt": "the", "stream": True, "ignore_eos": True, "vllm_xargs": {"dawdle": 0.05}}
+    listener, config = socket.create_server(("127.0.0.1", 0)), Config()
+    url, config.bind = f"http://127.0.0.1:{listener.getsockname()[1]}", [f"fd://{listener.detach()}"]
+    async with (
+        ringmill.open_engine(tiny, logits_processors=[plugins.Dawdle]) as engine,
+        trio.open_nursery() as nursery,
+    ):
+        await nursery.start(serve, create_app(Service(engine), ServerSettings()), config)
+        reply = await trio.to_thread.run_sync(
+            lambda: httpx.post(f"{url}/v1/completions", json=body, trust_env=False)
+        )
+        nursery.cancel_scope.cancel()
+    assert reply.text.endswith("data: [DONE]\n\n")
