@@ -51,7 +51,8 @@ class Checkpoint:
             )
         if tensor.shape != shape:
             raise StartupError(
-                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}."
             )
         if tensor.dtype not in _DTYPES:
             raise StartupError(

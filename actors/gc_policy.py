@@ -18,7 +18,7 @@ class GcPolicy:
 
     def __init__(self, figures: Records) -> None:
         """`figures` is this process's ACTOR record, as an array of one."""
-        self._figures, self._young = figures, figures["gc_young_objects"]
+        self._figures = figures
         self._began = 0.0
 
     def start(self) -> None:
@@ -38,7 +38,6 @@ class GcPolicy:
 
     def collect_if_overdue(self) -> None:
         young, young_passes, middle_passes = gc.get_count()
-        self._young[0] = young
         if young > _YOUNG_LIMIT:
             # Garbage that outlived a young pass would otherwise pile up for as long as the load lasts.
             gc.collect(2 if middle_passes >= _MIDDLE_PER_FULL else int(young_passes >= _YOUNG_PER_MIDDLE))

@@ -19,7 +19,7 @@ _SPARE_CANDIDATES_FOR_STOP_STRINGS = 6
 
 
 def search_words(rules: Rules, width: int, steps: int) -> dict[str, int]:
-    """The arena that a beam search needs. It weighs enough candidates to go on if every stop id is among them."""
+    """The arena that a beam search needs. Its candidates are enough even if every stop id is among them."""
     per_beam = max(2, 1 + len(rules.parts["stop_ids"]))
     per_beam += _SPARE_CANDIDATES_FOR_STOP_STRINGS * ("stop_strings" in rules.parts)
     candidates = min(per_beam, MAX_CANDIDATES_PER_BEAM) * width
@@ -81,7 +81,8 @@ class Admission:
         ):
             if length + (wanted or 0) > context:
                 raise RequestError(
-                    f"The prompt has {length:,} tokens and {name} is {wanted:,}; the context limit is {context:,}. "
+                    f"The prompt has {length:,} tokens and {name} is {wanted:,}; "
+                    f"the context limit is {context:,}. "
                     "Lower one of them or raise --max-model-len.",
                     name,
                 )
@@ -92,15 +93,17 @@ class Admission:
         if params.use_beam_search and max_tokens:
             if params.n > config.max_num_seqs:
                 raise RequestError(
-                    f"The beam width is {params.n}, but only {config.max_num_seqs} sequences can run at once. "
+                    f"The beam width is {params.n}, "
+                    f"but only {config.max_num_seqs} sequences can run at once. "
                     "Narrow it or raise --max-num-seqs.",
                     "n",
                 )
             blocks = config.beam_blocks(params.n, length, length + max_tokens)
             if blocks > config.blocks:
                 raise RequestError(
-                    f"{params.n} beams of {max_tokens:,} tokens after a prompt of {length:,} need {blocks:,} KV "
-                    f"blocks, and there are {config.blocks:,}. Lower n or max_tokens, or raise --kv-cache-memory-bytes.",
+                    f"{params.n} beams of {max_tokens:,} tokens after a prompt of {length:,} "
+                    f"need {blocks:,} KV blocks, and there are {config.blocks:,}. "
+                    "Lower n or max_tokens, or raise --kv-cache-memory-bytes.",
                     "n",
                 )
             words += sum(search_words(rules, params.n, max_tokens).values())

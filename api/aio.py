@@ -34,13 +34,18 @@ class _Crossing:
         return await self.wait(self.portal.call(function))
 
     async def wait(self, future: Future[Value]) -> Value:
-        done = asyncio.Event()
-        future.add_done_callback(lambda _: self._post(done))
         try:
-            await done.wait()
+            await self.until_done(future)
         finally:
             future.cancel()
         return future.result()
+
+    async def until_done(self, *futures: Future[Any]) -> None:
+        """Wait for the first of them."""
+        done = asyncio.Event()
+        for future in futures:
+            future.add_done_callback(lambda _: self._post(done))
+        await done.wait()
 
     def _post(self, event: asyncio.Event) -> None:
         self._ready.append(event)
@@ -66,11 +71,7 @@ class Stream:
     async def __anext__(self) -> Output:
         # A read that timed out goes on, and the next one picks it up, so that no chunk is lost.
         self._taking = self._taking or self._crossing.portal.call(lambda: anext(self._inner, None))
-        relay: Future[None] = Future()
-        self._taking.add_done_callback(
-            lambda _: relay.set_running_or_notify_cancel() and relay.set_result(None)
-        )
-        await self._crossing.wait(relay)
+        await self._crossing.until_done(self._taking)
         taken, self._taking = self._taking, None
         if (chunk := taken.result()) is None:
             raise StopAsyncIteration
@@ -115,8 +116,7 @@ class Engine:
 
     @asynccontextmanager
     async def _held_open(self, block: AbstractAsyncContextManager[trio_face.Stream]) -> AsyncIterator[Stream]:
-        entered: Future[trio_face.Stream | None] = Future()
-        entered.set_running_or_notify_cancel()
+        entered: Future[trio_face.Stream] = Future()
 
         async def hold() -> None:
             async with block as inner:
@@ -124,12 +124,11 @@ class Engine:
                 await trio.sleep_forever()
 
         holding = self._crossing.portal.call(hold)
-        holding.add_done_callback(lambda done: done.cancelled() or entered.done() or entered.set_result(None))
         try:
-            inner = await self._crossing.wait(entered)
-            if inner is None:
-                raise holding.exception() or AssertionError("only an error ends the block early")
-            yield Stream(self._crossing, inner)
+            await self._crossing.until_done(entered, holding)
+            if not entered.done():
+                holding.result()  # raises what kept it from entering
+            yield Stream(self._crossing, entered.result())
         finally:
             holding.cancel()
 

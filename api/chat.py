@@ -72,7 +72,8 @@ class ChatTemplate:
         template = self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")
         if template is None:
             raise RequestError(
-                "This model has no chat template. Start the engine with --chat-template FILE, or use completions.",
+                "This model has no chat template. "
+                "Start the engine with --chat-template FILE, or use completions.",
                 "messages",
             )
         if add_generation_prompt and continue_final_message:

@@ -73,7 +73,7 @@ class Engine:
     ) -> Result:
         """Answer a conversation.
 
-        `template` takes `tools`, `add_generation_prompt`, `continue_final_message` and `chat_template_kwargs`.
+        `template` takes tools, add_generation_prompt, continue_final_message and chat_template_kwargs.
         """
         prompt = self.model.chat_template.render(messages, **template)
         return (await self.complete(await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True)))[0]

@@ -77,7 +77,8 @@ class Front:
             raise copy.copy(self.failure)
         if len(self._queued) >= self._model.options.max_queued_requests:
             raise OverloadedError(
-                f"{len(self._queued):,} requests are waiting already. Try again soon, or raise --max-queued-requests."
+                f"{len(self._queued):,} requests are waiting already. "
+                "Try again soon, or raise --max-queued-requests."
             )
 
     def submit(self, request: Request) -> None:

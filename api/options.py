@@ -49,6 +49,9 @@ class EngineOptions:
     max_request_sequences: int = _option(4096, "The most prompts x n in a request.")
     max_reply_logprobs: int = _option(1 << 24, "The most logprobs in a reply.")
     max_stop_bytes: int = _option(1 << 20, "The most text in stop or bad_words.")
+    max_json_depth: int = _option(100, "The deepest nesting in a body.")
+    max_json_items: int = _option(1 << 20, "The most strings, lists and objects in a body.")
+    max_schema_depth: int = _option(64, "The deepest nesting in a JSON schema.")
     max_grammar_bytes: int = _option(16 << 20, "The most text in a schema, grammar or choice.")
 
     @classmethod

@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Logprobs:
-    """For each of T tokens: its logprob and rank, and the k most likely tokens. All are views of two arrays."""
+    """For each of T tokens: its logprob and rank, and the k most likely tokens."""
 
     column_ids: Ints  # [T, 1 + k]: the token's rank, then the top ids
     column_values: Floats  # [T, 1 + k]: its logprob, then theirs

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from ringmill.actors.config import MAX_BEAM_WIDTH
 from ringmill.actors.errors import RequestError
@@ -161,7 +161,7 @@ def _check_range(name: str, value: Any, low: float, high: float) -> None:
         raise RequestError(
             f"{name} must be {'an integer' if whole else 'a number'}, not {value!r:.40}.", name
         )
-    if not low <= value <= high:
+    if not low <= cast(float, value) <= high:
         least = "above 0" if low == _TINY else f"at least {low:,}"
         raise RequestError(f"{name} must be {least} and at most {high:,.0f}, not {value!r:.40}.", name)
 

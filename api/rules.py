@@ -67,7 +67,7 @@ class Rulebook:
         if params.cache_salt is not None:
             row["salt"] = np.frombuffer(hashlib.sha256(params.cache_salt.encode()).digest(), np.uint64, 2)
 
-        grammar, choices = read_structure(params, model.options.max_grammar_bytes)
+        grammar, choices = read_structure(params, model.options)
         if (grammar or choices) and not len(self._eos_ids):
             raise RequestError(
                 "Structured output ends with EOS, and this model has none.", "structured_outputs"

@@ -14,6 +14,7 @@ logger = logging.getLogger("ringmill")
 _PROCESSES_BYTES = 512 << 20  # four interpreters, and a step's activations
 _USUAL_KV_BYTES = 4 << 30
 _MOST_SEQUENCES, _MOST_STEP_TOKENS, _MOST_THREADS = 1 << 16, 1 << 20, 1024
+_DEEPEST = 400  # well inside the recursion limit
 # The default token budget keeps a step near this many multiplications, so that prefill stalls no stream long.
 _STEP_MULTIPLICATIONS = 10**11
 
@@ -35,11 +36,11 @@ def settle_config(
         ("max_num_seqs", _MOST_SEQUENCES),
         ("max_num_batched_tokens", _MOST_STEP_TOKENS),
         ("threads", _MOST_THREADS),
+        ("max_json_depth", _DEEPEST),
+        ("max_schema_depth", _DEEPEST),
     ):
         if (getattr(options, option) or 0) > most:
-            raise StartupError(
-                f"{option} is {getattr(options, option):,}; with this model the limit is {most:,}."
-            )
+            raise StartupError(f"{option} is {getattr(options, option):,}; here the limit is {most:,}.")
 
     narrow = options.dtype in ("bfloat16", "float16")
     weights = Checkpoint(folder).bytes_as(options.dtype)
@@ -97,7 +98,8 @@ def _count_blocks(token_bytes: int, length: int, weights: int, options: EngineOp
             )
     if size < block_bytes:
         raise StartupError(
-            f"Too little KV memory: {format_size(size)} does not hold one block of {format_size(block_bytes)}. "
+            f"Too little KV memory: {format_size(size)} does not hold "
+            f"one block of {format_size(block_bytes)}. "
             "Raise --kv-cache-memory-bytes."
         )
     if options.max_model_len and size < sequence_bytes:

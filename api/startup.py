@@ -17,7 +17,7 @@ from ringmill.front import Front
 from ringmill.model import Model
 from ringmill.options import EngineOptions
 from ringmill.recovery import keep_running
-from ringmill.shm.counters import ACTORS
+from ringmill.shm.counters import ACTORS, Counters
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.layout import create_segment
 from ringmill.shm.segment import Segment
@@ -32,6 +32,7 @@ def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dic
         config.slots, config.max_model_len, config.block_size, model.tokenizer.vocabulary, facts
     )
     resources.callback(segment.close)
+    resources.callback(Counters.view(segment).actors["pid"].fill, 0)
     bells = {}
     for name in ACTORS:
         bells[name] = Doorbell.create()

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ringmill.actors.errors import RequestError
+from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams, check_text
 
-MAX_NESTING = 64
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _OPTIONS = ("disable_any_whitespace", "whitespace_pattern")
 _PARAM = "structured_outputs"
@@ -20,7 +20,7 @@ class Structure(NamedTuple):
     choices: tuple[str, ...] = ()
 
 
-def read_structure(params: SamplingParams, limit: int) -> Structure:
+def read_structure(params: SamplingParams, limits: EngineOptions) -> Structure:
     fields = {
         name: value for name, value in (params.structured_outputs or {}).items() if value not in (None, False)
     }
@@ -44,12 +44,12 @@ def read_structure(params: SamplingParams, limit: int) -> Structure:
             raise RequestError("choice must be a list of one or more strings.", _PARAM)
         for choice in value:
             check_text(choice, "choice")
-        _check_size(sum(map(len, value)) + len(value), limit)
+        _check_size(sum(map(len, value)) + len(value), limits.max_grammar_bytes)
         return Structure(choices=tuple(dict.fromkeys(value)))
     if kind in ("json", "json_object"):
-        value = _schema_text({"type": "object"} if kind == "json_object" else value)
+        value = _schema_text({"type": "object"} if kind == "json_object" else value, limits.max_schema_depth)
     check_text(value, kind)
-    _check_size(len(value), limit)
+    _check_size(len(value), limits.max_grammar_bytes)
     return Structure(grammar=_grammar(kind, value, fields))
 
 
@@ -84,10 +84,10 @@ def _from_response_format(given: Mapping[str, Any] | None) -> list[tuple[str, An
     )
 
 
-def _schema_text(schema: Any) -> str:
+def _schema_text(schema: Any, deepest: int) -> str:
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        check_nesting(schema, "The JSON schema", _PARAM)
+        _check_nesting(schema, deepest)
         return json.dumps(schema, allow_nan=False)
     except RequestError:
         raise
@@ -95,9 +95,9 @@ def _schema_text(schema: Any) -> str:
         raise RequestError(f"The JSON schema is not JSON: {error}", _PARAM) from None
 
 
-def check_nesting(value: Any, what: str, param: str) -> None:
+def _check_nesting(value: Any, deepest: int) -> None:
     level = [value]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(deepest + 1):
         nests = [
             item.values() if isinstance(item, dict) else item
             for item in level
@@ -106,12 +106,13 @@ def check_nesting(value: Any, what: str, param: str) -> None:
         if not nests:
             return
         level = [item for nest in nests for item in nest]
-    raise RequestError(f"{what} is nested more than {MAX_NESTING} deep.", param)
+    raise RequestError(f"The JSON schema is nested more than {deepest} deep (--max-schema-depth).", _PARAM)
 
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise RequestError(
-            f"The schema, grammar or choice has {size:,} characters; the limit is {limit:,} (--max-grammar-bytes).",
+            f"The schema, grammar or choice has {size:,} characters; "
+            f"the limit is {limit:,} (--max-grammar-bytes).",
             _PARAM,
         )

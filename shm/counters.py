@@ -18,7 +18,7 @@ ACTOR = record(
     gc_collections="i8",
     gc_pause_total_ms="f8",
     gc_pause_max_ms="f8",
-    gc_young_objects="i8",  # made since the last collection, and not freed
+    spare="i8",  # fills the cache line
 )
 
 COUNTERS = record(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ringmill.shm.arrays import Ints
+from ringmill.shm.arrays import Ints, Longs
 from ringmill.shm.compiled import compiled, helper
 
 # ENDS is the number of a sequence that ends at the node, or -1. The last two belong to stops.py.
@@ -26,7 +26,7 @@ def build_tree(sequences: Sequence[Sequence[int]]) -> Ints:
 
 
 @compiled
-def _grow(tree: Ints, ranges: Ints, symbols: Ints, offsets: Ints, numbers: Ints) -> int:
+def _grow(tree: Ints, ranges: Longs, symbols: Ints, offsets: Longs, numbers: Ints) -> int:
     """Fill `tree` from sorted sequences. Each node stands for the range of them that passes through it."""
     ranges[0, 0], ranges[0, 1] = 0, len(numbers)
     node, count = 0, 1

@@ -26,10 +26,12 @@ def attach(pid: int | None) -> Segment:
             raise RingmillError(f"Process {pid} is not a ringmill engine.")
         return segments[0]
 
-    found = {}
+    found: dict[int, Segment] = {}
     for process in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
         with suppress(OSError, SegmentError):
-            found |= {process: segment for segment in _segments_of(process) if _front_pid(segment) == process}
+            for segment in _segments_of(process):
+                if _front_pid(segment) == process:
+                    found[process] = segment
     if not found:
         raise RingmillError("No ringmill engine of yours is running.")
     if len(found) > 1:
@@ -42,8 +44,10 @@ def summary(figures: dict[str, Any]) -> str:
     counters, kv = figures["counters"], figures["kv"]
     lines = [
         f"{figures['model']} on {figures['backend']}, {figures['restarts']} restarts",
-        f"{counters['steps']:,} steps, {counters['tokens_generated']:,} tokens, {len(figures['sequences'])} sequences live",
-        f"KV blocks: {kv['blocks_used']:,} used and {kv['blocks_cached']:,} cached, of {kv['blocks_total']:,}",
+        f"{counters['steps']:,} steps, {counters['tokens_generated']:,} tokens, "
+        f"{len(figures['sequences'])} sequences live",
+        f"KV blocks: {kv['blocks_used']:,} used and {kv['blocks_cached']:,} cached, "
+        f"of {kv['blocks_total']:,}",
     ]
     for name, actor in figures["actors"].items():
         lines.append(
@@ -58,7 +62,9 @@ def _segments_of(pid: int) -> Iterator[Segment]:
         with suppress(FileNotFoundError):  # closed since the listing
             if os.readlink(link).startswith(f"/memfd:{NAME} "):
                 with link.open("rb") as file:
-                    yield Segment(file.fileno(), writable=False)
+                    segment = Segment(file.fileno(), writable=False)
+                if _front_pid(segment):  # else it is closed, and only not forgotten yet
+                    yield segment
 
 
 def _front_pid(segment: Segment) -> int:

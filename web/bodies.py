@@ -8,13 +8,11 @@ import msgspec
 import numpy as np
 
 from ringmill.actors.errors import RequestError
+from ringmill.options import EngineOptions
 from ringmill.shm.arrays import Bytes
 from ringmill.shm.compiled import compiled
 
 Body = TypeVar("Body")
-
-MAX_NESTING = 100
-MAX_ITEMS = 1 << 20
 
 _QUOTE, _BACKSLASH = ord('"'), ord("\\")
 _OPENERS, _CLOSERS = (ord("["), ord("{")), (ord("]"), ord("}"))
@@ -38,13 +36,18 @@ def _measure(data: Bytes) -> tuple[int, int]:
     return deepest, items
 
 
-def read_body(data: bytes, kind: type[Body]) -> Body:
+def read_body(data: bytes, kind: type[Body], limits: EngineOptions) -> Body:
     data = bytes(data).removeprefix(codecs.BOM_UTF8)
     depth, items = _measure(np.frombuffer(data, np.uint8))
-    if depth > MAX_NESTING:
-        raise RequestError(f"The JSON is nested {depth:,} deep; the limit is {MAX_NESTING}.")
-    if items > MAX_ITEMS:
-        raise RequestError(f"The JSON has {items:,} strings, lists and objects; the limit is {MAX_ITEMS:,}.")
+    if depth > limits.max_json_depth:
+        raise RequestError(
+            f"The JSON is nested {depth:,} deep; the limit is {limits.max_json_depth} (--max-json-depth)."
+        )
+    if items > limits.max_json_items:
+        raise RequestError(
+            f"The JSON has {items:,} strings, lists and objects; "
+            f"the limit is {limits.max_json_items:,} (--max-json-items)."
+        )
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:

@@ -10,6 +10,8 @@ from ringmill.web.replies import Json, Reply
 from ringmill.web.scribe import Scribe, as_base64, scores_of
 from ringmill.web.wire import Generation
 
+_ROLE = {"role": "assistant", "content": ""}
+
 
 class ChatReply(Reply):
     ID_PREFIX = "chatcmpl"
@@ -31,15 +33,18 @@ class ChatReply(Reply):
     def preamble(self) -> Json:
         return self.prompt_details(0)
 
+    def opening(self, index: int) -> list[Json]:
+        # A chunk of its own, since the openai client counts a first chunk's logprobs twice.
+        return [{"index": index, "delta": _ROLE, "logprobs": None, "finish_reason": None}]
+
     def choice(self, output: Output, *, first: bool) -> Json:
         if first:
             self._parsers[output.index] = self._new_parser()
         parser = self._parsers[output.index]
         parts = parser.feed(output.text, final=output.finish_reason is not None)
         message = _gather([Content(self._echo), *parts] if first and self._echo else parts)
-        if first:
-            message = {"role": "assistant", "content": ""} | message
         if not self.request.streaming:
+            message = _ROLE | message
             for call in message.get("tool_calls", ()):
                 del call["index"]
             if parser.calls and not message["content"]:

@@ -38,7 +38,7 @@ class CompletionReply(Reply):
         echoed = self.request.prompt_logprobs(number) if first and params.echo else None
         if echoed is not None:
             prompt = scores_of(branches.ids, echoed, scores.ids.shape[1] - 1)
-            scores = Scores(*map(np.concatenate, zip(prompt, scores, strict=True)))
+            scores = Scores._make(map(np.concatenate, zip(prompt, scores, strict=True)))
             lengths = self.scribe.characters[False][branches.ids]
             # The tokenizer may have put a BOS or a space before the text.
             before = _starts(lengths, min(0, len(branches.echo) - int(lengths.sum())))
@@ -49,4 +49,5 @@ class CompletionReply(Reply):
 
 
 def _starts(lengths: Ints, first: int) -> Ints:
-    return lengths.cumsum(dtype=np.int32) - lengths + first
+    starts: Ints = lengths.cumsum(dtype=np.int32) - lengths + first
+    return starts

@@ -49,6 +49,10 @@ class Reply:
         """What the reply, or its first chunk, has beside its choices."""
         return {}
 
+    def opening(self, index: int) -> list[Json]:
+        """The choices that a stream sends with this one's first tokens, just before them."""
+        return []
+
     def whole(self) -> Iterator[bytes]:
         """The body of a finished request, in pieces, so that a big one is never in memory at once."""
         pieces, size = [_encode(self._envelope | self.preamble())[:-1], b',"choices":['], 0
@@ -64,15 +68,17 @@ class Reply:
         """Each piece has all the events that are pending, since a send costs the same whatever its size."""
         options = self.body.stream_options
         with_usage = bool(options and options.include_usage)
+        running_usage = bool(options and options.continuous_usage_stats)
         pending: list[bytes] = []
         try:
             while outputs := await self.request.take_chunks():
                 for output in outputs:
-                    chunk = {} if self._begun else self.preamble()
-                    chunk["choices"] = [self._choice(output)]
-                    if with_usage:
-                        chunk["usage"] = self.usage() if options and options.continuous_usage_stats else None
-                    pending.append(_event(self._envelope | chunk))
+                    preamble = {} if self._begun else self.preamble()
+                    opening = [] if output.index in self._begun else self.opening(output.index)
+                    for choice in (*opening, self._choice(output)):
+                        usage = {"usage": self.usage() if running_usage else None} if with_usage else {}
+                        pending.append(_event(self._envelope | preamble | {"choices": [choice]} | usage))
+                        preamble = {}
                 if not self.request.exhausted:
                     yield b"".join(pending)
                     pending = []
@@ -111,7 +117,7 @@ class Reply:
         first = output.index not in self._begun
         self._begun.add(output.index)
         self._tokens_sent += len(output.token_ids)
-        choice = {
+        choice: Json = {
             "index": output.index,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,

@@ -21,10 +21,8 @@ _SCRATCH_BYTES = 8 << 20
 def scores_of(tokens: Ints, logprobs: Logprobs, top: int = -1) -> Scores:
     """With only the first `top` of the top tokens, unless that is -1."""
     columns = slice(None if top < 0 else 1 + top)
-    return Scores(
-        tokens,
-        *(np.ascontiguousarray(part[:, columns]) for part in (logprobs.column_ids, logprobs.column_values)),
-    )
+    ids, values = logprobs.column_ids[:, columns], logprobs.column_values[:, columns]
+    return Scores(tokens, np.ascontiguousarray(ids), np.ascontiguousarray(values))
 
 
 class Scribe:

@@ -43,11 +43,11 @@ class Service:
         special = {tokenizer.spellings[token] for token in tokenizer.vocabulary.special.nonzero()[0]}
         self._tags_are_special = any(tag.encode() in special for tag in (THINK, END_THINK, CALL, END_CALL))
         self._big_jobs = trio.CapacityLimiter(1)
-        read_body(b"{}", dict)
+        read_body(b"{}", dict, self._model.options)
 
     async def completions(self, data: bytes, *, may_stream: bool = True) -> Reply:
         """The reply's request is ready to run, and has not been started."""
-        body = read_body(data, wire.Completion)
+        body = read_body(data, wire.Completion, self._model.options)
         name = self._check_model(body.model)
         params = SamplingParams(**body.sampling_fields(), logprobs=body.logprobs)
         exact = body.token_limit is not None
@@ -57,11 +57,11 @@ class Service:
         return CompletionReply(request, body, self._scribe, name)
 
     async def chat(self, data: bytes, *, may_stream: bool = True) -> Reply:
-        body = read_body(data, wire.Chat)
+        body = read_body(data, wire.Chat, self._model.options)
         name = self._check_model(body.model)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        fields = {"max_tokens": None, **body.sampling_fields(), "echo": False}
+        fields: Json = {"max_tokens": None, **body.sampling_fields(), "echo": False}
         fields["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
         tools = plan_tools(body, self._call_format)
         if tools.schema:
@@ -90,7 +90,7 @@ class Service:
         return ChatReply(request, body, self._scribe, name, new_parser, last["content"] if echoed else "")
 
     async def tokenize(self, data: bytes) -> Json:
-        body = read_body(data, wire.Tokenize)
+        body = read_body(data, wire.Tokenize, self._model.options)
         self._check_model(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("Give either prompt or messages.", "prompt")
@@ -110,7 +110,7 @@ class Service:
         }
 
     async def detokenize(self, data: bytes) -> Json:
-        body = read_body(data, wire.Detokenize)
+        body = read_body(data, wire.Detokenize, self._model.options)
         self._check_model(body.model)
         if len(body.tokens) > _MOST_CHARACTERS_TO_TOKENIZE // 4:
             raise RequestError(

@@ -5,13 +5,13 @@ and `advance` keeps some as results and the rest as beams. A beam's first child 
 other children fork into the lanes of beams that had none.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ringmill.actors.scheduler.books import Books, drop_blocks, share_blocks
 from ringmill.actors.scheduler.steps import announce
-from ringmill.shm.arrays import Array, Ints, Records
+from ringmill.shm.arrays import Array, Ints, Record, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.records import NO_TOKEN, Ending, record
 from ringmill.shm.stops import is_stop_id, scan, span, spelling
@@ -47,6 +47,11 @@ class Search(NamedTuple):
 
 
 @helper
+def _normalised(settings: Record, score: float, length: int) -> Any:
+    return np.float32(score / length**settings.length_penalty)
+
+
+@helper
 def _keep_result(search: Search, index: int, score: float, length: int, ending: int) -> None:
     results, place = search.results, len(search.results) - 1
     if results[place].length and results[place].score >= score:
@@ -74,13 +79,7 @@ def _sort_candidates(table: Table, vocabulary: Vocabulary, search: Search, posit
             if index < width:
                 # The detokenizer will find a stop string again, and say where the text ends.
                 ending = Ending.STOP_ID.value if stop_id else Ending.LENGTH.value
-                _keep_result(
-                    search,
-                    index,
-                    np.float32(candidate.score / length**settings.length_penalty),
-                    length,
-                    ending,
-                )  # type: ignore[arg-type]
+                _keep_result(search, index, _normalised(settings, candidate.score, length), length, ending)
         elif count < width:
             search.survivors[count].candidate, search.survivors[count].automaton = index, state
             count += 1
@@ -97,7 +96,7 @@ def _can_improve(table: Table, search: Search, position: int) -> bool:
     hopeful = settings.early_stopping == EarlyStopping.NEVER and settings.length_penalty > 0
     length = (settings.max_length if hopeful else position + 1) - settings.prompt_length
     best = search.candidates[search.survivors[0].candidate].score
-    return bool(np.float32(best / length**settings.length_penalty) > worst.score)
+    return bool(_normalised(settings, best, length) > worst.score)
 
 
 @helper

@@ -1,5 +1,7 @@
 """The detokenizer against `tokenizers` and str.find."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tokenizers
@@ -39,9 +41,7 @@ def chunks_of(ours, ids, stops=(), *, skip_special=False, include_stop=False, re
     assert cuts == sorted(cuts)
     last = pieces[count - 1]
     stop = stops[last["stop"]] if last["ending"] == Ending.STOP_STRING else None
-    return [
-        data[begin:end].decode(errors="replace") for begin, end in zip(cuts, cuts[1:], strict=False)
-    ], stop
+    return [data[begin:end].decode(errors="replace") for begin, end in itertools.pairwise(cuts)], stop
 
 
 @pytest.fixture(scope="module", params=["tiny", "smol"])

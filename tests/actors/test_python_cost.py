@@ -129,7 +129,7 @@ def test_that_check_fails_when_a_list_is_made_for_each_sequence(tiny, monkeypatc
         assert_no_more_objects_at_512_than_at_8(tiny)
 
 
-def test_thousands_of_steps_at_batch_512_run_no_collection_and_leave_no_objects(llm):
+def test_thousands_of_steps_at_batch_512_run_no_collection(llm):
     prompts = oracle.random_prompts([4] * 512)
     params = SamplingParams(max_tokens=110, logprobs=5, ignore_eos=True)
     llm.generate(prompts, params, progress=False)
@@ -140,7 +140,22 @@ def test_thousands_of_steps_at_batch_512_run_no_collection_and_leave_no_objects(
     assert after["counters"]["steps"] - before["counters"]["steps"] > 2000
     for name in ("scheduler", "executor", "detokenizer"):
         assert after["actors"][name]["gc_collections"] == before["actors"][name]["gc_collections"]
-        assert after["actors"][name]["gc_young_objects"] <= before["actors"][name]["gc_young_objects"] + 50
+
+
+def test_thousands_of_steps_at_batch_512_leave_no_objects_behind(tiny):
+    params = SamplingParams(max_tokens=210, logprobs=5, ignore_eos=True)
+    with open_rig(tiny, kv_cache_memory_bytes="128MiB") as rig:
+        rig.generate(oracle.random_prompts([4] * 512), params)
+        gc.collect()
+        gc.disable()
+        try:
+            before = len(gc.get_objects())
+            for _ in range(10):
+                rig.generate(oracle.random_prompts([4] * 512), params)
+            assert len(gc.get_objects()) <= before + 10
+        finally:
+            gc.enable()
+        assert rig.totals["steps"] > 2000
 
 
 def test_a_host_program_keeps_its_own_gc_settings(llm):

@@ -115,10 +115,10 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
                 )
 
     with ExitStack() as rigs:
-        rig = rigs.enter_context(open_rig(tiny, **cramped(24, max_num_seqs=7, max_num_batched_tokens=11)))
+        rig = rigs.enter_context(open_rig(tiny, **cramped(24, max_num_seqs=12, max_num_batched_tokens=11)))
         cold = rigs.enter_context(open_rig(tiny, enable_prefix_caching=False, threads=1))
         run_state_machine_as_test(
-            Machine, settings=settings(max_examples=120, stateful_step_count=40, phases=[Phase.generate])
+            Machine, settings=settings(max_examples=200, stateful_step_count=40, phases=[Phase.generate])
         )
         assert rig.totals["preemptions"] > 20
         assert rig.totals["prefix_cache_hits"] > 1000

@@ -20,7 +20,7 @@ DEMANDING = """{{ bos_token }}{{ strftime_now("%Y") }}
     {% if message.role == "wrong" %}{{ raise_exception("no such role") }}{% endif %}
     [{{ message.role }}] {% generation %}{{ message.content }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
-{% if add_generation_prompt %}[assistant]{{ "" if enable_thinking is not defined else enable_thinking }}{% endif %}
+{% if add_generation_prompt %}[assistant]{{ enable_thinking }}{% endif %}
 """
 MESSAGES = [
     {"role": "user", "content": "<b>é & ü</b>"},

@@ -49,7 +49,7 @@ async def test_generate_stream_chat_and_cancellation_under_trio(tiny, llm):
         totals = engine.front.ports.counters.totals[0]
         assert (totals["finished_abort"], totals["tokens_generated"] < 500) == (2, True)
     assert children() == before
-    assert psutil.Process().num_fds() <= descriptors
+    assert psutil.Process().num_fds() <= descriptors + 1, "the mapping lasts as long as the engine object"
     with pytest.raises(EngineError, match="closed"):
         await engine.generate("the")
 

@@ -32,9 +32,9 @@ async def until(condition):
 @pytest.mark.parametrize("actor", ACTORS)
 async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp_path, actor):
     gate = tmp_path / "gate"
-    split, stopped = (tokenizer.encode(text).ids for text in ("ab 🦩 c", "abc d q-r-s t"))
+    split, stopped = (tokenizer.encode(text).ids for text in ("ab 🦩 c", "abcd q-r-s t"))
     assert tokenizer.decode(split[:5]).endswith("\ufffd")
-    assert tokenizer.decode(stopped[:7]).endswith("q-r") or tokenizer.decode(stopped[:7]).endswith("q-")
+    assert tokenizer.decode(stopped[:7]).endswith("q-")
     long, short = oracle.random_prompts([300, 6])
     busy = {"seed": 1, "logprobs": 3, "frequency_penalty": 0.5, "ignore_eos": True, "max_tokens": 30}
     cases = {

@@ -112,24 +112,24 @@ def scripted(llm, ids, **fields):
 
 
 def test_endings(llm, tokenizer):
-    ids = tokenizer.encode(" the wheel turns in the river").ids
+    ids = tokenizer.encode(" the wheel turns in the round").ids
 
     def ending(**fields):
         output = scripted(llm, ids, **fields)
         return output.text, len(output.token_ids), output.finish_reason, output.stop_reason
 
     assert len(ids) == 6
-    assert ending() == (" the wheel turns in the river", 7, "stop", None)
+    assert ending() == (" the wheel turns in the round", 7, "stop", None)
     assert ending(max_tokens=2) == (" the wheel", 2, "length", None)
     assert ending(max_tokens=0) == ("", 0, "length", None)
-    assert ending(ignore_eos=True, max_tokens=9) == (" the wheel turns in the river", 9, "length", None)
-    assert ending(ignore_eos=True, max_tokens=7, skip_special_tokens=False)[0].endswith("river<|im_end|>")
+    assert ending(ignore_eos=True, max_tokens=9) == (" the wheel turns in the round", 9, "length", None)
+    assert ending(ignore_eos=True, max_tokens=7, skip_special_tokens=False)[0].endswith("round<|im_end|>")
     assert ending(stop_token_ids=[ids[2]]) == (" the wheel", 3, "stop", ids[2])
     assert ending(stop_token_ids=[ids[2]], include_stop_str_in_output=True)[0] == " the wheel turns"
     assert ending(stop=["zzz", "eel tu"]) == (" the wh", 3, "stop", "eel tu")
     assert ending(stop="eel tu", include_stop_str_in_output=True)[0] == " the wheel tu"
     assert ending(stop="eel tu", max_tokens=2) == (" the wheel", 2, "length", None)
-    assert ending(stop="river!") == (" the wheel turns in the river", 7, "stop", None)
+    assert ending(stop="round!") == (" the wheel turns in the round", 7, "stop", None)
     assert ending(stop="the", min_tokens=1) == (" the wheel turns in ", 5, "stop", "the")
     assert ending(stop=[f"word {number}" for number in range(20_000)] + [" in"])[0] == " the wheel turns"
     assert ending(detokenize=False) == ("", 7, "stop", None)

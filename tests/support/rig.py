@@ -12,6 +12,7 @@ from ringmill.engine import Engine
 from ringmill.front import Front
 from ringmill.model import Model
 from ringmill.options import EngineOptions
+from ringmill.rules import Rulebook
 from ringmill.startup import open_shared_memory
 
 
@@ -43,7 +44,11 @@ class Rig:
         }
 
     def submit(self, prompts, params, **how):
-        request = trio.run(lambda: self.engine.prepare(prompts, params, **how))
+        request = (
+            trio.run(lambda: self.engine.prepare(prompts, params, **how))
+            if Rulebook.takes_long(params)
+            else complete(self.engine.prepare(prompts, params, **how))
+        )
         self.front.submit(request)
         return request
 

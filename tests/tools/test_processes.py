@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from ringmill.tools.bench.client import Client
 from support.live import is_gone, open_server, run_command, wait_for
 
 DAWDLE = ("--logits-processors", "support.plugins:Dawdle")
@@ -53,9 +54,7 @@ def test_sigterm_drains_to_a_deadline_even_with_a_client_that_stopped_reading(ti
         )
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         deaf.connect(("127.0.0.1", server.port))
-        deaf.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(flood)}\r\n\r\n{flood}".encode()
-        )
+        deaf.sendall(Client(server.url).message("/v1/completions", flood.encode()))
         wait_for(lambda: server.figures()["counters"]["finished_length"] == 60)
 
         started, pids = [], server.pids()

@@ -19,6 +19,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ringmill.actors.errors import EngineError, RequestError, RingmillError
 from ringmill.engine import Engine
+from ringmill.options import EngineOptions
 from ringmill.tools.batch.lines import MAX_LINE_CHARACTERS, Line, read_lines
 from ringmill.tools.batch.output import open_output, row_start, skip_finished
 from ringmill.tools.running import run_with_engine
@@ -82,7 +83,7 @@ class Batch:
         envelope, response, problem = _Envelope(), None, None
         routes = {"/v1/completions": service.completions, "/v1/chat/completions": service.chat}
         try:
-            envelope = _read_envelope(line)
+            envelope = _read_envelope(line, service.engine.model.options)
             if not isinstance(envelope.custom_id, str | int):
                 raise RequestError("It needs a custom_id, as a string.", "custom_id")
             if not isinstance(envelope.url, str) or envelope.url not in routes:
@@ -104,11 +105,11 @@ class Batch:
         return msgspec.json.encode({"custom_id": envelope.custom_id, "response": response, "error": problem})
 
 
-def _read_envelope(line: Line) -> _Envelope:
+def _read_envelope(line: Line, limits: EngineOptions) -> _Envelope:
     if line.too_long:
         raise RequestError(f"It is longer than {MAX_LINE_CHARACTERS:,} characters.")
     try:
-        return read_body(line.text.encode(), _Envelope)
+        return read_body(line.text.encode(), _Envelope, limits)
     except UnicodeEncodeError:
         raise RequestError("It is not valid UTF-8 or UTF-16. Save the file as UTF-8.") from None
 

@@ -55,7 +55,7 @@ def _narrow(values: Floats, peak: float, settings: Record, weights: Floats) -> S
     if settings.min_p > 0:
         floor = np.float32(peak + settings.temperature * math.log(settings.min_p))
     if settings.top_k > 0:
-        floor = max(floor, floor_of_top(values, settings.top_k))  # type: ignore[assignment]
+        floor = max(floor, floor_of_top(values, settings.top_k))  # type: ignore[arg-type]
     mass = weigh(values, peak, scale, floor, weights)  # type: ignore[arg-type]
     if settings.top_p < 1:
         lightest, negated = floor_of_mass(weights, mass * settings.top_p), splat(-np.inf)

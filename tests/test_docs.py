@@ -1,0 +1,39 @@
+"""The examples in the README and the docs run, on the model that they name."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.checkpoints import SMOL
+from support.live import open_server
+
+ROOT = Path(__file__).parent.parent
+ADDRESS = "http://127.0.0.1:8000"
+
+
+def examples(page):
+    blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return [(language, code) for language, code in blocks if language == "python" or ADDRESS in code]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with open_server(SMOL, "--served-model-name", SMOL) as server:
+        yield server.url
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page, url, tmp_path):
+    for language, code in examples(page):
+        if module := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / module[1]).write_text(code)
+        command = [sys.executable if language == "python" else "sh", "-c", code.replace(ADDRESS, url)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, f"{code}\n{done.stderr}"
