@@ -6,11 +6,11 @@ from typing import Any
 
 from ringmill.shm.arrays import Records
 
-IDLE_SECONDS = 1.0
-# Counts of container objects made and not yet freed. A young pass over this many takes a few milliseconds.
-_WORTH_AN_IDLE_PASS = 2_000
-_YOUNG_LIMIT = 10_000
-_YOUNG_PER_MIDDLE, _MIDDLE_PER_FULL = 4, 32
+IDLE_SECONDS = 0.1
+# Counts of container objects made and not yet freed. A young pass over this many takes a millisecond or two.
+_WORTH_AN_IDLE_PASS = 1_500
+_YOUNG_LIMIT = 2_500
+_YOUNG_PER_MIDDLE, _MIDDLE_PER_FULL = 2, 1000
 
 
 class GcPolicy:
@@ -19,7 +19,7 @@ class GcPolicy:
     def __init__(self, figures: Records) -> None:
         """`figures` is this process's ACTOR record, as an array of one."""
         self._figures = figures
-        self._began = 0.0
+        self._began, self._declared = 0.0, 0
 
     def start(self) -> None:
         gc.collect()
@@ -36,9 +36,12 @@ class GcPolicy:
         young, *older_passes = gc.get_count()
         return young > _WORTH_AN_IDLE_PASS or any(older_passes)
 
-    def collect_if_overdue(self) -> None:
+    def collect_if_overdue(self, just_made: int = 0) -> None:
+        """The interpreter's count falls when old objects die, so a caller that makes many says how many."""
+        self._declared += just_made
         young, young_passes, middle_passes = gc.get_count()
-        if young > _YOUNG_LIMIT:
+        if max(young, self._declared) > _YOUNG_LIMIT:
+            self._declared = 0
             # Garbage that outlived a young pass would otherwise pile up for as long as the load lasts.
             gc.collect(2 if middle_passes >= _MIDDLE_PER_FULL else int(young_passes >= _YOUNG_PER_MIDDLE))
 

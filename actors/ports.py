@@ -64,10 +64,9 @@ class Ports:
         self.beat()
         self._asleep[0] = True
         if self.gc_policy and self.gc_policy.has_idle_work():
-            steps = self.counters.totals["steps"][0]
             with trio.move_on_after(IDLE_SECONDS) as quiet:
                 await self._bell.wait()
-            if quiet.cancelled_caught and steps == self.counters.totals["steps"][0]:
+            if quiet.cancelled_caught and not self.table.state.any():
                 gc.collect()
         else:
             await self._bell.wait()

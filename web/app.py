@@ -57,7 +57,11 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
             await reply.request.wait_until_accepted()
             visit.status = 200
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return Response(reply.events(), content_type="text/event-stream; charset=utf-8", headers=headers)
+            return Response(
+                reply.events(front.open_requests),
+                content_type="text/event-stream; charset=utf-8",
+                headers=headers,
+            )
         await reply.request.wait_until_done()
         visit.status = 200
         pieces = reply.whole()

@@ -2,10 +2,12 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sized
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import msgspec
+import trio
 
 from ringmill.actors.errors import RingmillError
 from ringmill.outputs import Output
@@ -18,6 +20,8 @@ Json = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
 _PIECE_BYTES = 256 << 10
+# About twice what a send costs.
+_NO_CROWD, _SECONDS_A_STREAM, _LONGEST_PAUSE = 8, 0.0004, 0.4
 
 _encode = msgspec.json.encode
 
@@ -64,7 +68,7 @@ class Reply:
             size += len(pieces[-1])
         yield b"".join([*pieces, b'],"usage":', _encode(self.usage()), b"}"])
 
-    async def events(self) -> AsyncIterator[bytes]:
+    async def events(self, open_requests: Sized) -> AsyncIterator[bytes]:
         """Each piece has all the events that are pending, since a send costs the same whatever its size."""
         options = self.body.stream_options
         with_usage = bool(options and options.include_usage)
@@ -82,6 +86,7 @@ class Reply:
                 if not self.request.exhausted:
                     yield b"".join(pending)
                     pending = []
+                    await self._make_way(len(open_requests))
             if with_usage:
                 pending.append(_event(self._envelope | {"choices": [], "usage": self.usage()}))
         except RingmillError as error:
@@ -112,6 +117,12 @@ class Reply:
                 as_base64(scores) if base64 else self.scribe.prompt(scores, as_ids=self._as_ids)
             )
         return details
+
+    async def _make_way(self, crowd: int) -> None:
+        """In a crowd, let tokens gather. Sending them one by one would leave no time to accept anyone new."""
+        if crowd > _NO_CROWD:
+            with trio.move_on_after(min(crowd * _SECONDS_A_STREAM, _LONGEST_PAUSE)), suppress(RingmillError):
+                await self.request.wait_until_done()
 
     def _choice(self, output: Output) -> Json:
         first = output.index not in self._begun

@@ -16,6 +16,7 @@ logger = logging.getLogger("ringmill.requests")
 VISIT = "ringmill.visit"
 _POLLED = ("/health", "/metrics", "/load", "/get_load")
 _CLIENT_LEFT = 499
+_OBJECTS_A_VISIT = 200  # that trio, Hypercorn and Quart keep while it lasts
 
 
 @dataclass(slots=True)
@@ -35,6 +36,8 @@ class Visits:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        if self._ports.gc_policy:
+            self._ports.gc_policy.collect_if_overdue(_OBJECTS_A_VISIT)
         visit, began = Visit(), time.monotonic()
         scope[VISIT] = visit
 
@@ -55,8 +58,6 @@ class Visits:
             if logger.isEnabledFor(level):
                 logger.log(level, "%s %.3fs", _describe(scope, visit), time.monotonic() - began)
             visit.reply = None  # the scope may live on in a cycle, and the reply can be big
-            if self._ports.gc_policy:
-                self._ports.gc_policy.collect_if_overdue()
 
 
 def _describe(scope: Any, visit: Visit) -> str:

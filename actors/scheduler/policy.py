@@ -16,6 +16,9 @@ from ringmill.shm.counters import Counters
 from ringmill.shm.records import FAILED, PLAN, RESULT, TOKEN
 from ringmill.shm.table import Role, State, Table, Vocabulary
 
+# When steps are shorter than this, streams are woken for several at once, as waking costs more than a step.
+_FLUSH_SECONDS = 0.004
+
 
 class Policy:
     """Running sequences go first, oldest first. What is left of the token budget admits waiting ones.
@@ -34,6 +37,7 @@ class Policy:
         self._plan = np.zeros(config.slots, PLAN)
         self._tokens = np.zeros(config.slots, TOKEN)
         counters.totals["blocks_total"] = config.blocks
+        self._flushed_at = 0.0
         self._compile()
 
     def submit(self, slot: int) -> None:
@@ -61,7 +65,11 @@ class Policy:
 
     def settle(self, plan: Array, results: Array) -> tuple[Array, bool]:
         """Take in a step. Returns TOKEN records, good until the next call, and whether they are urgent."""
-        count, urgent = settle(self.books, plan, results, self._tokens, time.monotonic())
+        now = time.monotonic()
+        count, urgent = settle(
+            self.books, plan, results, self._tokens, now, now > self._flushed_at + _FLUSH_SECONDS
+        )
+        self._flushed_at = now if urgent else self._flushed_at
         tokens = self._tokens[:count]
         if self._searches:
             for first in np.flatnonzero(plan["beams"]):
@@ -176,7 +184,7 @@ class Policy:
         books, search = self.books, Search.create(self._table, 0)
         precompile(has_room, books)
         precompile(plan_rows, books, 0, self._plan, 0, 0)
-        precompile(settle, books, self._plan, np.zeros(0, RESULT), self._tokens, 0.0)
+        precompile(settle, books, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
         precompile(sweep, books, self._tokens)
         precompile(admit, books, books.running, 0, 0.0)
         precompile(fork, books, 0, 0, 0.0)

@@ -110,7 +110,9 @@ def _time_token(books: Books, slot: int, position: int, now: float) -> None:
 
 
 @compiled
-def settle(books: Books, plan: Records, results: Records, out: Records, now: float) -> tuple[int, bool]:
+def settle(
+    books: Books, plan: Records, results: Records, out: Records, now: float, flush: bool
+) -> tuple[int, bool]:
     """Take in a step's results. Returns how many TOKEN records it wrote, and whether any cannot wait."""
     table, totals = books.table, books.totals[0]
     count, urgent = 0, False
@@ -144,9 +146,9 @@ def settle(books: Books, plan: Records, results: Records, out: Records, now: flo
         if ending != Ending.NONE:
             table.state[slot] = State.ENDING.value
         count = announce(out, count, slot, token, position, ending.value)
-        urgent |= (
-            ending != Ending.NONE or settings.streaming or settings.stop_strings[1] > settings.stop_strings[0]
-        )
+        may_stop = settings.stop_strings[1] > settings.stop_strings[0]
+        flushed = settings.streaming and (flush or position == settings.prompt_length)
+        urgent |= ending != Ending.NONE or may_stop or flushed
     return count, urgent
 
 

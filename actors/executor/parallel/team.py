@@ -28,9 +28,9 @@ Job: TypeAlias = Sequence[Arguments]
 # A stage has ACROSS x ceil(the number at address EXTENT / GRAIN) pieces, and they end at number END.
 KERNEL, JOB, EXTENT, GRAIN, ACROSS, END = range(6)
 # The team's shared words, a cache line apart. Numbers only grow, so a late thread cannot take a stale one.
-NEXT, DONE, LIMIT, FIRST, STAGES, PULSE = 0, 16, 32, 33, 34, 35
+NEXT, DONE, LIMIT, FIRST, STAGES, PULSE, CLOSED, SLEEPERS = 0, 16, 32, 33, 34, 35, 36, 48
 _STAGE_WORDS = 6
-_SPINS, _YIELDS = 4000, 200
+_SPINS, _YIELDS = 4000, 600
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -101,14 +101,29 @@ def _work(shared: Longs, thread: int) -> None:
         fetch_add(shared, DONE, 1)
 
 
+@helper
+def _has_work(shared: Longs) -> bool:
+    return bool(load_acquire(shared, NEXT) < load_acquire(shared, LIMIT))
+
+
 @compiled
-def _help(shared: Longs, thread: int, bell: int, byte: Bytes) -> None:
-    while _read(bell, byte.ctypes.data, 1) != 0:
+def _help(shared: Longs, thread: int, bell: int, sink: Longs) -> None:
+    while not load_acquire(shared, CLOSED):
         _work(shared, thread)
+        # The next program is usually moments away, and waking a sleeping core takes longer than that.
+        yields = 0
+        while yields < _YIELDS and not _has_work(shared):
+            _yield()
+            yields += 1
+        if yields == _YIELDS:
+            fetch_add(shared, SLEEPERS, 1)
+            if not _has_work(shared):
+                _read(bell, sink.ctypes.data, 8)
+            fetch_add(shared, SLEEPERS, -1)
 
 
 @compiled
-def _lead(shared: Longs, stages: Longs, helpers: int, bell: int) -> None:
+def _lead(shared: Longs, stages: Longs, bell: int, one: Longs) -> None:
     """Number the pieces, wake as many helpers as the widest stage can use, and work with them to the end."""
     first = end = shared[LIMIT]
     widest = 0
@@ -118,8 +133,8 @@ def _lead(shared: Longs, stages: Longs, helpers: int, bell: int) -> None:
         stages[stage, END] = end
     shared[FIRST], shared[STAGES] = first, stages.ctypes.data
     store_release(shared, LIMIT, end)
-    for _ in range(min(helpers, widest - 1)):
-        _write(bell, shared.ctypes.data, 1)
+    for _ in range(min(load_acquire(shared, SLEEPERS), widest - 1)):
+        _write(bell, one.ctypes.data, 8)
     _work(shared, 0)
     _await_done(shared, end)
 
@@ -158,31 +173,38 @@ class Program:
 
 
 class Team:
-    """The calling thread and `size - 1` helpers, which sleep on a pipe between programs."""
+    """The calling thread and `size - 1` helpers, which sleep when there is no program."""
 
     def __init__(self, size: int, shared: Longs) -> None:
         """`shared` is zeroed words, where a supervisor can see that pieces are being done."""
         self.size, self._shared = size, shared
-        self._listen, self._press = os.pipe()
-        os.set_blocking(self._press, False)
-        byte = np.empty(1, np.uint8)
-        precompile(_help, self._shared, 0, self._listen, byte)
+        # Linux moves a pipe's reader to its writer's core, where it would only take turns with it.
+        if hasattr(os, "eventfd"):
+            self._listen = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
+            self._press = os.dup(self._listen)
+        else:
+            self._listen, self._press = os.pipe()
+        self._one, sink = np.ones((2, 1), np.int64)
+        precompile(_help, self._shared, 0, self._listen, sink)
         self._helpers = [
-            threading.Thread(target=_help, args=(self._shared, thread, self._listen, byte), daemon=True)
+            threading.Thread(target=_help, args=(self._shared, thread, self._listen, sink), daemon=True)
             for thread in range(1, size)
         ]
         for thread in self._helpers:
             thread.start()
 
     def run(self, program: Program) -> None:
-        _lead(self._shared, program.stages, self.size - 1, self._press)
+        _lead(self._shared, program.stages, self._press, self._one)
 
     def pulse(self) -> None:
         """Show progress in work that is done some other way."""
         self._shared[PULSE] += 1
 
     def close(self) -> None:
-        os.close(self._press)
+        self._shared[CLOSED] = True
+        for _ in self._helpers:
+            os.write(self._press, self._one.tobytes())
         for thread in self._helpers:
             thread.join()
+        os.close(self._press)
         os.close(self._listen)
