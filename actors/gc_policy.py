@@ -4,7 +4,7 @@ import gc
 import time
 from typing import Any
 
-from ringmill.shm.arrays import Records
+from ringmill.shm.counters import Recorder, Span
 
 IDLE_SECONDS = 0.1
 # Counts of container objects made and not yet freed. A young pass over this many takes a millisecond or two.
@@ -16,9 +16,8 @@ _YOUNG_PER_MIDDLE, _MIDDLE_PER_FULL = 2, 1000
 class GcPolicy:
     """Freeze what start-up made, then collect when idle, or by count if idleness never comes."""
 
-    def __init__(self, figures: Records) -> None:
-        """`figures` is this process's ACTOR record, as an array of one."""
-        self._figures = figures
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._began, self._declared = 0.0, 0
 
     def start(self) -> None:
@@ -46,10 +45,12 @@ class GcPolicy:
             gc.collect(2 if middle_passes >= _MIDDLE_PER_FULL else int(young_passes >= _YOUNG_PER_MIDDLE))
 
     def _record(self, phase: str, _: dict[str, Any]) -> None:
+        now, figures = time.monotonic(), self._recorder.figures
         if phase == "start":
-            self._began = time.perf_counter()
+            self._began = now
             return
-        pause = (time.perf_counter() - self._began) * 1000
-        self._figures["gc_collections"] += 1
-        self._figures["gc_pause_total_ms"] += pause
-        self._figures["gc_pause_max_ms"] = max(pause, self._figures["gc_pause_max_ms"][0])
+        pause = (now - self._began) * 1000
+        figures["gc_collections"] += 1
+        figures["gc_pause_total_ms"] += pause
+        figures["gc_pause_max_ms"] = max(pause, figures["gc_pause_max_ms"])
+        self._recorder.note(Span.GC, self._began, now)

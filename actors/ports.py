@@ -11,7 +11,7 @@ import trio
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.gc_policy import IDLE_SECONDS, GcPolicy
 from ringmill.shm.arrays import Array, Longs
-from ringmill.shm.counters import ACTORS, Counters
+from ringmill.shm.counters import Counters, Recorder, Span
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.layout import RINGS
 from ringmill.shm.ring import Reader, Writer, compile_rings
@@ -31,12 +31,10 @@ class Ports:
         self.gc_policy: GcPolicy | None = None
         self._bell = bells[name]
         self.segment = segment
-        self._figures = self.counters.actors[ACTORS.index(name) :][:1]
-        self._figures["pid"] = os.getpid()
-        self._heartbeat, self._asleep, self._busy = (
-            self._figures[field] for field in ("heartbeat", "asleep", "busy_seconds")
-        )
-        self._heartbeat[0] = time.monotonic()
+        self._recorder = Recorder(self.counters, name)
+        self._figures = self._recorder.figures
+        self._figures["pid"], self._figures["asleep"] = os.getpid(), False
+        self._figures["heartbeat"] = self._since = time.monotonic()
         compile_rings()
 
     def reader(self, ring: str) -> Reader:
@@ -47,22 +45,21 @@ class Ports:
 
     def take_over_gc(self) -> GcPolicy:
         """Call after warm-up, and only in a process that the engine owns."""
-        self.gc_policy = GcPolicy(self._figures)
+        self.gc_policy = GcPolicy(self._recorder)
         self.gc_policy.start()
         return self.gc_policy
 
     def beat(self) -> None:
         """Call between two pieces of work."""
-        now = time.monotonic()
-        self._busy[0] += now - self._heartbeat[0]
-        self._heartbeat[0] = now
         if self.gc_policy:
             self.gc_policy.collect_if_overdue()
+        self._figures["ready"] = True
+        self._figures["busy_seconds"] += self._end_span(Span.WORK)
 
     async def sleep(self) -> None:
         """Wait until some ring of this actor's may have news."""
         self.beat()
-        self._asleep[0] = True
+        self._figures["asleep"] = True
         if self.gc_policy and self.gc_policy.has_idle_work():
             with trio.move_on_after(IDLE_SECONDS) as quiet:
                 await self._bell.wait()
@@ -70,8 +67,14 @@ class Ports:
                 gc.collect()
         else:
             await self._bell.wait()
-        self._asleep[0] = False
-        self._heartbeat[0] = time.monotonic()
+        self._figures["asleep"] = False
+        self._end_span(Span.WAIT)
+
+    def _end_span(self, kind: Span) -> float:
+        began, self._since = self._since, time.monotonic()
+        self._figures["heartbeat"] = self._since
+        self._recorder.note(kind, began, self._since)
+        return self._since - began
 
     def _ring(self, ring: str) -> tuple[Array, Longs, Doorbell, Doorbell]:
         records, cursors = (self.segment.arrays[f"ring.{ring}.{part}"] for part in ("records", "cursors"))

@@ -1,5 +1,6 @@
 """Figures that the actors keep in the segment for anyone to read. Each has one writer."""
 
+from enum import IntEnum
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,12 +14,13 @@ ACTORS = ("front", "scheduler", "executor", "detokenizer")
 ACTOR = record(
     pid="i8",
     heartbeat="f8",  # time.monotonic() when it last woke or went to sleep
-    asleep="i8",
+    asleep="i4",
+    ready="i4",
     busy_seconds="f8",
     gc_collections="i8",
     gc_pause_total_ms="f8",
     gc_pause_max_ms="f8",
-    spare="i8",  # fills the cache line
+    spans="i8",  # how many it has recorded
 )
 
 COUNTERS = record(
@@ -45,6 +47,7 @@ COUNTERS = record(
 # Latency histograms: a count for each bound, one for all above them, and then the sum of the seconds.
 # The front writes the last, and the scheduler the others.
 QUEUE, FIRST_TOKEN, BETWEEN_TOKENS, END_TO_END = range(4)
+LATENCIES = ("queue", "first_token", "between_tokens", "end_to_end")
 LATENCY_BOUNDS = (
     0.001,
     0.0025,
@@ -66,7 +69,18 @@ LATENCY_BOUNDS = (
 
 # The flight recorder: the executor writes step n at n % FLIGHT_STEPS.
 FLIGHT_STEPS = 4096
-FLIGHT = record(step="i8", began="f8", ended="f8", rows="i4", tokens="i4")
+FLIGHT = record(step="i8", began="f8", ended="f8", rows="i4", tokens="i4", sampled="i8")
+
+
+class Span(IntEnum):
+    WORK = 0
+    WAIT = 1
+    GC = 2
+
+
+# Each actor writes its span n at n % SPANS, and then counts it.
+SPANS = 16384
+SPAN = record(kind="i8", began="f8", ended="f8")
 
 
 class Counters(NamedTuple):
@@ -74,6 +88,7 @@ class Counters(NamedTuple):
     totals: Records  # one record
     latencies: Array
     flight: Records
+    spans: Records  # [actors, SPANS]
     team: Array  # the words that the executor's threads share; they move while a step makes progress
 
     @staticmethod
@@ -82,6 +97,7 @@ class Counters(NamedTuple):
             "counters.actors": ArraySpec(ACTOR, (len(ACTORS),)),
             "counters.totals": ArraySpec(COUNTERS, (1,)),
             "counters.latencies": ArraySpec("f8", (END_TO_END + 1, len(LATENCY_BOUNDS) + 2)),
+            "counters.spans": ArraySpec(SPAN, (len(ACTORS), SPANS)),
             "counters.team": ArraySpec("i8", (64,)),
             "counters.flight": ArraySpec(FLIGHT, (FLIGHT_STEPS,)),
         }
@@ -94,3 +110,17 @@ class Counters(NamedTuple):
 def labelled(row: Array | np.void) -> dict[str, int | float]:
     """One record as plain numbers, by name."""
     return {name: row[name].item() for name in row.dtype.names or () if name != "spare"}
+
+
+class Recorder:
+    """One actor's end of its own figures."""
+
+    def __init__(self, counters: Counters, actor: str) -> None:
+        number = ACTORS.index(actor)
+        self.figures, self._spans = counters.actors[number], counters.spans[number]
+        self._count = int(self.figures["spans"])
+
+    def note(self, kind: Span, began: float, ended: float) -> None:
+        self._spans[self._count % SPANS] = (kind, began, ended)
+        self._count += 1
+        self.figures["spans"] = self._count

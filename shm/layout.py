@@ -11,7 +11,8 @@ from ringmill.shm.segment import ArraySpec, Segment
 from ringmill.shm.table import Table, Vocabulary
 
 # A ring's cursors. The writer's words and the reader's are 128 bytes apart, so they share no cache line.
-WRITTEN, HIGH_WATER, STALLS, STALLED, READ = 0, 1, 2, 3, 16
+# For the inspector, CLAIMED is how far the writer may be writing, and CALLED how far it has rung for.
+WRITTEN, HIGH_WATER, STALLS, STALLED, CLAIMED, CALLED, READ = 0, 1, 2, 3, 4, 5, 16
 CURSOR_WORDS = 32
 
 STEPS_IN_FLIGHT = 2
@@ -67,4 +68,5 @@ def clear_after_actors(segment: Segment) -> None:
         cursors[READ], cursors[STALLED] = cursors[WRITTEN], 0
     table, counters = Table.view(segment), Counters.view(segment)
     table.state[:] = table.held[:] = counters.team[:] = 0
+    counters.actors["ready"][1:] = counters.actors["pid"][1:] = 0
     counters.totals["blocks_used"] = counters.totals["blocks_cached"] = 0

@@ -16,7 +16,7 @@ from ringmill.shm.arrays import Array, Bytes, Longs
 from ringmill.shm.atomics import load_acquire, store_release
 from ringmill.shm.compiled import compiled
 from ringmill.shm.doorbell import Doorbell
-from ringmill.shm.layout import CURSOR_WORDS, HIGH_WATER, READ, STALLED, STALLS, WRITTEN
+from ringmill.shm.layout import CALLED, CLAIMED, CURSOR_WORDS, HIGH_WATER, READ, STALLED, STALLS, WRITTEN
 
 
 @compiled
@@ -25,8 +25,17 @@ def _pending(cursors: Longs) -> int:
 
 
 @compiled
-def _commit(cursors: Longs, count: int) -> None:
+def _claim(cursors: Longs, most: int, capacity: int) -> int:
+    count = min(most, capacity - _pending(cursors))
+    store_release(cursors, CLAIMED, max(cursors[CLAIMED], cursors[WRITTEN] + count))
+    return count
+
+
+@compiled
+def _commit(cursors: Longs, count: int, wake: bool) -> None:
     store_release(cursors, WRITTEN, cursors[WRITTEN] + count)
+    if wake:
+        cursors[CALLED] = cursors[WRITTEN]
     cursors[HIGH_WATER] = max(cursors[HIGH_WATER], _pending(cursors))
 
 
@@ -34,6 +43,7 @@ def _commit(cursors: Longs, count: int) -> None:
 def _stall(cursors: Longs) -> int:
     """Ask the reader for a ring, then look again, in case it made room before it could see the request."""
     cursors[STALLS] += 1
+    cursors[CALLED] = cursors[WRITTEN]
     store_release(cursors, STALLED, 1)
     return _pending(cursors)
 
@@ -50,7 +60,7 @@ def _release(cursors: Longs, count: int) -> bool:
 
 def compile_rings() -> None:
     cursors = np.zeros(CURSOR_WORDS, np.int64)
-    _commit(cursors, _stall(cursors))
+    _commit(cursors, _claim(cursors, _stall(cursors), 0), False)
     _release(cursors, _pending(cursors))
 
 
@@ -85,21 +95,21 @@ class Writer(_End):
     def claim(self, most: int) -> Array:
         """Up to `most` free records to fill in place: fewer where the ring ends or is full."""
         first = self._cursors[WRITTEN] % self.capacity
-        return self._records[first : first + min(most, self.capacity - self.pending())]
+        return self._records[first : first + _claim(self._cursors, most, self.capacity)]
 
     def commit(self, count: int, *, wake: bool = True) -> None:
         """Publish the next `count` records. Without `wake`, the reader finds them when it next looks."""
-        _commit(self._cursors, count)
+        _commit(self._cursors, count, wake)
         if wake:
             self._reader_bell.ring()
 
     def send_nowait(self, records: Array, *, wake: bool = True) -> int:
         """Publish, all at once, as many of `records` as there is room for, and return how many."""
-        count = min(len(records), self.capacity - self.pending())
+        count = _claim(self._cursors, len(records), self.capacity)
         if count:
             source = records[:count].view(np.uint8).reshape(count, -1)
-            before_the_end = len(self.claim(count))
             first = self._cursors[WRITTEN] % self.capacity
+            before_the_end = min(count, self.capacity - first)
             self._bytes[first : first + before_the_end] = source[:before_the_end]
             self._bytes[: count - before_the_end] = source[before_the_end:]
             self.commit(count, wake=wake)

@@ -1,25 +1,45 @@
-"""Reads an engine's figures out of its segment, by the header's names and with numpy alone."""
+"""Reads an engine's figures out of its segment, by the header's names and with numpy alone.
+
+The engine does not stop for this. So each reader copies first and then looks at the cursors again, and
+keeps only what cannot have been written to in between.
+"""
 
 import time
 from typing import Any
 
 import numpy as np
 
-from ringmill.shm.counters import ACTORS, labelled
-from ringmill.shm.layout import HIGH_WATER, READ, STALLS, WRITTEN
+from ringmill.shm.arrays import Array
+from ringmill.shm.counters import ACTORS, FLIGHT_STEPS, LATENCIES, LATENCY_BOUNDS, SPANS, labelled
+from ringmill.shm.layout import (
+    CALLED,
+    CLAIMED,
+    HIGH_WATER,
+    READ,
+    RINGS,
+    STALLED,
+    STALLS,
+    STEPS_IN_FLIGHT,
+    WRITTEN,
+)
 from ringmill.shm.segment import Segment
-from ringmill.shm.table import Role, State, Table
+from ringmill.shm.table import Role, State, Table, Vocabulary
+
+Figures = dict[str, Any]
+
+# Fields of records that tell of what users wrote or were given.
+PRIVATE_FIELDS = ("token", "token_ids", "text", "ids", "values", "message")
 
 
-def snapshot(segment: Segment) -> dict[str, Any]:
+def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
     totals = labelled(segment.arrays["counters.totals"].copy()[0])
-    actors = {
-        name: labelled(row)
-        for name, row in zip(ACTORS, segment.arrays["counters.actors"].copy(), strict=True)
-    }
+    rows = segment.arrays["counters.actors"].copy()
+    actors = {name: labelled(row) for name, row in zip(ACTORS, rows, strict=True)}
     for actor in actors.values():
         actor["heartbeat_age"] = time.monotonic() - actor.pop("heartbeat")
+        del actor["spans"]
     kv = {name: totals.pop(name) for name in ("blocks_total", "blocks_used", "blocks_cached")}
+    counts = segment.arrays["counters.latencies"][:, :-1].astype(np.int64)
     return {
         "model": segment.facts["model_name"],
         "backend": segment.facts["backend"],
@@ -27,44 +47,120 @@ def snapshot(segment: Segment) -> dict[str, Any]:
         "actors": actors,
         "counters": totals,
         "kv": kv | {"block_size": segment.facts["block_size"]},
+        "latency": {"bounds": LATENCY_BOUNDS, **dict(zip(LATENCIES, counts.tolist(), strict=True))},
         "rings": ring_figures(segment),
-        "sequences": _live_sequences(Table.view(segment)),
+        "sequences": _live_sequences(segment, show_tokens),
     }
 
 
-def ring_figures(segment: Segment) -> list[dict[str, Any]]:
+def ring_figures(segment: Segment) -> list[Figures]:
     rings = []
-    for name in [name.split(".")[1] for name in segment.arrays if name.endswith(".cursors")]:
+    for name, ring in RINGS.items():
         cursors, capacity = (
             segment.arrays[f"ring.{name}.cursors"],
             len(segment.arrays[f"ring.{name}.records"]),
         )
-        read = int(cursors[READ])  # first, so that it is never ahead of `written`
+        called = int(cursors[CALLED])
+        read = int(cursors[READ])  # after `called` and before `written`, so that neither is overstated
         written = int(cursors[WRITTEN])
-        figures = {
-            "name": name,
-            "capacity": capacity,
-            "written": written,
-            "pending": min(written - read, capacity),
-        }
-        rings.append(figures | {"high_water": int(cursors[HIGH_WATER]), "stalls": int(cursors[STALLS])})
+        rings.append(
+            {
+                "name": name,
+                "writer": ring.writer,
+                "reader": ring.reader,
+                "capacity": capacity,
+                "written": written,
+                "pending": min(written - read, capacity),
+                "high_water": int(cursors[HIGH_WATER]),
+                "stalls": int(cursors[STALLS]),
+                "stalled": bool(cursors[STALLED]) and written - read >= capacity,
+                "reader_called": called > read,
+            }
+        )
     return rings
 
 
-def _live_sequences(table: Table) -> list[dict[str, Any]]:
-    sequences = []
-    for slot in np.flatnonzero(table.state.copy()):
-        ticket = table.settings["ticket"][slot]
-        settings, state = table.settings[slot], State(table.state[slot])
-        sequence = {
-            "slot": int(slot),
-            "state": state.name.lower(),
-            "role": Role(settings["role"]).name.lower(),
-            "prompt_length": int(settings["prompt_length"]),
-            **{name: int(getattr(table, name)[slot]) for name in ("cached", "computed", "known")},
-            "blocks": int(table.held[slot]),
-            "age": time.monotonic() - float(settings["arrived_at"]),
-        }
-        if state != State.FREE and table.settings["ticket"][slot] == ticket:  # not given to another meanwhile
-            sequences.append(sequence)
-    return sequences
+def last_records(segment: Segment, ring: str, most: int) -> tuple[int, Array]:
+    """The position of the first of a ring's last records, and a copy of them, read or not."""
+    records, cursors = segment.arrays[f"ring.{ring}.records"], segment.arrays[f"ring.{ring}.cursors"]
+    end = int(cursors[WRITTEN])
+    first = max(0, end - min(most, len(records)))
+    copied = records[np.arange(first, end) % len(records)]
+    intact = min(max(first, int(cursors[CLAIMED]) - len(records)), end)
+    return intact, copied[intact - first :]
+
+
+def ring_tail(segment: Segment, ring: str, most: int, *, show_tokens: bool) -> list[Figures]:
+    first, records = last_records(segment, ring, most)
+    names = [
+        name
+        for name in records.dtype.names or ()
+        if name != "spare" and (show_tokens or name not in PRIVATE_FIELDS)
+    ]
+    return [
+        {"record": position} | {name: _plain(record, name) for name in names}
+        for position, record in enumerate(records, first)
+    ]
+
+
+def recent_steps(segment: Segment) -> Array:
+    """FLIGHT records, oldest first."""
+    totals = segment.arrays["counters.totals"]
+    last = int(totals["steps"][0])
+    flight = segment.arrays["counters.flight"].copy()
+    first = max(1, int(totals["steps"][0]) + STEPS_IN_FLIGHT + 1 - FLIGHT_STEPS)
+    return flight[np.arange(first, last + 1) % FLIGHT_STEPS]
+
+
+def flight_recorder(segment: Segment) -> Figures:
+    """The last steps, and each actor's last spans of work, waiting and garbage collection."""
+    counts, spans = segment.arrays["counters.actors"]["spans"], {}
+    for number, name in enumerate(ACTORS):
+        end = int(counts[number])
+        copied = segment.arrays["counters.spans"][number].copy()
+        spans[name] = copied[np.arange(max(0, int(counts[number]) + 1 - SPANS), end) % SPANS].tolist()
+    return {"steps": [labelled(step) for step in recent_steps(segment)], "spans": spans}
+
+
+def _plain(record: np.void, name: str) -> Any:
+    if name in ("text", "message"):
+        data = record[name][: record["size"]].tobytes() if name == "text" else record[name]
+        return data.decode(errors="backslashreplace")
+    return [f"{value:.4g}" for value in record[name]] if name == "values" else record[name].tolist()
+
+
+def _live_sequences(segment: Segment, show_tokens: bool) -> list[Figures]:
+    table = Table.view(segment)
+    slots = np.flatnonzero(table.state.copy())
+    tickets = table.settings["ticket"][slots]
+    states, settings = table.state[slots], table.settings[slots]
+    columns = {
+        "slot": slots,
+        "prompt_length": settings["prompt_length"],
+        **{name: getattr(table, name)[slots] for name in ("cached", "computed", "known")},
+        "blocks": table.held[slots],
+        "age": time.monotonic() - settings["arrived_at"],
+    }
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    sequences = [dict(zip(columns, row, strict=True)) for row in rows]
+    groups = table.arena[settings["lanes"][:, 0]].tolist()
+    for sequence, state, role, group in zip(
+        sequences, states.tolist(), settings["role"].tolist(), groups, strict=True
+    ):
+        sequence |= {"state": State(state).name.lower(), "role": Role(role).name.lower()}
+        sequence["beam_group"] = group if role == Role.BEAM else None
+        if show_tokens:
+            sequence |= _tokens(segment, table.tokens[sequence["slot"], : sequence["known"]].tolist())
+    # The front changes a row only while its slot is free, and gives it a new ticket then.
+    intact = (
+        (states != State.FREE)
+        & (table.state[slots] != State.FREE)
+        & (table.settings["ticket"][slots] == tickets)
+    )
+    return [sequence for sequence, keep in zip(sequences, intact, strict=True) if keep]
+
+
+def _tokens(segment: Segment, ids: list[int]) -> Figures:
+    offsets, text, _ = Vocabulary.view(segment)
+    data = b"".join(text[offsets[token] : offsets[token + 1]].tobytes() for token in ids)
+    return {"token_ids": ids, "text": data.decode(errors="replace")}

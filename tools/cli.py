@@ -1,6 +1,5 @@
 """The `ringmill` command. Each command imports its own work, so that help appears at once."""
 
-import json
 import logging
 import sys
 from pathlib import Path
@@ -33,6 +32,8 @@ MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
 Temperature = Annotated[float | None, Option(help="0 is greedy.")]
 TopP = Annotated[float | None, Option(help="Sample from this much probability.")]
 TopK = Annotated[int | None, Option(help="Sample from this many tokens.")]
+_WHICH = "Optional if only one engine runs."
+Source = Annotated[str | None, Argument(metavar="[PID|FILE]", help=_WHICH)]
 _DEFAULT = ServerSettings()
 
 
@@ -154,17 +155,35 @@ def batch(
 
 @app.command()
 def inspect(
-    pid: Annotated[
-        int | None, Argument(metavar="[PID]", help="The engine's; optional if only one runs.")
-    ] = None,
+    source: Source = None,
     as_json: Annotated[bool, Option("--json", help="Print everything, as JSON.")] = False,
+    ring: Annotated[str | None, Option(metavar="NAME", help="Decode this ring's last records.")] = None,
+    show_tokens: Annotated[bool, Option("--show-tokens", help="Include users' ids and text.")] = False,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save a snapshot, to read elsewhere.")] = None,
 ) -> None:
-    """Read a running engine's shared memory."""
-    from ringmill.shm.snapshot import snapshot
-    from ringmill.tools.inspector import attach, summary
+    """See inside a running engine, or a saved snapshot."""
+    from ringmill.tools.inspector import commands
 
-    figures = snapshot(attach(pid))
-    print(json.dumps(figures, indent=2) if as_json else printable(summary(figures)))
+    commands.inspect(source, as_json=as_json, ring=ring, show_tokens=show_tokens, save=save)
+
+
+@app.command()
+def top(pid: Annotated[int | None, Argument(metavar="[PID]", help=_WHICH)] = None) -> None:
+    """Watch a running engine, live. q quits."""
+    from ringmill.tools.inspector.top import run_top
+
+    run_top(pid)
+
+
+@app.command()
+def trace(
+    target: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Chrome trace JSON.")],
+    source: Source = None,
+) -> None:
+    """Save the last steps, waits and GC pauses for Perfetto."""
+    from ringmill.tools.inspector import commands
+
+    commands.trace(source, target)
 
 
 @app.command(epilog=flag_summary())

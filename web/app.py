@@ -5,6 +5,7 @@ import hmac
 import itertools
 import logging
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
@@ -26,7 +27,16 @@ from ringmill.web.visits import VISIT, Visit, Visits
 
 logger = logging.getLogger("ringmill")
 
-_OPEN_PATHS = ("/health", "/metrics")
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+_OPEN_PATHS = ("/health", "/metrics", *_PAGE)
 _JSON = "application/json"
 
 
@@ -106,6 +116,16 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
     async def scrape() -> Response:
         _visit().status = 200
         return Response(metrics.scrape(), content_type=CONTENT_TYPE_LATEST)
+
+    async def page() -> Response:
+        name, kind = _PAGE[quart.request.path]
+        _visit().status = 200
+        return Response(
+            (Path(__file__).parent / "page" / name).read_bytes(), mimetype=kind, headers=_PAGE_HEADERS
+        )
+
+    for path in _PAGE:
+        app.get(path)(page)
 
     @app.post("/v1/embeddings")
     async def embeddings() -> Response:

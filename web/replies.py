@@ -21,7 +21,7 @@ Json = dict[str, Any]
 _DONE = b"data: [DONE]\n\n"
 _PIECE_BYTES = 256 << 10
 # About twice what a send costs.
-_NO_CROWD, _SECONDS_A_STREAM, _LONGEST_PAUSE = 8, 0.0004, 0.4
+_NO_CROWD, _SECONDS_A_STREAM, _LONGEST_PAUSE = 8, 0.0004, 0.12
 
 _encode = msgspec.json.encode
 

@@ -63,7 +63,7 @@ class Executor:
         # Last, so that whoever learns of a token finds its logprobs on their ring already.
         self._results.send_nowait(self._sampler.results(plan))
         self._steps += 1
-        flight = (self._steps, began, time.monotonic(), len(plan), batch.size[0])
+        flight = (self._steps, began, time.monotonic(), len(plan), batch.size[0], sampled)
         self._ports.counters.flight[self._steps % FLIGHT_STEPS] = flight
         return True
 

@@ -10,7 +10,8 @@ import pytest
 from ringmill import SamplingParams
 from ringmill.actors.executor.sampling.sampler import Sampler
 from ringmill.actors.gc_policy import GcPolicy
-from ringmill.shm.counters import ACTOR
+from ringmill.shm.counters import Counters, Recorder
+from ringmill.shm.segment import Segment
 from support import oracle, plugins
 from support.live import figures
 from support.rig import open_rig
@@ -166,8 +167,10 @@ def test_a_host_program_keeps_its_own_gc_settings(llm):
 
 
 def test_without_idleness_collection_is_by_count_and_is_counted():
-    record = np.zeros(1, ACTOR)
-    policy = GcPolicy(record)
+    segment = Segment.create(Counters.specs(), {})
+    segment.close()
+    recorder = Recorder(Counters.view(segment), "front")
+    policy, record = GcPolicy(recorder), recorder.figures
     policy.start()
     try:
         assert not gc.isenabled()

@@ -14,6 +14,7 @@ from ringmill.shm.layout import ring_specs
 from ringmill.shm.records import record
 from ringmill.shm.ring import Reader, Writer
 from ringmill.shm.segment import ArraySpec, Segment, SegmentError
+from ringmill.shm.snapshot import last_records
 
 ITEM = record(number="i8", payload=("u4", (29,)), checksum="u4")
 
@@ -92,6 +93,21 @@ async def test_no_record_is_torn_or_lost_between_two_processes(bells, capacity, 
     segment.close()
 
 
+def test_an_onlooker_never_sees_a_torn_record(bells):
+    segment, total = Segment.create(ring_specs("test", ITEM, 1024), {}), 3_000_000
+    onlooker, seen = Segment(segment.descriptor, writable=False), 0
+    descriptors = [segment.descriptor, *bells[0], *bells[1]]
+    with subprocess.Popen(
+        [sys.executable, __file__, str(-total), *map(str, descriptors)], pass_fds=descriptors
+    ) as racer:
+        while racer.poll() is None:
+            first, records = last_records(onlooker, "test", 1024)
+            assert records.tobytes() == items(first, len(records)).tobytes()
+            seen += len(records)
+    segment.close()
+    assert (racer.returncode, seen > 10_000) == (0, True)
+
+
 def test_a_reader_needs_only_the_header_and_outlives_the_owner():
     segment = Segment.create({"a": ArraySpec(ITEM, (3,)), "b": ArraySpec("f4", (2, 5))}, {"model": "m"})
     segment.arrays["a"][:], segment.arrays["b"][1, 4] = items(7, 3), 1.5
@@ -113,11 +129,14 @@ def test_an_unfinished_or_unknown_layout_is_refused(version, message):
 
 
 async def produce(total, descriptor, *pipes):
-    writer = ends(Segment(descriptor), (Doorbell(*pipes[:2]), Doorbell(*pipes[2:])))[0]
+    """With a negative total, it is its own reader too, and so never waits."""
+    writer, reader = ends(Segment(descriptor), (Doorbell(*pipes[:2]), Doorbell(*pipes[2:])))
     sent, random = 0, np.random.default_rng(0)
-    while sent < total:
-        count = min(total - sent, int(random.integers(1, 700)))
+    while sent < abs(total):
+        count = min(abs(total) - sent, int(random.integers(1, 700)))
         await writer.send(items(sent, count))
+        if total < 0:
+            reader.release(count)
         sent += count
 
 

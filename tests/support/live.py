@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,10 +14,11 @@ import httpx
 import numpy as np
 import openai
 import psutil
+import pytest
 
 from ringmill.shm.segment import Segment
 from ringmill.shm.snapshot import snapshot
-from ringmill.tools.inspector import attach
+from ringmill.tools.inspector.finder import attach
 
 RINGMILL = [sys.executable, "-m", "ringmill.tools"]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
@@ -29,6 +31,13 @@ def wait_for(condition, seconds=180):
         assert time.monotonic() < deadline, "it never came about"
         time.sleep(0.005)
     return value
+
+
+def need(program):
+    """Its path. Without it, a test is skipped, except in CI."""
+    if not (path := shutil.which(program)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return path
 
 
 def is_gone(pid):

@@ -67,7 +67,7 @@ def test_each_mistake_gets_one_line(tiny, server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["serve"], ["generate"], ["chat"], ["batch"], ["bench"], ["inspect"]]
+    "command", [[], ["serve"], ["generate"], ["chat"], ["batch"], ["bench"], ["inspect"], ["top"], ["trace"]]
 )
 def test_help_fits_a_screen_and_imports_nothing_heavy(command):
     done = subprocess.run(

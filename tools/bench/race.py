@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import psutil
+import trio
 from rich.console import Console
 from rich.table import Table
 
@@ -23,7 +24,7 @@ from ringmill.tools.bench.contenders import Contender, InProcess, OverHttp, Tran
 from ringmill.tools.bench.servers import open_server
 from ringmill.tools.bench.toy import toy_folder
 from ringmill.tools.bench.workloads import TOY, WORKLOADS, Timing, Workload
-from ringmill.tools.inspector import attach
+from ringmill.tools.inspector.finder import attach
 from ringmill.tools.running import run_trio
 from ringmill.web.server import raise_open_file_limit
 
@@ -31,6 +32,7 @@ Figures = dict[str, Any]
 
 _KINDS = ("http", "python", "transformers")
 _FIRST_ORDINARY_ID = 20
+_QUIET_PERCENT_OF_A_CORE = 25
 _COLUMNS = {
     "ttft_p50_ms": "TTFT p50",
     "gap_p50_ms": "gap p50",
@@ -111,6 +113,7 @@ async def _race(
                     prompts = random.integers(
                         _FIRST_ORDINARY_ID, vocabulary, (workload.prompts, workload.tokens_in)
                     )
+                    await _wait_for_quiet()
                     timing = await contender.run(workload, prompts.tolist())
                     expected = workload.prompts * workload.tokens_out * max(workload.beams, 1)
                     if timing.tokens != expected:
@@ -123,6 +126,15 @@ async def _race(
         {"workload": name, "contender": kind} | _summarise(workloads[name], runs) | engines.get(kind, {})
         for (name, kind), runs in timings.items()
     ]
+
+
+async def _wait_for_quiet() -> None:
+    """A contender's threads may spin on after its run, at the cost of the next."""
+    for _ in range(25):
+        psutil.cpu_percent()
+        await trio.sleep(0.2)
+        if psutil.cpu_percent() * psutil.cpu_count() < _QUIET_PERCENT_OF_A_CORE:
+            return
 
 
 def _summarise(workload: Workload, runs: list[Timing]) -> Figures:

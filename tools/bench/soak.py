@@ -17,7 +17,7 @@ from ringmill.shm.snapshot import snapshot
 from ringmill.tools.bench.client import Client, Exchange
 from ringmill.tools.bench.servers import open_server
 from ringmill.tools.bench.toy import toy_folder
-from ringmill.tools.inspector import attach
+from ringmill.tools.inspector.finder import attach
 from ringmill.tools.running import run_trio
 
 Json = dict[str, Any]

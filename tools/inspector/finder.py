@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ringmill.actors.errors import RingmillError
 from ringmill.shm.segment import NAME, Segment, SegmentError
@@ -27,34 +26,26 @@ def attach(pid: int | None) -> Segment:
         return segments[0]
 
     found: dict[int, Segment] = {}
+    trouble = "No ringmill engine is running."
     for process in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
-        with suppress(OSError, SegmentError):
+        try:
             for segment in _segments_of(process):
                 if _front_pid(segment) == process:
                     found[process] = segment
+        except SegmentError as error:
+            trouble = f"Process {process}: {error}"
+        except PermissionError:
+            with suppress(OSError):
+                if b"ringmill.actors" in Path(f"/proc/{process}/cmdline").read_bytes():
+                    trouble = "The only engine here is another user's. Run the inspector as that user."
+        except OSError:
+            continue  # it has exited
     if not found:
-        raise RingmillError("No ringmill engine of yours is running.")
+        raise RingmillError(trouble)
     if len(found) > 1:
         listed = ", ".join(f"{process} ({segment.facts['model_name']})" for process, segment in found.items())
         raise RingmillError(f"Several engines are running: {listed}. Give one's PID.")
     return found.popitem()[1]
-
-
-def summary(figures: dict[str, Any]) -> str:
-    counters, kv = figures["counters"], figures["kv"]
-    lines = [
-        f"{figures['model']} on {figures['backend']}, {figures['restarts']} restarts",
-        f"{counters['steps']:,} steps, {counters['tokens_generated']:,} tokens, "
-        f"{len(figures['sequences'])} sequences live",
-        f"KV blocks: {kv['blocks_used']:,} used and {kv['blocks_cached']:,} cached, "
-        f"of {kv['blocks_total']:,}",
-    ]
-    for name, actor in figures["actors"].items():
-        lines.append(
-            f"{name:12} pid {actor['pid']:<8} {'asleep' if actor['asleep'] else 'awake':7}"
-            f"{actor['gc_collections']} collections, the longest {actor['gc_pause_max_ms']:.1f} ms"
-        )
-    return "\n".join(lines)
 
 
 def _segments_of(pid: int) -> Iterator[Segment]:

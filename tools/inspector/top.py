@@ -1,0 +1,123 @@
+"""`ringmill top`: the inspector's report, live."""
+
+import os
+import select
+import sys
+import termios
+import time
+import tty
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from ringmill.actors.errors import RingmillError
+from ringmill.shm.arrays import Array
+from ringmill.shm.segment import Segment
+from ringmill.shm.snapshot import Figures, recent_steps
+from ringmill.tools.inspector import report
+from ringmill.tools.inspector.finder import attach
+from ringmill.tools.inspector.verdict import observe
+from ringmill.tools.printable import printable
+
+_REFRESH_SECONDS, _LOOKS = 1.0, 10
+_LATENCY_WINDOW = 30  # refreshes
+_LATENCIES = {"first_token": "TTFT", "between_tokens": "gap", "end_to_end": "total"}
+_TITLES = ("ACTOR", "RING", "SLOT")
+
+
+def run_top(pid: int | None) -> None:
+    segment: Segment | None = attach(pid)
+    console = Console()
+    if not console.is_terminal:
+        raise RingmillError("top needs a terminal. For a pipe or a file, use `ringmill inspect`.")
+    history: deque[tuple[float, Figures]] = deque(maxlen=_LATENCY_WINDOW)
+    with (
+        _single_keys(),
+        Live(console=console, screen=True, auto_refresh=False) as live,
+        suppress(KeyboardInterrupt),
+    ):
+        while not _asked_to_quit():
+            if segment is None:
+                time.sleep(_REFRESH_SECONDS)
+                with suppress(RingmillError):
+                    segment = attach(None)
+                continue
+            figures = observe(segment, _REFRESH_SECONDS if history else 0.1, _LOOKS)
+            front = figures["actors"]["front"]
+            if front["state"] == "gone" or not front["pid"]:
+                segment = None
+                history.clear()
+                live.update(Text("The engine has exited. Waiting for another; q quits."), refresh=True)
+                continue
+            history.append((time.monotonic(), figures))
+            live.update(
+                _styled(_screen(history, recent_steps(segment), console.height), figures), refresh=True
+            )
+
+
+def _screen(history: deque[tuple[float, Figures]], steps: Array, height: int) -> list[str]:
+    (then, before), (now, figures) = history[max(0, len(history) - 2)], history[-1]
+    gained = {name: count - before["counters"][name] for name, count in figures["counters"].items()}
+    steps = steps[len(steps) - min(len(steps), gained["steps"]) :]
+    pace = f"{gained['tokens_generated'] / max(now - then, 1e-9):,.0f} tokens/s"
+    if len(steps):
+        sampled, tokens = steps["sampled"].mean(), steps["tokens"].mean()
+        step = report.duration(float(np.median(steps["ended"] - steps["began"])))
+        pace += f"; a step takes {step}, with {sampled:,.0f} decode + {tokens - sampled:,.0f} prefill"
+    lines = [
+        report.heading(figures),
+        f"{pace}; {figures['counters']['requests_queued']:,} queued",
+        _latency_line(history[0][1]["latency"], figures["latency"]),
+        report.memory_line(figures),
+        "",
+        *report.actor_lines(figures),
+        *report.ring_lines(figures),
+    ]
+    lines += report.sequence_lines(figures, height - len(lines) - 2)
+    return [*lines[: height - 1], *[""] * (height - 1 - len(lines)), figures["verdict"]]
+
+
+def _latency_line(before: Figures, now: Figures) -> str:
+    """Each figure is the top of a histogram's bucket, over the last half minute or else since the start."""
+    tops, parts = [*(report.duration(bound).replace(" ", "") for bound in now["bounds"]), "more"], []
+    for name, title in _LATENCIES.items():
+        recent = np.subtract(now[name], before[name])
+        counts = np.cumsum(recent if recent.any() else now[name])
+        shares = [
+            tops[np.searchsorted(counts, share * counts[-1])] if counts[-1] else "-" for share in (0.5, 0.99)
+        ]
+        parts.append(f"{title} {' / '.join(shares)}")
+    return "p50 / p99 at most:  " + "   ".join(parts)
+
+
+def _styled(lines: list[str], figures: Figures) -> Text:
+    well = all(actor["state"] == "running" for actor in figures["actors"].values())
+    text = Text(no_wrap=True, overflow="crop")
+    for number, line in enumerate(lines[:-1]):
+        style = "bold" if number == 0 else "bold cyan" if line.startswith(_TITLES) else ""
+        text.append(printable(line).replace("\n", " ") + "\n", style)
+    return text.append(lines[-1], "bold green" if well else "bold red")
+
+
+@contextmanager
+def _single_keys() -> Iterator[None]:
+    if not sys.stdin.isatty():
+        yield
+        return
+    before = termios.tcgetattr(0)
+    tty.setcbreak(0)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSAFLUSH, before)
+
+
+def _asked_to_quit() -> bool:
+    return (
+        sys.stdin.isatty() and bool(select.select([0], [], [], 0)[0]) and b"q" in (os.read(0, 1024) or b"q")
+    )

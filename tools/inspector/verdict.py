@@ -1,0 +1,88 @@
+"""Watches the actors for a moment, and says which one holds the engine up."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+
+from ringmill.shm.counters import ACTORS
+from ringmill.shm.segment import Segment
+from ringmill.shm.snapshot import Figures, ring_figures, snapshot
+
+_SATURATED = 0.5
+_STUCK_SECONDS = 1.0
+
+
+def observe(segment: Segment, seconds: float, looks: int, *, show_tokens: bool = False) -> Figures:
+    """A snapshot, with each actor's memory and busy share over the next `seconds`, and a verdict.
+
+    An actor is busy when it is awake, or has been called and has not come. One that waits for room on a
+    ring is not: that is its reader's doing.
+    """
+    actors, team = segment.arrays["counters.actors"], segment.arrays["counters.team"]
+    pulse, beats = team.tobytes(), actors["heartbeat"].copy()
+    busy, stopped = Counter[str](), Counter[str]()
+    for _ in range(looks):
+        time.sleep(seconds / looks)
+        rings = ring_figures(segment)
+        for name, actor in zip(ACTORS, actors, strict=True):
+            called = any(ring["reader"] == name and ring["reader_called"] for ring in rings)
+            blocked = any(ring["writer"] == name and ring["stalled"] for ring in rings)
+            is_stopped = _status(int(actor["pid"])) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            busy[name] += is_stopped or not actor["asleep"] or (called and not blocked)
+            stopped[name] += is_stopped
+
+    figures = snapshot(segment, show_tokens=show_tokens)
+    for number, (name, actor) in enumerate(figures["actors"].items()):
+        moved = actors["heartbeat"][number] != beats[number] or (
+            name == "executor" and team.tobytes() != pulse
+        )
+        state = "running"
+        if _status(actor["pid"]) in (None, psutil.STATUS_ZOMBIE):
+            state = "gone"
+        elif stopped[name] == looks:
+            state = "stopped"
+        elif not actor["ready"]:
+            state = "starting"
+        elif busy[name] == looks and not moved and actor["heartbeat_age"] > _STUCK_SECONDS:
+            state = "stuck"
+        actor |= {"state": state, "busy_share": busy[name] / looks, "memory_bytes": _memory(actor["pid"])}
+    return figures | {"verdict": _judge(figures)}
+
+
+def _judge(figures: Figures) -> str:
+    actors = figures["actors"]
+    for state, advice in (
+        ("stopped", " (SIGSTOP or a debugger)"),
+        ("gone", ""),
+        ("starting", "; requests wait until then"),
+        ("stuck", ": it has work, and is getting nowhere"),
+    ):
+        if names := [name for name, actor in actors.items() if actor["state"] == state]:
+            return f"The {', '.join(names)} {'is' if len(names) == 1 else 'are'} {state}{advice}."
+    # The executor is meant to be busy, so it is to blame only if no other is.
+    busiest = max(("detokenizer", "front", "scheduler"), key=lambda name: actors[name]["busy_share"])
+    for name in (busiest, "executor"):
+        if (share := actors[name]["busy_share"]) > _SATURATED:
+            return f"The {name} is the bottleneck: busy {share:.0%} of the time.{_why_waiting(figures)}"
+    return "No actor is saturated." if figures["sequences"] else "The engine is idle."
+
+
+def _why_waiting(figures: Figures) -> str:
+    kv, waiting = figures["kv"], any(sequence["state"] == "waiting" for sequence in figures["sequences"])
+    if waiting and kv["blocks_used"] > 0.9 * kv["blocks_total"]:
+        return " KV memory is full."
+    return " Every slot is taken." if figures["counters"]["requests_queued"] else ""
+
+
+def _status(pid: int) -> str | None:
+    with suppress(psutil.Error):
+        return str(psutil.Process(pid).status()) if pid else psutil.STATUS_WAKING
+    return None
+
+
+def _memory(pid: int) -> int:
+    with suppress(psutil.Error):
+        return int(psutil.Process(pid).memory_info().rss) if pid else 0
+    return 0
