@@ -15,7 +15,8 @@ def heading(figures: Figures) -> str:
 
 def actor_lines(figures: Figures) -> list[str]:
     lines = [
-        f"{'ACTOR':12}{'PID':>8}  {'STATE':9}{'HEARTBEAT':>10}{'BUSY':>6}{'MEMORY':>11}{'GC RUNS':>9}{'LONGEST':>10}"
+        f"{'ACTOR':12}{'PID':>8}  {'STATE':9}{'HEARTBEAT':>10}{'BUSY':>6}"
+        f"{'MEMORY':>11}{'GC RUNS':>9}{'LONGEST':>10}"
     ]
     for name, actor in figures["actors"].items():
         # A snapshot taken at an actor's death has no time to watch.
@@ -31,8 +32,8 @@ def actor_lines(figures: Figures) -> list[str]:
 
 def ring_lines(figures: Figures) -> list[str]:
     cells = [
-        f"{ring['name']:9}{ring['pending'] / ring['capacity']:>5.0%}{ring['high_water'] / ring['capacity']:>12.0%}"
-        f"{ring['stalls']:>10,}"
+        f"{ring['name']:9}{ring['pending'] / ring['capacity']:>5.0%}"
+        f"{ring['high_water'] / ring['capacity']:>12.0%}{ring['stalls']:>10,}"
         for ring in figures["rings"]
     ]
     title, half = f"{'RING':9}{'FILL':>5}{'HIGH WATER':>12}{'STALLS':>10}", len(cells) // 2
