@@ -101,7 +101,7 @@ class Engine:
         if isinstance(continuations, str):
             raise RequestError("continuations must be a list.", "continuations")
         (prefix,) = await prompt_ids(self.model, [context], add_special_tokens=True)
-        endings = await encode(self.model, list(continuations), add_special_tokens=False)
+        endings = await encode(list(continuations), self.model.tokenizer.encode_midway)
         prompts = [
             np.concatenate([prefix, vocabulary_ids(self.model, ids, "continuations")]) for ids in endings
         ]

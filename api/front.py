@@ -158,6 +158,8 @@ class Front:
         while not self._suspended and (request := self._line.first()):
             slot = self.seating.seat(request, request.unseated[0])
             if slot is None:
+                if self.seating.dismiss_stems():
+                    self.ports.bells["scheduler"].ring()
                 break
             slots.append(slot)
             request.unseated.popleft()

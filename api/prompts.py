@@ -1,6 +1,7 @@
 """From what a caller gives as a prompt to ids that the model can take."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -18,18 +19,16 @@ _WORTH_A_THREAD = 2000
 
 
 async def encode(
-    model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool
+    prompts: Sequence[Prompt], tokenize: Callable[[list[str]], list[list[int]]]
 ) -> list[Sequence[int] | Array]:
     """Tokenize the prompts that are text, without stalling the event loop."""
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
     for text in texts:
         check_text(text, "prompt")
-
-    def tokenize() -> list[list[int]]:
-        return model.tokenizer.encode(texts, add_special_tokens=add_special_tokens) if texts else []
-
-    long = sum(map(len, texts)) > _WORTH_A_THREAD
-    encoded = iter(await trio.to_thread.run_sync(tokenize, abandon_on_cancel=True) if long else tokenize())
+    if sum(map(len, texts)) > _WORTH_A_THREAD:
+        encoded = iter(await trio.to_thread.run_sync(tokenize, texts, abandon_on_cancel=True))
+    else:
+        encoded = iter(tokenize(texts) if texts else ())
     return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
 
 
@@ -49,10 +48,8 @@ async def prompt_ids(
             prompt = prompt[-most_characters:]
         trimmed.append(prompt)
 
-    checked = []
-    for prompt, encoded in zip(
-        trimmed, await encode(model, trimmed, add_special_tokens=add_special_tokens), strict=True
-    ):
+    checked, tokenize = [], partial(model.tokenizer.encode, add_special_tokens=add_special_tokens)
+    for prompt, encoded in zip(trimmed, await encode(trimmed, tokenize), strict=True):
         ids = vocabulary_ids(model, encoded, "prompt")
         ids = ids if keep_last is None else ids[-keep_last:]
         if len(ids) == 0 or (isinstance(prompt, str) and not prompt):

@@ -53,7 +53,8 @@ async def keep_running(crew: Crew, front: Front, options: EngineOptions, nursery
 
 def _save_snapshot(segment: Segment, cause: Exception) -> None:
     # Only the first line: a traceback could quote a user's text.
-    figures = snapshot(segment) | {"verdict": str(cause).partition("\n")[0]}
+    figures = snapshot(segment)
+    figures["verdict"] = str(cause).partition("\n")[0]
     path = cache_root() / "snapshots" / f"{time.time_ns()}-{figures['actors']['front']['pid']}.snapshot"
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -99,7 +99,7 @@ class Rulebook:
         if params.bad_words:
             self._check_size(params, "bad_words")
             spellings = [space + (word.lstrip() or word) for word in params.bad_words for space in ("", " ")]
-            banned = model.tokenizer.encode(spellings, add_special_tokens=False)
+            banned = model.tokenizer.encode_midway(spellings)
             possible = [ids for ids in banned if ids and max(ids) < model.config.model.vocab_size]
             parts["banned"] = np.array([word for ids in possible for word in (len(ids), *ids)], np.int32)
         if choices:
@@ -116,7 +116,7 @@ class Rulebook:
     def _build_choice_tree(self, choices: tuple[str, ...]) -> Ints:
         """Each choice is spelled one way, the tokenizer's, so beams that differ in ids differ in text."""
         config = self._model.config
-        spellings = self._model.tokenizer.encode(choices, add_special_tokens=False)
+        spellings = self._model.tokenizer.encode_midway(choices)
         vocabulary_ids(self._model, [max(ids, default=0) for ids in spellings], "choice")
         return build_tree([[*ids, config.eos_ids[0]] for ids in spellings])
 

@@ -64,6 +64,21 @@ class Seating:
         sequence.slot, sequence.inbox, sequence.leases = None, None, ()
         self._slots_for(sequence).append(slot)
 
+    def dismiss_stems(self) -> bool:
+        """Abort the finished stems, if nothing else is seated. Tells whether there were any.
+
+        They wait for samples that a more urgent request has overtaken, and may hold what that one needs.
+        """
+        if len(self._free_slots) < len(self.inboxes) // 2:
+            return False
+        idle = [
+            slot
+            for slot, (_, stem) in self.seated.items()
+            if stem.finish_reason and not self._table.aborted[slot]
+        ]
+        self._table.aborted[idle] = True
+        return bool(idle)
+
     def is_empty(self) -> bool:
         return not self.seated and self.arena.is_empty()
 

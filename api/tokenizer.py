@@ -61,6 +61,12 @@ class Tokenizer:
                 ids.append(self.eos_id)
         return encoded
 
+    def encode_midway(self, texts: Sequence[str]) -> list[list[int]]:
+        """As they are spelled after other text, without the space that some tokenizers put first."""
+        lead = "\n" * self._drops_first_space
+        skipped, *encoded = self.encode([lead + text for text in ("", *texts)], add_special_tokens=False)
+        return [ids[len(skipped) :] for ids in encoded]
+
     def decode(self, ids: Ints, *, skip_special_tokens: bool = False) -> str:
         """The text of ids that start one."""
         shown = ids[~self.vocabulary.special[ids]] if skip_special_tokens else ids

@@ -100,7 +100,9 @@ class Service:
                 f"The text has {len(text):,} characters; the limit is {_MOST_CHARACTERS_TO_TOKENIZE:,}."
             )
         special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-        (ids,) = await encode(self._model, [text], add_special_tokens=special)
+        (ids,) = await encode(
+            [text], functools.partial(self._model.tokenizer.encode, add_special_tokens=special)
+        )
         pieces = [self._model.tokenizer.piece(token) for token in ids] if body.return_token_strs else None
         return {
             "tokens": ids,

@@ -16,6 +16,8 @@ logger = logging.getLogger("ringmill.requests")
 VISIT = "ringmill.visit"
 _POLLED = ("/health", "/metrics", "/load", "/get_load")
 _CLIENT_LEFT = 499
+# A burst of requests that all started in one turn of the loop would stall every open stream.
+_STARTS_IN_A_TURN = 4
 _OBJECTS_A_VISIT = 200  # that trio, Hypercorn and Quart keep while it lasts
 
 
@@ -31,11 +33,14 @@ class Visits:
 
     def __init__(self, app: Any, ports: Ports) -> None:
         self._app, self._ports = app, ports
+        self._door = trio.Semaphore(_STARTS_IN_A_TURN)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        async with self._door:
+            await trio.lowlevel.checkpoint()
         if self._ports.gc_policy:
             self._ports.gc_policy.collect_if_overdue(_OBJECTS_A_VISIT)
         visit, began = Visit(), time.monotonic()

@@ -168,3 +168,11 @@ def test_a_stream_of_small_requests_starves_no_long_prompt_or_wide_search(tiny, 
                 )
             rig.step()
         assert request.done
+
+
+def test_an_urgent_request_gets_past_a_stem_whose_samples_it_has_overtaken(tiny):
+    with open_rig(tiny, max_num_seqs=1) as rig:
+        requests = [rig.submit([[5, 6, 7]], SamplingParams(n=3, seed=0, priority=each)) for each in (1, 0)]
+        rig.run_dry()
+    assert all(request.done for request in requests)
+    assert fingerprint(requests[0].result(0)) == fingerprint(requests[1].result(0))

@@ -7,7 +7,7 @@ import pytest
 from ringmill import RequestError, SamplingParams
 from ringmill.actors.executor.matchers import Matchers
 from support import oracle
-from support.checkpoints import EOS
+from support.checkpoints import EOS, byte_fallback_tokenizer, save_checkpoint
 from support.live import figures, fingerprint, wait_for
 from support.rig import open_rig
 
@@ -150,3 +150,9 @@ def test_a_grammar_is_compiled_once_and_old_ones_are_forgotten(llm):
 def test_a_bad_or_oversized_grammar_is_refused(llm, structure, message):
     with pytest.raises(RequestError, match=message):
         llm.generate("the", SamplingParams(structured_outputs=structure))
+
+
+def test_a_tokenizer_that_puts_a_space_first_puts_none_before_a_choice(tmp_path):
+    with open_rig(save_checkpoint(tmp_path, tokenizer=byte_fallback_tokenizer())) as rig:
+        params = SamplingParams(n=2, use_beam_search=True, structured_outputs={"choice": ["the", " the"]})
+        assert {output.text for output in rig.generate(["a"], params)[0].outputs} == {"the", " the"}

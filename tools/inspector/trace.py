@@ -8,7 +8,7 @@ _NAMES = {Span.WORK: "work", Span.WAIT: "wait", Span.GC: "GC pause"}
 
 def chrome_trace(figures: Figures) -> Figures:
     flight, process = figures["flight"], figures["actors"]["front"]["pid"]
-    slices = [
+    slices: list[tuple[int, str, float, float, Figures]] = [
         (ACTORS.index(actor), _NAMES[kind], began, ended, {})
         for actor, spans in flight["spans"].items()
         for kind, began, ended in spans
