@@ -1,6 +1,7 @@
 """Starts the three actors, each in its own process, and notices when one ends."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -42,9 +43,14 @@ class Crew:
         self._settled.set()
         self._ended.set()
 
-    async def starts(self) -> bool:
+    async def starts(self, within: float = math.inf) -> bool:
         """Wait until all three are ready, or one has ended."""
-        await self._settled.wait()
+        with trio.move_on_after(within) as waiting:
+            await self._settled.wait()
+        if waiting.cancelled_caught:
+            self._end(
+                EngineError(f"The {' and '.join(sorted(self._starting))} did not start in {within:.0f} s.")
+            )
         return self._cause is None
 
     async def watch(self, is_busy: Callable[[], bool], patience: int) -> None:

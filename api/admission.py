@@ -56,9 +56,10 @@ class Admission:
         else:
             rules = self._rulebook.interpret(params)
         special = not chat if params.add_special_tokens is None else params.add_special_tokens
-        encoded = await prompt_ids(
-            model, prompts, add_special_tokens=special, keep_last=params.truncate_prompt_tokens
-        )
+        keep_last = params.truncate_prompt_tokens
+        if keep_last == -1:
+            keep_last = max(1, model.config.max_model_len - (params.max_tokens or 1))
+        encoded = await prompt_ids(model, prompts, add_special_tokens=special, keep_last=keep_last)
 
         request = Request(params, rules, streaming=streaming)
         for prompt, ids in zip(prompts, encoded, strict=True):

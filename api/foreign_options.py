@@ -28,6 +28,7 @@ HARMLESS_SWITCHES = (
 HARMLESS_VALUES = (
     "api_server_count",
     "attention_backend",
+    "chat_template_content_format",
     "compilation_config",
     "cpu_offload_gb",
     "distributed_executor_backend",
@@ -46,10 +47,14 @@ REFUSED_SWITCHES = {
     "enable_lora": "LoRA",
     "enable_prompt_embeds": "prompt embeddings",
     "enable_sleep_mode": "sleep mode",
+    "return_tokens_as_token_ids": "it as a flag; it is a request field",
 }
 # What each would need, and the values that ask for nothing.
 REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "data_parallel_size": ("data parallelism", ("1",)),
+    "download_dir": ("it; set HF_HUB_CACHE", ()),
+    "logprobs_mode": ("it as a flag; it is a request field", ("raw_logprobs",)),
+    "override_generation_config": ("overriding generation_config.json", ()),
     "hf_overrides": ("overriding config.json", ()),
     "kv_cache_dtype": ("a narrower KV cache", ("auto", "float32")),
     "limit_mm_per_prompt": ("images", ()),

@@ -20,7 +20,7 @@ from ringmill.shm.compiled import precompile
 from ringmill.shm.histograms import observe
 from ringmill.shm.records import SUBMISSION, Ending
 from ringmill.shm.stops import build_automaton
-from ringmill.shm.table import Role
+from ringmill.shm.table import Role, State
 
 
 class Front:
@@ -122,15 +122,18 @@ class Front:
             return
         self._suspended = True
         self.turn()
-        present = {request for request, _ in self.seating.seated.values()} | self._grammars.abandon()
-        for slot, (_, sequence) in list(self.seating.seated.items()):
+        seated, state = dict(self.seating.seated), self.ports.table.state
+        suspects = [slot for slot in seated if state[slot] == State.RUNNING] or list(seated)
+        for slot, (_, sequence) in seated.items():
             if sequence.role == Role.SAMPLE:
                 sequence.catch_up()
             self.seating.vacate(slot)
+        compiling = {request.prompts[0].samples[0] for request in self._grammars.abandon()}
+        for sequence in {seated[slot][1] for slot in suspects} | compiling:
+            sequence.strike()
         self._line = Line()
         for request in sorted(self.open_requests, key=lambda request: request.place):
-            if request in present:
-                request.strike()
+            request.strikes = request.standing_strikes()
             if request.strikes >= GUILTY:
                 self.abort(
                     request, EngineError(f"The engine died each time that it ran this request. {cause}")
@@ -155,7 +158,9 @@ class Front:
 
     def _seat_waiting(self) -> None:
         slots = []
-        while not self._suspended and (request := self._line.first()):
+        # A suspect's grammar may be what kills, so it is compiled by itself, with nothing else running.
+        trying_a_grammar = self._grammars.has_suspect()
+        while not (self._suspended or trying_a_grammar) and (request := self._line.first()):
             slot = self.seating.seat(request, request.unseated[0])
             if slot is None:
                 if self.seating.dismiss_stems():
@@ -168,7 +173,7 @@ class Front:
         if slots:
             self._submissions.send_nowait(np.array(slots, np.int32).view(SUBMISSION))  # it holds every slot
         if not self._suspended:
-            self._grammars.send()
+            self._grammars.send(one_at_a_time=trying_a_grammar)
         self._line.shed_aborted(len(self._queued))
         self.ports.counters.totals["requests_queued"] = len(self._queued)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ringmill.actors.ports import Ports
 from ringmill.arena import Arena, Lease
+from ringmill.line import TRIAL
 from ringmill.request import Request
 from ringmill.rules import as_words
 from ringmill.shm.records import GRAMMAR
@@ -30,6 +31,7 @@ class Grammars:
         self._ring, self._arena = ports.writer("grammars"), arena
         self._entries: OrderedDict[int, _Entry] = OrderedDict()  # least recently asked for first
         self._unsent: deque[int] = deque()
+        self._suspects: set[int] = set()
 
     def is_ready(self, request: Request) -> bool:
         """If it is not, the request comes back from `settle`."""
@@ -42,11 +44,14 @@ class Grammars:
         entry = self._entries[key]
         if not entry.ready:
             entry.waiting.append(request)
+            if request.strikes >= TRIAL:
+                self._suspects.add(key)
         return entry.ready
 
     def settle(self, key: int, *, compiled: bool) -> list[Request]:
         """Note the executor's answer, and return the requests that waited for it."""
         entry = self._entries[key] if compiled else self._entries.pop(key)
+        self._suspects.discard(key)
         assert entry.lease
         self._arena.release(entry.lease)
         waiting, entry.waiting, entry.ready, entry.lease, entry.text = entry.waiting, [], True, None, ""
@@ -61,6 +66,7 @@ class Grammars:
                 compiling.update(entry.waiting)
         self._entries.clear()
         self._unsent.clear()
+        self._suspects.clear()
         return compiling
 
     def trim(self, in_use: set[int]) -> None:
@@ -69,8 +75,13 @@ class Grammars:
             if self._ring.send_nowait(np.array([(key, 0, 0)], GRAMMAR)):
                 del self._entries[key]
 
-    def send(self) -> None:
+    def has_suspect(self) -> bool:
+        return bool(self._suspects)
+
+    def send(self, *, one_at_a_time: bool) -> None:
         while self._unsent and self._ring.pending() < self._ring.capacity:
+            if one_at_a_time and any(entry.lease for entry in self._entries.values()):
+                return
             entry = self._entries[self._unsent[0]]
             words = as_words(entry.text)
             entry.lease = self._arena.lease(len(words))

@@ -4,9 +4,9 @@ import heapq
 
 from ringmill.request import Request
 
-# A request gets a strike when the actors die with it seated, and starts again from one if it had advanced.
-# With TRIAL strikes, it is seated only after other such requests have advanced. With ALONE, nothing else
-# is seated until it has. So a death that brings it to GUILTY cannot have been another request's doing.
+# A sequence gets a strike when the actors die while running it, and loses its strikes by advancing. A request
+# has as many as its worst sequence. With TRIAL, it is seated only after other such requests have advanced.
+# With ALONE, nothing else is seated until it has. So a death that makes it GUILTY was its own doing.
 TRIAL, ALONE, GUILTY = 2, 3, 4
 
 
@@ -28,7 +28,7 @@ class Line:
         """The request whose next unseated sequences go next."""
         while self._suspects:
             suspect = self._suspects[0]
-            if not suspect.done and suspect.progress() == suspect.progress_at_strike:
+            if suspect.standing_strikes() >= TRIAL:
                 if suspect.unseated:
                     return suspect
                 if suspect.strikes >= ALONE:

@@ -9,6 +9,7 @@ from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
 from ringmill.chat import ChatTemplate
 from ringmill.families import read_model_config
+from ringmill.json_shape import check_json_shape
 from ringmill.model_files import find_model, read_json
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
@@ -46,6 +47,7 @@ class Model:
             SamplingParams(**defaults)  # type: ignore[arg-type]
         except RequestError as error:
             raise StartupError(f"In generation_config.json, {error} Use --generation-config vllm.") from None
+        check_json_shape(b"", options)  # compiles it
         return cls(
             options,
             settle_config(name, folder, shape, eos_ids, list(processors), options),

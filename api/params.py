@@ -1,6 +1,6 @@
 """How to generate: the fields of a request, checked for all that can be known without a model."""
 
-import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -33,6 +33,14 @@ _NUMBERS = {
     "repetition_penalty": (_TINY, 1e6),
     "length_penalty": (-10, 10),
 }
+_SWITCHES = (
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "use_beam_search",
+    "echo",
+    "detokenize",
+    "skip_special_tokens",
+)
 _NEVER_NONE = ("n", "min_tokens", "priority", "presence_penalty", "frequency_penalty", "length_penalty")
 
 
@@ -102,9 +110,14 @@ class SamplingParams:
             )
         for name in ("logit_bias", "extra_args", "response_format", "structured_outputs"):
             _require(isinstance(getattr(self, name), Mapping | None), f"{name} must be a mapping.", name)
-        for token, bias in (self.logit_bias or {}).items():
-            sound = isinstance(token, Integral) and isinstance(bias, Real) and not math.isnan(bias)
+        if self.logit_bias:
+            sound = are_all(self.logit_bias, Integral) and are_all(self.logit_bias.values(), Real)
+            sound = sound and all(
+                map(operator.eq, self.logit_bias.values(), self.logit_bias.values())
+            )  # no NaN
             _require(sound, "logit_bias must map token ids to numbers.", "logit_bias")
+        for name in _SWITCHES:
+            _require(getattr(self, name) in (True, False), f"{name} must be true or false.", name)
         if self.cache_salt is not None:
             check_text(self.cache_salt, "cache_salt")
         self._check_combinations()
@@ -137,9 +150,14 @@ class SamplingParams:
 
     def _freeze(self, name: str, values: Any, kind: type) -> None:
         items = tuple(values) if isinstance(values, Iterable) else () if values is None else (None,)
-        sound = all(issubclass(found, kind) and found is not bool for found in set(map(type, items)))
+        sound = are_all(items, kind)
         _require(sound, f"{name} must be a list of {'strings' if kind is str else 'token ids'}.", name)
         object.__setattr__(self, name, items)
+
+
+def are_all(items: Iterable[Any], kind: type) -> bool:
+    """Quick on long lists. A bool is no number."""
+    return all(issubclass(found, kind) and found is not bool for found in set(map(type, items)))
 
 
 def check_text(text: object, name: str) -> None:

@@ -1,21 +1,25 @@
 """From what a caller gives as a prompt to ids that the model can take."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import TypeAlias
+from numbers import Integral
+from typing import Any, TypeAlias
 
 import numpy as np
 import trio
 
 from ringmill.actors.errors import RequestError
 from ringmill.model import Model
-from ringmill.params import check_text
+from ringmill.params import are_all, check_text
 from ringmill.shm.arrays import Array, Ints
 
 Prompt: TypeAlias = str | Sequence[int] | Array
 
 # Less text than this is tokenized sooner than a thread could be handed it.
 _WORTH_A_THREAD = 2000
+_SLICE_CHARACTERS = 1 << 18
+_LONG_TEXTS = trio.lowlevel.RunVar[trio.CapacityLimiter]("long texts")
 
 
 async def encode(
@@ -25,8 +29,12 @@ async def encode(
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
     for text in texts:
         check_text(text, "prompt")
-    if sum(map(len, texts)) > _WORTH_A_THREAD:
-        encoded = iter(await trio.to_thread.run_sync(tokenize, texts, abandon_on_cancel=True))
+    size = sum(map(len, texts))
+    if size > _WORTH_A_THREAD:
+        limiter = _long_texts() if size > _SLICE_CHARACTERS // 4 else None
+        encoded = iter(
+            await trio.to_thread.run_sync(tokenize, texts, limiter=limiter, abandon_on_cancel=True)
+        )
     else:
         encoded = iter(tokenize(texts) if texts else ())
     return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
@@ -35,38 +43,54 @@ async def encode(
 async def prompt_ids(
     model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool, keep_last: int | None = None
 ) -> list[Ints]:
-    limit = model.config.max_model_len
-    if keep_last is not None:
-        keep_last = limit - 1 if keep_last < 0 else keep_last
-    most_characters = limit * model.tokenizer.longest_token
-    trimmed = []
-    for prompt in prompts:
-        if isinstance(prompt, str) and len(prompt) > most_characters:
-            # Tokenizing takes a hundred times the text's size in memory, and the answer is known already.
-            if keep_last is None:
-                raise _too_long(f"at least {len(prompt) // model.tokenizer.longest_token:,}", limit)
-            prompt = prompt[-most_characters:]
-        trimmed.append(prompt)
-
-    checked, tokenize = [], partial(model.tokenizer.encode, add_special_tokens=add_special_tokens)
-    for prompt, encoded in zip(trimmed, await encode(trimmed, tokenize), strict=True):
-        ids = vocabulary_ids(model, encoded, "prompt")
-        ids = ids if keep_last is None else ids[-keep_last:]
-        if len(ids) == 0 or (isinstance(prompt, str) and not prompt):
-            raise RequestError("The prompt is empty.", "prompt")
-        if len(ids) >= limit:
-            raise _too_long(f"{len(ids):,}", limit)
-        checked.append(ids)
+    """It goes a slice at a time, so that a refusal comes early and other tasks get their turns."""
+    tokenize = partial(model.tokenizer.encode, add_special_tokens=add_special_tokens)
+    checked: list[Ints] = []
+    pending: list[Prompt] = []
+    size = 0
+    for number, prompt in enumerate(prompts, 1):
+        pending.append(_trimmed(model, prompt, keep_last))
+        size += len(pending[-1])
+        if size > _SLICE_CHARACTERS or number == len(prompts):
+            for encoded in await encode(pending, tokenize):
+                checked.append(vocabulary_ids(model, _trimmed(model, encoded, keep_last), "prompt"))
+            if number < len(prompts):
+                await trio.lowlevel.checkpoint()
+            pending, size = [], 0
     return checked
+
+
+def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
+    """Cut to `keep_last` tokens, or to text that holds at least as many; refused if it cannot fit."""
+    limit, longest = model.config.max_model_len, model.tokenizer.longest_token
+    if not isinstance(prompt, Sequence) and not getattr(prompt, "ndim", 0):
+        raise RequestError("A prompt must be text or token ids.", "prompt")
+    if len(prompt) == 0:
+        raise RequestError("The prompt is empty.", "prompt")
+    if isinstance(prompt, str):
+        # Tokenizing takes a hundred times the text's size in memory, and here the answer is known already.
+        if len(prompt) > limit * longest and keep_last is None:
+            raise _too_long(f"at least {len(prompt) // longest:,}", limit)
+        return prompt[-limit * longest :]
+    kept = prompt if keep_last is None else prompt[-keep_last:]
+    if len(kept) >= limit:
+        raise _too_long(f"{len(kept):,}", limit)
+    return kept
+
+
+def _long_texts() -> trio.CapacityLimiter:
+    """Long texts are tokenized one at a time, for their memory's sake."""
+    with suppress(LookupError):
+        return _LONG_TEXTS.get()
+    _LONG_TEXTS.set(trio.CapacityLimiter(1))
+    return _LONG_TEXTS.get()
 
 
 def vocabulary_ids(model: Model, values: Collection[int] | Array, param: str) -> Ints:
     """A copy of `values` as an array, if they are all the model's token ids."""
     size = model.config.model.vocab_size
-    try:
-        ids = np.asarray(values)
-    except (ValueError, TypeError):
-        ids = np.asarray(None)
+    # numpy would make a list with one string in it into an array of strings, each as long as that one.
+    ids = np.asarray(values if hasattr(values, "ndim") or are_all(values, Integral) else None)
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
         raise RequestError(
             f"{param} must be {'text or ' * (param == 'prompt')}token ids from 0 to {size - 1:,}.", param

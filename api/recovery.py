@@ -21,6 +21,7 @@ logger = logging.getLogger("ringmill")
 # Only time in service counts, so a model that loads slowly cannot restart for ever.
 BUDGET_SECONDS = 60
 _SNAPSHOTS_KEPT = 5
+_STALLS_FOR_A_START = 30
 
 
 async def keep_running(crew: Crew, front: Front, options: EngineOptions, nursery: trio.Nursery) -> None:
@@ -28,7 +29,7 @@ async def keep_running(crew: Crew, front: Front, options: EngineOptions, nursery
     ports, served = front.ports, 0.0
     deaths: deque[float] = deque()
     while True:
-        if await crew.starts():
+        if await crew.starts(within=_STALLS_FOR_A_START * options.stall_timeout):
             front.resume()
             began = trio.current_time()
             await crew.watch(lambda: bool(front.open_requests or front.seating.seated), options.stall_timeout)

@@ -48,7 +48,7 @@ class Request:
         self.complaint = ""  # the executor's, for when it fails a sequence
         self.unfinished = 0
         self.place = (0, 0)  # in the waiting line
-        self.strikes = self.progress_at_strike = 0
+        self.strikes = 0  # those that stood at the last restart
         self._news: dict[Sequence, None] = {}
         self._waiters = trio.lowlevel.ParkingLot()
 
@@ -74,20 +74,9 @@ class Request:
         for branches in self.prompts:
             self._unseat(branches)
 
-    def progress(self) -> int:
-        """A number that grows with everything that is delivered."""
-        delivered = 0
-        for branches in self.prompts:
-            delivered += bool(branches.stem and branches.stem.finish_reason)
-            for sample in branches.samples:
-                inbox = sample.inbox if sample.role == Role.SAMPLE else None
-                delivered += sample.tokens if inbox is None else int(inbox["tokens"])
-        return delivered
-
-    def strike(self) -> None:
-        """Note that the actors died while they had this request."""
-        self.strikes = self.strikes + 1 if self.progress() == self.progress_at_strike else 1
-        self.progress_at_strike = self.progress()
+    def standing_strikes(self) -> int:
+        sequences = (each for branches in self.prompts for each in (branches.stem, *branches.samples) if each)
+        return 0 if self.done else max(sequence.standing_strikes() for sequence in sequences)
 
     def abandon(self, error: RingmillError | None) -> None:
         self.error = error

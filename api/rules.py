@@ -91,8 +91,8 @@ class Rulebook:
     def _shaping_parts(self, params: SamplingParams, choices: tuple[str, ...]) -> dict[str, Ints]:
         model, parts = self._model, {}
         if params.logit_bias:
-            biases = [min(max(bias, -_MOST_BIAS), _MOST_BIAS) for bias in params.logit_bias.values()]
             ids = vocabulary_ids(model, list(params.logit_bias), "logit_bias")
+            biases = [min(max(bias, -_MOST_BIAS), _MOST_BIAS) for bias in params.logit_bias.values()]
             parts["bias"] = np.concatenate([ids, np.array(biases, np.float32).view(np.int32)])
         if params.allowed_token_ids:
             parts["allowed"] = np.unique(vocabulary_ids(model, params.allowed_token_ids, "allowed_token_ids"))

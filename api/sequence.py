@@ -38,6 +38,9 @@ class Sequence:
     bytes_read: int = 0
     begun: bool = False
 
+    strikes: int = 0  # see line.py
+    tokens_at_strike: int = 0
+
     slot: int | None = None
     ticket: int = 0
     inbox: np.void | None = None
@@ -61,6 +64,14 @@ class Sequence:
                 int(inbox["visible"]),
             )
             inbox["announced"] = False
+
+    def standing_strikes(self) -> int:
+        """Its strikes, unless it has advanced since the last."""
+        tokens = self.inbox["tokens"] if self.inbox is not None and self.role == Role.SAMPLE else self.tokens
+        return self.strikes if self.finish_reason is None and tokens == self.tokens_at_strike else 0
+
+    def strike(self) -> None:
+        self.strikes, self.tokens_at_strike = self.standing_strikes() + 1, self.tokens
 
     def logprobs(self, begin: int, end: int) -> Logprobs | None:
         if not self.columns:

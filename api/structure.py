@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ringmill.actors.errors import RequestError
+from ringmill.json_shape import check_json_shape
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams, check_text
 
@@ -47,7 +48,7 @@ def read_structure(params: SamplingParams, limits: EngineOptions) -> Structure:
         _check_size(sum(map(len, value)) + len(value), limits.max_grammar_bytes)
         return Structure(choices=tuple(dict.fromkeys(value)))
     if kind in ("json", "json_object"):
-        value = _schema_text({"type": "object"} if kind == "json_object" else value, limits.max_schema_depth)
+        value = _schema_text({"type": "object"} if kind == "json_object" else value, limits)
     check_text(value, kind)
     _check_size(len(value), limits.max_grammar_bytes)
     return Structure(grammar=_grammar(kind, value, fields))
@@ -61,11 +62,10 @@ def _grammar(kind: str, text: str, fields: Mapping[str, Any]) -> str:
             return LLMatcher.grammar_from_regex(text)
         if kind == "grammar":
             return grammar_from("gbnf" if "::=" in text else "lark", text)
-        whitespace: Any = {"whitespace_pattern": fields.get("whitespace_pattern", _WHITESPACE)}
-        compact: Any = {"whitespace_flexible": False}
-        return LLMatcher.grammar_from_json_schema(
-            text, compact if fields.get("disable_any_whitespace") else whitespace
-        )
+        settings: Any = {"whitespace_pattern": fields.get("whitespace_pattern", _WHITESPACE)}
+        if fields.get("disable_any_whitespace"):
+            settings = {"whitespace_flexible": False}
+        return LLMatcher.grammar_from_json_schema(text, settings | {"coerce_one_of": True})
     except Exception as error:  # its GBNF converter raises bare Exceptions
         raise RequestError(f"The {kind} cannot be used: {error!s:.500}", _PARAM) from None
 
@@ -76,18 +76,24 @@ def _from_response_format(given: Mapping[str, Any] | None) -> list[tuple[str, An
         return []
     if kind == "json_object":
         return [("json_object", True)]
-    if kind == "json_schema" and isinstance(given.get("json_schema"), Mapping):
-        return [("json", given["json_schema"].get("schema") or {})]
+    if (
+        kind == "json_schema"
+        and isinstance(given.get("json_schema"), Mapping)
+        and "schema" in given["json_schema"]
+    ):
+        return [("json", given["json_schema"]["schema"] or {})]
     raise RequestError(
-        "response_format must have the type text, json_object, or json_schema with a json_schema object.",
+        "response_format must have the type text, json_object, or json_schema with json_schema.schema.",
         "response_format",
     )
 
 
-def _schema_text(schema: Any, deepest: int) -> str:
+def _schema_text(schema: Any, limits: EngineOptions) -> str:
+    if isinstance(schema, str):
+        check_json_shape(schema.encode(errors="replace"), limits)
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        _check_nesting(schema, deepest)
+        _check_nesting(schema, limits.max_schema_depth)
         return json.dumps(schema, allow_nan=False)
     except RequestError:
         raise

@@ -67,8 +67,8 @@ def clear_after_actors(segment: Segment) -> None:
         cursors = segment.arrays[f"ring.{name}.cursors"]
         cursors[READ], cursors[STALLED] = cursors[WRITTEN], 0
     table, counters = Table.view(segment), Counters.view(segment)
-    for array in (table.state, table.held, counters.team):
-        array.fill(0)
-    for name in ("ready", "pid"):
-        counters.actors[name][1:] = 0
-    counters.totals["blocks_used"] = counters.totals["blocks_cached"] = 0
+    table.state[:] = 0
+    table.held[:] = 0
+    counters.team[:] = 0
+    counters.actors[["ready", "pid"]][1:] = (0, 0)
+    counters.totals[["blocks_used", "blocks_cached"]] = (0, 0)

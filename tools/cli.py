@@ -60,7 +60,8 @@ def serve(
     port: Annotated[int, Option(metavar="N")] = _DEFAULT.port,
     names: Names = None,
     api_key: Annotated[
-        list[str] | None, Option(metavar="KEY", envvar="RINGMILL_API_KEY", help="Or RINGMILL_API_KEY.")
+        list[str] | None,
+        Option(metavar="KEY", envvar=["RINGMILL_API_KEY", "VLLM_API_KEY"], help="Or RINGMILL_API_KEY."),
     ] = None,
     allowed_origins: Annotated[list[str] | None, Option(metavar="URL", help="Turns CORS on for it.")] = None,
     ssl_certfile: Annotated[str | None, Option(metavar="FILE", help="Turns TLS on.")] = None,

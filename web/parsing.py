@@ -71,10 +71,16 @@ class Parser:
     """Each state takes what it can from the pending text, and returns the next state or None to wait."""
 
     def __init__(
-        self, *, may_think: bool, is_thinking: bool, call_format: CallFormat | None, tools: Collection[str]
+        self,
+        *,
+        may_think: bool,
+        is_thinking: bool,
+        call_format: CallFormat | None,
+        tools: Collection[str],
+        one_call: bool = False,
     ) -> None:
         self.calls = 0
-        self._format, self._tools = call_format, tools
+        self._format, self._tools, self._one_call = call_format, tools, one_call
         self._pending, self._final = "", False
         self._parts: list[Part] = []
         self._brackets = _Brackets()
@@ -87,6 +93,8 @@ class Parser:
         self._pending, self._final, self._parts = self._pending + text, final, []
         while state := self._state(self):
             self._state = state
+        if self._one_call:
+            return [part for part in self._parts if not (isinstance(part, Call | Arguments) and part.number)]
         return self._parts
 
     def _opening(self) -> "State | None":

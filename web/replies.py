@@ -74,6 +74,7 @@ class Reply:
         with_usage = bool(options and options.include_usage)
         running_usage = bool(options and options.continuous_usage_stats)
         pending: list[bytes] = []
+        size = 0
         try:
             while outputs := await self.request.take_chunks():
                 for output in outputs:
@@ -82,10 +83,13 @@ class Reply:
                     for choice in (*opening, self._choice(output)):
                         usage = {"usage": self.usage() if running_usage else None} if with_usage else {}
                         pending.append(_event(self._envelope | preamble | {"choices": [choice]} | usage))
-                        preamble = {}
+                        preamble, size = {}, size + len(pending[-1])
+                    if size > _PIECE_BYTES:
+                        yield b"".join(pending)
+                        pending, size = [], 0
                 if not self.request.exhausted:
                     yield b"".join(pending)
-                    pending = []
+                    pending, size = [], 0
                     await self._make_way(len(open_requests))
             if with_usage:
                 pending.append(_event(self._envelope | {"choices": [], "usage": self.usage()}))

@@ -2,13 +2,15 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import trio
 
 from ringmill.actors.errors import RequestError
 from ringmill.engine import Engine
+from ringmill.json_shape import check_json_shape
 from ringmill.params import SamplingParams
 from ringmill.prompts import encode, vocabulary_ids
 from ringmill.web import wire
@@ -43,7 +45,6 @@ class Service:
         special = {tokenizer.spellings[token] for token in tokenizer.vocabulary.special.nonzero()[0]}
         self._tags_are_special = any(tag.encode() in special for tag in (THINK, END_THINK, CALL, END_CALL))
         self._big_jobs = trio.CapacityLimiter(1)
-        read_body(b"{}", dict, self._model.options)
 
     async def completions(self, data: bytes, *, may_stream: bool = True) -> Reply:
         """The reply's request is ready to run, and has not been started."""
@@ -65,6 +66,10 @@ class Service:
         fields["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
         tools = plan_tools(body, self._call_format)
         if tools.schema:
+            if fields.get("structured_outputs") or (body.response_format or {}).get("type", "text") != "text":
+                raise RequestError(
+                    "A forced tool call cannot be combined with other structured output.", "tool_choice"
+                )
             fields |= {"structured_outputs": {"json": tools.schema}, "response_format": None}
         if self._tags_are_special and (self._thinks or tools.call_format):
             fields["skip_special_tokens"] = False
@@ -84,6 +89,7 @@ class Service:
             is_thinking=free and prompt.rstrip().endswith(THINK),
             call_format=tools.call_format,
             tools=tools.names,
+            one_call=body.parallel_tool_calls is False,
         )
         last = (body.messages or [{}])[-1]
         echoed = body.echo and last.get("role") == "assistant" and isinstance(last.get("content"), str)
@@ -141,6 +147,8 @@ class Service:
         return {"object": "list", "data": [{"id": served} | card for served in self.names]}
 
     async def _render(self, body: wire.Conversation, size: int) -> str:
+        # Arguments are JSON inside strings, which the look at the body passed over.
+        check_json_shape(b"".join(_tool_arguments(body)), self._model.options)
         render = functools.partial(self._model.chat_template.render, **body.template_fields())
         if size < _BIG_BODY_BYTES:
             return render()
@@ -152,3 +160,11 @@ class Service:
                 404, f"The model {name:.200} is not served here. This server has {self.names[0]}.", "model"
             )
         return name or self.names[0]
+
+
+def _tool_arguments(body: wire.Conversation) -> Iterator[bytes]:
+    for message in body.messages or ():
+        with suppress(TypeError, KeyError, AttributeError):  # rendering will say what is wrong
+            for call in message.get("tool_calls") or ():
+                if isinstance(arguments := call["function"].get("arguments"), str):
+                    yield arguments.encode()

@@ -74,7 +74,9 @@ class Generation(Struct, kw_only=True):
     logits_processors: Any = None
     lora_request: Any = None
     functions: Any = None
+    function_call: Any = None
     audio: Any = None
+    modalities: list[str] | None = None
     structural_tag: Any = None
 
     @property
@@ -85,6 +87,8 @@ class Generation(Struct, kw_only=True):
         for name, why in _REFUSED.items():
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported: {why}", name)
+        if self.modalities not in (None, ["text"]):
+            raise RequestError("Only text is generated.", "modalities")
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported unless it equals n. Use use_beam_search.", "best_of")
         if self.request_id and len(self.request_id) > _LONGEST_ID:
@@ -110,6 +114,7 @@ _REFUSED = {
     "logits_processors": "they load with --logits-processors, and take their arguments from vllm_xargs.",
     "lora_request": "ringmill has no LoRA.",
     "functions": "use tools.",
+    "function_call": "use tool_choice.",
     "audio": "only text is generated.",
     "structural_tag": "use structured_outputs.",
 }

@@ -99,7 +99,7 @@ class Policy:
                 heapq.heappop(self._waiting)  # aborted while it waited
                 continue
             stem = self._stem_of(slot)
-            if stem is not None and (stem in busy or table.state[stem] == State.WAITING):
+            if stem is not None and (stem in busy or not self._can_fork(stem)):
                 early.append(heapq.heappop(self._waiting))
                 continue
             first = self.books.running_count[0]
@@ -138,6 +138,13 @@ class Policy:
         if not ticket or table.started_at[slot] or table.state[stem] not in (State.WAITING, State.RUNNING):
             return None
         return stem if table.settings["ticket"][stem] == ticket else None
+
+    def _can_fork(self, stem: int) -> bool:
+        """Not while it may still swap a block for a twin, which would leave a fork without that parent."""
+        full_blocks = self._table.planned[stem] // self._config.block_size * self._config.prefix_caching
+        return bool(
+            self._table.state[stem] == State.RUNNING and self.books.private["registered"][stem] >= full_blocks
+        )
 
     def _drop_a_stem(self) -> bool:
         """Take back the blocks of a stem that only waits for forks, which then compute their own prompt."""

@@ -9,8 +9,10 @@ import trio
 
 import ringmill
 from ringmill import EngineError, SamplingParams
+from ringmill.shm.layout import clear_after_actors
 from support import oracle, plugins
 from support.live import fingerprint
+from support.rig import open_rig
 
 ACTORS = ("scheduler", "executor", "detokenizer")
 
@@ -102,7 +104,7 @@ async def test_a_request_that_keeps_killing_the_engine_fails_and_its_neighbours_
     prompts, params = oracle.random_prompts([4] * 6), SamplingParams(seed=0, max_tokens=60, ignore_eos=True)
     results = {}
     async with (
-        ringmill.open_engine(tiny, logits_processors=[plugins.Crash]) as engine,
+        ringmill.open_engine(tiny, logits_processors=[plugins.Crash], max_num_batched_tokens=64) as engine,
         trio.open_nursery() as nursery,
     ):
 
@@ -114,7 +116,10 @@ async def test_a_request_that_keeps_killing_the_engine_fails_and_its_neighbours_
         with pytest.raises(
             EngineError, match=r"(?s)each time that it ran this request.*a last word from the plugin"
         ):
-            await engine.generate("the", SamplingParams(extra_args={"crash": "exit"}))
+            # Its short prompt gets somewhere in every life, which must not excuse the long one.
+            await engine.generate_batch(
+                [[5], [6] * 400], SamplingParams(max_tokens=100, ignore_eos=True, extra_args={"crash": 400})
+            )
         assert restarts(engine) == 4
     assert [fingerprint(results[number]) for number in range(6)] == list(
         map(fingerprint, llm.generate(prompts, params))
@@ -123,6 +128,19 @@ async def test_a_request_that_keeps_killing_the_engine_fails_and_its_neighbours_
 
 async def test_past_the_budget_every_caller_gets_the_traceback(tiny):
     async with ringmill.open_engine(tiny, logits_processors=[plugins.Crash], max_restarts=1) as engine:
-        for params in (SamplingParams(extra_args={"crash": "exit"}), SamplingParams()):
+        for params in (SamplingParams(extra_args={"crash": 0}), SamplingParams()):
             with pytest.raises(EngineError, match=r"(?s)gave up after 1 restarts.*Traceback.*a last word"):
                 await engine.generate("the", params)
+
+
+def test_a_grammar_that_keeps_killing_the_executor_is_compiled_alone(tiny):
+    with open_rig(tiny) as rig:
+        search = rig.submit([[5]], SamplingParams(n=2, use_beam_search=True))
+        killer = rig.submit([[5]], SamplingParams(structured_outputs={"regex": "a"}))
+        for _ in range(4):
+            rig.front.suspend(EngineError("It died."))
+            clear_after_actors(rig.segment)
+            rig.front.resume()
+        assert "each time" in str(killer.error)
+        rig.run_dry()
+        assert (search.done, search.error) == (True, None)

@@ -175,6 +175,7 @@ def test_leaving_no_token_possible_is_an_error(llm):
     [
         {"logprobs": True},
         {"n": 0},
+        {"detokenize": None},
         {"temperature": float("nan")},
         {"top_p": 0},
         {"max_tokens": 1.5},

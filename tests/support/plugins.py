@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import signal
 import time
 
 import ringmill
@@ -73,12 +72,13 @@ class Gate(Keyed):
 
 
 class Crash(Keyed):
+    """Ends the executor at a history of at least this length."""
+
     key = "crash"
 
-    def change(self, row, how, history, generated):
-        if how == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
-        raise SystemExit("a last word from the plugin")
+    def change(self, row, length, history, generated):
+        if len(history) >= length:
+            raise SystemExit("a last word from the plugin")
 
 
 ALL = [Ban, Script, Record, Dawdle, Gate, Crash]

@@ -6,6 +6,7 @@ import pytest
 
 import ringmill
 from ringmill import SamplingParams
+from ringmill.tools.flags import split_engine_flags
 from ringmill.tools.printable import printable
 from support.live import ENVIRONMENT, RINGMILL, run_command
 
@@ -96,3 +97,10 @@ def test_bench_runs_each_kind_of_contender(tiny, server):
     rows = json.loads(run_command("bench", *arguments, "--model", tiny, "--rounds", 1, "--json").stdout)
     assert [row["contender"] for row in rows] == ["python", "transformers", server.url] * 3
     assert all(row["median"] > 0 for row in rows)
+
+
+def test_a_vllm_command_line_is_understood():
+    words = "serve m --served_model_name a b --max-model-len 8K -pp 1 --port 1 --max-num-batched-tokens -1"
+    options, rest = split_engine_flags(words.split())
+    assert options == {"max_model_len": 8192, "pipeline_parallel_size": "1"}
+    assert " ".join(rest) == "serve m --served-model-name a --served-model-name b --port 1"

@@ -155,7 +155,7 @@ def test_each_error_class(tiny, tmp_path):
             stream=True,
             extra_body={"vllm_xargs": {"gate": {"at": 0, "path": str(gate)}}},
         )
-        doomed = create(model="tiny", prompt="the", stream=True, extra_body={"vllm_xargs": {"crash": "exit"}})
+        doomed = create(model="tiny", prompt="the", stream=True, extra_body={"vllm_xargs": {"crash": 0}})
         with pytest.raises(openai.RateLimitError) as refusal:
             create(model="tiny", prompt="the")
         assert refusal.value.response.headers["Retry-After"] == "1"

@@ -235,6 +235,10 @@ def test_truncation_and_cached_tokens(server):
         server.complete(prompt=prompt, truncate_prompt_tokens=40, return_token_ids=True) for _ in range(2)
     )
     assert first["choices"][0]["prompt_token_ids"] == prompt[-40:]
+    assert (
+        server.complete(prompt=prompt, truncate_prompt_tokens=-1, max_tokens=12)["usage"]["prompt_tokens"]
+        == 500
+    )
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, second)] == [0, 32]
 
 
@@ -255,6 +259,25 @@ def test_truncation_and_cached_tokens(server):
             {"prompt": [5] * 500, "max_tokens": 13},
             400,
             "500 tokens and max_tokens is 13; the context limit is 512",
+        ),
+        ({"prompt": [0] * 400 + ["a" * 10_000_000]}, 400, "token ids"),
+        ({"prompt": [1, True]}, 400, "token ids"),
+        (b'{"prompt": [' + b"1," * 9_000_000 + b"1]}", 400, "values"),
+        ({"prompt": [5], "guided_json": "[" + "[]," * 2_000_000 + "[]]"}, 400, "--max-json-items"),
+        (
+            {"prompt": [5], "response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
+            400,
+            "json_schema.schema",
+        ),
+        (
+            {
+                "messages": HELLO,
+                "guided_regex": "a",
+                "tools": [{"function": {"name": "f"}}],
+                "tool_choice": "required",
+            },
+            400,
+            "combined",
         ),
         ({"prompt": [403]}, 400, "403, outside the vocabulary"),
         ({"prompt": [-1]}, 400, "-1, outside the vocabulary"),

@@ -39,8 +39,8 @@ def skip_finished(output: BinaryIO, lines: Iterator[Line], model: str) -> tuple[
         expected = row_start(line, model) if line else b""
         if line is None or not (row.startswith(expected) or expected.startswith(row)):
             raise RingmillError(
-                f"Row {done + 1:,} of {output.name} did not come from this input and model, so the file is "
-                "left as it is. Choose another output file, or remove this one."
+                f"Row {done + 1:,} of {output.name} did not come from this input, model and name, "
+                "so the file is left as it is. Choose another output file, or remove this one."
             )
         if not row.endswith(b"\n"):
             output.truncate(size)

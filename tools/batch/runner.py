@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 import sys
 import time
@@ -17,7 +18,7 @@ import trio
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ringmill.actors.errors import EngineError, RequestError, RingmillError
+from ringmill.actors.errors import RequestError, RingmillError
 from ringmill.engine import Engine
 from ringmill.options import EngineOptions
 from ringmill.tools.batch.lines import MAX_LINE_CHARACTERS, Line, read_lines
@@ -96,9 +97,11 @@ class Batch:
                 "request_id": reply.id,
                 "body": msgspec.Raw(b"".join(reply.whole())),
             }
-        except EngineError:
-            raise  # not this line's fault: a rerun will take it up
-        except RingmillError as error:
+        except Exception as error:
+            if service.engine.front.failure:
+                raise  # not this line's fault: a rerun will take it up
+            if not isinstance(error, RingmillError):
+                logging.getLogger("ringmill").exception("Line %d failed.", line.number)
             problem = describe(error)[1]["error"] | {"line": line.number}
             problem["message"] = f"Line {line.number}: {problem['message']}"
             self.failures += 1
@@ -126,7 +129,7 @@ def run_batch(
         with ExitStack() as files:
             file = files.enter_context(source.open("rb"))
             output = files.enter_context(open_output(target))
-            label = os.path.realpath(model) if os.path.isdir(model) else model
+            label = " ".join([os.path.realpath(model) if os.path.isdir(model) else model, *names])
             done, lines = skip_finished(output, read_lines(file), label)
             batch = Batch(label, output, done)
 

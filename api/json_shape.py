@@ -1,0 +1,49 @@
+"""A look at JSON before it is parsed, which costs no memory: parsing can take thirty times its size."""
+
+import numpy as np
+
+from ringmill.actors.errors import RequestError
+from ringmill.options import EngineOptions
+from ringmill.shm.arrays import Bytes
+from ringmill.shm.compiled import compiled
+
+_VALUES_PER_ITEM = 8
+_QUOTE, _BACKSLASH, _COMMA = b'"\\,'
+_OPENERS, _CLOSERS = (ord("["), ord("{")), (ord("]"), ord("}"))
+
+
+@compiled
+def _measure(data: Bytes) -> tuple[int, int, int]:
+    """The deepest nesting, the number of strings, lists and objects, and the number of commas."""
+    depth = deepest = items = commas = 0
+    quoted = escaped = False
+    for byte in data:
+        if quoted:
+            quoted, escaped = escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
+        elif byte == _QUOTE:
+            quoted, items = True, items + 1
+        elif byte in _OPENERS:
+            depth, items = depth + 1, items + 1
+            deepest = max(deepest, depth)
+        elif byte in _CLOSERS:
+            depth -= 1
+        else:
+            commas += byte == _COMMA
+    return deepest, items, commas
+
+
+def check_json_shape(data: bytes, limits: EngineOptions) -> None:
+    depth, items, commas = _measure(np.frombuffer(data, np.uint8))
+    if depth > limits.max_json_depth:
+        raise RequestError(
+            f"The JSON is nested {depth:,} deep; the limit is {limits.max_json_depth} (--max-json-depth)."
+        )
+    if items > limits.max_json_items:
+        raise RequestError(
+            f"The JSON has {items:,} strings, lists and objects; "
+            f"the limit is {limits.max_json_items:,} (--max-json-items)."
+        )
+    if commas > _VALUES_PER_ITEM * limits.max_json_items:
+        raise RequestError(
+            f"The JSON has over {commas:,} values; the limit is {_VALUES_PER_ITEM} times --max-json-items."
+        )
