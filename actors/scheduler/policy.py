@@ -51,6 +51,8 @@ class Policy:
 
     def plan(self, *, in_flight: bool) -> Array:
         """The next step's PLAN records; none if there is nothing to do, or not before a step has ended."""
+        if in_flight and self._searches:
+            return self._plan[:0]  # beams cannot be planned ahead, and would be in only every other step
         while not has_room(self.books):
             if in_flight:
                 return self._plan[:0]

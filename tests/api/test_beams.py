@@ -151,3 +151,11 @@ def test_a_width_that_cannot_fit_is_refused_with_the_numbers(tiny):
         assert len(rig.generate([PROMPT], beams(8))[0].outputs) == 8
     with pytest.raises(RequestError, match="513; the limit is 512"):
         beams(513)
+
+
+def test_a_search_is_in_every_step_that_it_shares(tiny):
+    with open_rig(tiny) as rig:
+        rig.submit([[5]], SamplingParams(max_tokens=10, ignore_eos=True))
+        rig.submit([PROMPT], beams(3, ignore_eos=True))
+        rig.run_dry()
+        assert rig.totals["steps"] == 10
