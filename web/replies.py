@@ -20,8 +20,8 @@ Json = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
 _PIECE_BYTES = 256 << 10
-# About twice what a send costs.
-_NO_CROWD, _SECONDS_A_STREAM, _LONGEST_PAUSE = 8, 0.0004, 0.12
+# Ten times what a send costs, up to a pause that a reader would not notice.
+_NO_CROWD, _SECONDS_A_STREAM, _LONGEST_PAUSE = 8, 0.002, 0.1
 
 _encode = msgspec.json.encode
 

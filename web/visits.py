@@ -17,7 +17,7 @@ VISIT = "ringmill.visit"
 _POLLED = ("/health", "/metrics", "/load", "/get_load")
 _CLIENT_LEFT = 499
 # A burst of requests that all started in one turn of the loop would stall every open stream.
-_STARTS_IN_A_TURN = 4
+_STARTS_IN_A_TURN = 8
 _OBJECTS_A_VISIT = 200  # that trio, Hypercorn and Quart keep while it lasts
 
 

@@ -26,7 +26,7 @@ _CLIENTS, _CASES, _PROMPT_IDS = 24, 150, range(20, 380)
 _LONGEST_CALM_SECONDS = 15
 _GROWTH_ALLOWED = 1.1
 # Few blocks and slots, so that sequences are preempted, evicted and queued all the time.
-_OPTIONS = {"max_num_seqs": 48, "max_model_len": 400, "kv_cache_memory_bytes": "2MiB", "max_restarts": 1000}
+_OPTIONS = {"max_num_seqs": 48, "max_model_len": 400, "kv_cache_memory_bytes": "768KiB", "max_restarts": 1000}
 _BAD_BODIES: tuple[Any, ...] = (
     b"{",
     {"prompt": []},
