@@ -1,10 +1,12 @@
-"""Reads tensors from a folder of safetensors files, without torch."""
+"""Reads tensors from safetensors files, without torch."""
 
 import json
 import math
+import re
 import struct
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -14,8 +16,14 @@ from ringmill.shm.arrays import Array, Floats
 
 # numpy has no bfloat16, so its bits travel as uint16.
 STORAGE = {"bfloat16": np.uint16, "float16": np.float16, "float32": np.float32}
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+
+# What wrappers put before a name: GPT-2's head model, an image model, torch.compile and torch's DDP.
+_WRAPPERS = re.compile(
+    r"^(?:transformer\.|language_model\.|_orig_mod\.|module\.)+|(?<=^model\.)language_model\."
+)
+_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Stored(NamedTuple):
@@ -24,42 +32,43 @@ class Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * (2 if self.dtype in ("bfloat16", "float16") else 4)
+
+    def read(self) -> Array:
+        """A copy, so that no file stays mapped."""
+        flat = np.fromfile(self.path, STORAGE[self.dtype], math.prod(self.shape), offset=self.offset)
+        return flat.reshape(self.shape)
+
 
 class Checkpoint:
-    """Opening one checks that every file is whole. Reading copies, so that no file stays mapped."""
+    def __init__(self, place: str, tensors: Mapping[str, Stored], *, updated: bool = False) -> None:
+        self.place, self.tensors, self.updated = place, tensors, updated
+        self.taken: dict[str, Stored] = {}  # what `find` has been asked for
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.tensors: dict[str, Stored] = {}
-        for name in shard_names(folder):
-            self.tensors |= _read_header(folder / name)
-
-    def bytes_as(self, dtype: str) -> int:
-        """The memory that the weights take when no wider than `dtype`."""
-        widest = 2 if dtype in ("bfloat16", "float16") else 4
-        return sum(
-            math.prod(tensor.shape) * min(widest, 2 if tensor.dtype in ("BF16", "F16") else 4)
-            for tensor in self.tensors.values()
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """It checks that every file is whole."""
+        return cls(
+            str(folder), dict(pair for name in shard_names(folder) for pair in read_header(folder / name))
         )
 
-    def read(self, name: str, *shape: int) -> Array:
-        """A tensor in one of the STORAGE dtypes."""
+    def find(self, name: str, *shape: int) -> Stored:
         tensor = self.tensors.get(name)
         if tensor is None:
-            raise StartupError(
-                f"The checkpoint in {self._folder} has no tensor {name}, which its config.json needs."
-            )
+            raise StartupError(f"The checkpoint in {self.place} has no tensor {name}, which the model needs.")
         if tensor.shape != shape:
             raise StartupError(
-                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
+                f"{name} in {self.place} has the shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}."
             )
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in STORAGE:
             raise StartupError(
-                f"{name} in {tensor.path} is {tensor.dtype}. Use a BF16, F16 or F32 checkpoint."
+                f"{name} in {self.place} is {tensor.dtype}. Use a BF16, F16 or F32 checkpoint."
             )
-        storage = STORAGE[_DTYPES[tensor.dtype]]
-        return np.fromfile(tensor.path, storage, math.prod(shape), offset=tensor.offset).reshape(shape)
+        self.taken[name] = tensor
+        return tensor
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -67,7 +76,7 @@ def shard_names(folder: Path) -> list[str]:
         return [SINGLE_FILE]
     if not (folder / INDEX_FILE).exists():
         raise StartupError(
-            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors weights are loaded."
+            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors are loaded, never pickles."
         )
     try:
         return sorted(
@@ -77,7 +86,7 @@ def shard_names(folder: Path) -> list[str]:
         raise StartupError(f"{folder / INDEX_FILE} is not a safetensors index ({error}).") from None
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> Iterator[tuple[str, Stored]]:
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:
             (size,) = struct.unpack("<Q", file.read(8))
@@ -85,10 +94,46 @@ def _read_header(path: Path) -> dict[str, Stored]:
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} is missing, truncated or damaged ({error}). Fetch it again.") from None
     header.pop("__metadata__", None)
-    return {
-        name: Stored(path, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in header.items()
-    }
+    for name, entry in header.items():
+        dtype = DTYPES.get(entry["dtype"], entry["dtype"])
+        yield from by_usual_names(
+            name, Stored(path, 8 + size + entry["data_offsets"][0], dtype, tuple(entry["shape"]))
+        )
+
+
+def write_safetensors(file: BinaryIO, tensors: Mapping[str, Stored], read: Callable[[str], Array]) -> None:
+    """One tensor at a time, which the safetensors library cannot do. Only dtypes and shapes are heeded."""
+    codes, header, end = {name: code for code, name in DTYPES.items()}, {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {
+            "dtype": codes[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [end, end + tensor.size],
+        }
+        end += tensor.size
+    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(struct.pack("<Q", len(text)) + text)
+    for name in tensors:
+        file.write(np.ascontiguousarray(read(name)).data)
+    file.flush()
+
+
+def by_usual_names(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
+    """Without wrappers' prefixes, and with each expert apart, which a live model keeps in one tensor."""
+    name = _WRAPPERS.sub("", name)
+    experts, _, fused = name.rpartition(".")
+    if not (experts.endswith(".experts") and fused in _FUSED_EXPERTS and len(tensor.shape) == 3):
+        yield name, tensor
+        return
+    parts, (count, columns, depth) = _FUSED_EXPERTS[fused], tensor.shape
+    piece = tensor._replace(shape=(columns // len(parts), depth))
+    for number in range(count * len(parts)):
+        expert, part = divmod(number, len(parts))
+        yield (
+            f"{experts}.{expert}.{parts[part]}.weight",
+            piece._replace(offset=tensor.offset + number * piece.size),
+        )
 
 
 def widened(tensor: Array) -> Floats:

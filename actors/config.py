@@ -1,8 +1,10 @@
 """What the front settles at start-up and every actor reads from the segment's header."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
+
+from ringmill.actors.architecture import ModelConfig
 
 MAX_BEAM_WIDTH = 512
 MAX_CANDIDATES_PER_BEAM = 32
@@ -10,43 +12,17 @@ MAX_CANDIDATES_PER_BEAM = 32
 REMEMBERED_TOP = 5
 
 
-class ModelConfig(msgspec.Struct, frozen=True):
-    """A decoder's shape, in the same terms for every family."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    max_positions: int
-    norm_epsilon: float
-    rope: dict[str, Any]
-    tied_embeddings: bool
-    attention_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim
-
-    @property
-    def parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.layers * (attention + 3 * self.intermediate_size) + embeddings)
-
-
 class EngineConfig(msgspec.Struct, frozen=True):
     model_name: str
     folder: str
     model: ModelConfig
     eos_ids: list[int]
-    backend: Literal["cpu", "torch"]
+    backend: Literal["cpu", "triton", "torch"]
     device: str
     dtype: str
+    quantization: str | None
+    kv_cache_dtype: str
+    enforce_eager: bool
     threads: int
     max_model_len: int
     max_num_seqs: int
@@ -56,6 +32,10 @@ class EngineConfig(msgspec.Struct, frozen=True):
     prefix_caching: bool
     max_logprobs: int
     logits_processors: list[str]
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.model.kv_values_per_token * (4 if self.kv_cache_dtype == "float32" else 2)
 
     @property
     def slots(self) -> int:
@@ -71,3 +51,13 @@ class EngineConfig(msgspec.Struct, frozen=True):
         """The most blocks that a search can hold: the prompt's full ones once, the rest for each beam."""
         shared = prompt_length // self.block_size
         return shared + width * (-(-(max_length - 1) // self.block_size) - shared)
+
+
+class Survey(msgspec.Struct, frozen=True):
+    """A GPU's memory in bytes, with the weights loaded and the largest step run."""
+
+    found: bool
+    total: int = 0
+    free: int = 0
+    taken: int = 0
+    refusal: str = ""

@@ -29,6 +29,7 @@ class Crew:
         self._bells = bells
         self._progress = progress
         self._starting = set(ACTORS[1:])
+        self.dismissed = False
 
     async def run(self) -> None:
         """Run until an actor ends. No process outlives this call."""
@@ -74,6 +75,12 @@ class Crew:
                 self._bells[name].ring()
                 self._bells["front"].ring()
 
+    async def dismiss(self) -> None:
+        """End them on purpose."""
+        self.dismissed = True
+        self._end(EngineError("The engine is asleep."))
+        await self._ended.wait()
+
     async def wait_until_ended(self) -> RingmillError:
         await self._ended.wait()
         assert self._cause
@@ -108,10 +115,6 @@ class Crew:
 
     async def _spawn(self, name: str, report: int) -> trio.Process:
         descriptors = {"segment": self._segment.descriptor, "bells": self._bells, "reports": report}
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-            "OPENBLAS_NUM_THREADS": "1",  # no actor uses its threads, and they spin as they start
-        }
         return await trio.lowlevel.open_process(
             [sys.executable, "-P", "-m", "ringmill.actors", name, json.dumps(descriptors)],
             stdin=subprocess.PIPE,
@@ -120,7 +123,7 @@ class Crew:
                 report,
                 *(end for bell in self._bells.values() for end in bell),
             ],
-            env=environment,
+            env=actor_environment(),
             start_new_session=True,  # Ctrl-C is the front's to handle
         )
 
@@ -139,6 +142,13 @@ class Crew:
                 else:
                     return kind, text
         return "", ""
+
+
+def actor_environment() -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "OPENBLAS_NUM_THREADS": "1",  # no actor uses its threads, and they spin as they start
+    }
 
 
 def _describe_exit(code: int) -> str:

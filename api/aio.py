@@ -12,11 +12,13 @@ import trio
 
 from ringmill import engine as trio_face
 from ringmill.chat import Message
+from ringmill.control import Mode, PauseMode
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
 from ringmill.portal import Portal
 from ringmill.prompts import Prompt
 from ringmill.shm.arrays import Floats
+from ringmill.weights import Source
 
 Value = TypeVar("Value")
 
@@ -113,6 +115,39 @@ class Engine:
         self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
     ) -> AbstractAsyncContextManager[Stream]:
         return self._held_open(self._inner.stream_chat(messages, params, **template))
+
+    @property
+    def is_paused(self) -> bool:
+        return self._inner.is_paused
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._inner.is_sleeping
+
+    @property
+    def weight_version(self) -> int:
+        return self._inner.weight_version
+
+    async def pause(self, mode: PauseMode = "abort") -> None:
+        await self._crossing.call(lambda: self._inner.pause(mode))
+
+    async def resume(self) -> None:
+        await self._crossing.call(self._inner.resume)
+
+    async def abort_all(self) -> int:
+        return await self._crossing.call(self._inner.abort_all)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._crossing.call(self._inner.reset_prefix_cache)
+
+    async def sleep(self, mode: Mode = "abort") -> None:
+        await self._crossing.call(lambda: self._inner.sleep(mode))
+
+    async def wake_up(self) -> None:
+        await self._crossing.call(self._inner.wake_up)
+
+    async def update_weights(self, source: Source, mode: Mode = "wait") -> int:
+        return await self._crossing.call(lambda: self._inner.update_weights(source, mode))
 
     @asynccontextmanager
     async def _held_open(self, block: AbstractAsyncContextManager[trio_face.Stream]) -> AsyncIterator[Stream]:

@@ -13,12 +13,14 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ringmill.bulk import Bulk
 from ringmill.chat import Message
+from ringmill.control import Mode, PauseMode
 from ringmill.outputs import Result
 from ringmill.params import SamplingParams
 from ringmill.portal import Portal
 from ringmill.progress import startup_progress
 from ringmill.prompts import Prompt
 from ringmill.shm.arrays import Floats
+from ringmill.weights import Source
 
 Value = TypeVar("Value")
 
@@ -79,7 +81,40 @@ class LLM:
         )
 
     def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
-        return self._call(lambda: self._engine.score(context, continuations), lambda: None)
+        return self._call(lambda: self._engine.score(context, continuations))
+
+    @property
+    def is_paused(self) -> bool:
+        return self._engine.is_paused
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    @property
+    def weight_version(self) -> int:
+        return self._engine.weight_version
+
+    def pause(self, mode: PauseMode = "abort") -> None:
+        self._call(lambda: self._engine.pause(mode))
+
+    def resume(self) -> None:
+        self._call(self._engine.resume)
+
+    def abort_all(self) -> int:
+        return self._call(self._engine.abort_all)
+
+    def reset_prefix_cache(self) -> None:
+        self._call(self._engine.reset_prefix_cache)
+
+    def sleep(self, mode: Mode = "abort") -> None:
+        self._call(lambda: self._engine.sleep(mode))
+
+    def wake_up(self) -> None:
+        self._call(self._engine.wake_up)
+
+    def update_weights(self, source: Source, mode: Mode = "wait") -> int:
+        return self._call(lambda: self._engine.update_weights(source, mode))
 
     def _run_bulk(self, bulk: Bulk, progress: bool) -> list[Result]:
         console = Console(stderr=True)
@@ -99,7 +134,9 @@ class LLM:
             bar.update(task, completed=bulk.total)
             return results
 
-    def _call(self, function: Callable[[], Awaitable[Value]], tick: Callable[[], None]) -> Value:
+    def _call(
+        self, function: Callable[[], Awaitable[Value]], tick: Callable[[], None] = lambda: None
+    ) -> Value:
         future = self._portal.call(function)
         try:
             while wait([future], _TICK_SECONDS).not_done:

@@ -10,6 +10,7 @@ import numpy as np
 from ringmill.actors.errors import RequestError
 from ringmill.admission import Admission
 from ringmill.chat import Message
+from ringmill.control import Control
 from ringmill.front import Front
 from ringmill.model import Model
 from ringmill.outputs import Output, Result
@@ -45,11 +46,11 @@ class Stream:
         return self._request.result(0)
 
 
-class Engine:
+class Engine(Control):
     """A running engine, from `open_engine`. Any number of tasks may use it at once."""
 
     def __init__(self, model: Model, front: Front) -> None:
-        self.model, self.front = model, front
+        super().__init__(model, front)
         self._admission = Admission(model)
 
     @property

@@ -21,8 +21,8 @@ HARMLESS_SWITCHES = (
     "enable_log_requests",
     "enable_prompt_tokens_details",
     "enable_server_load_tracking",
+    "enable_sleep_mode",
     "enable_tokenizer_info_endpoint",
-    "enforce_eager",
     "trust_remote_code",
 )
 HARMLESS_VALUES = (
@@ -32,7 +32,6 @@ HARMLESS_VALUES = (
     "compilation_config",
     "cpu_offload_gb",
     "distributed_executor_backend",
-    "gpu_memory_utilization",
     "guided_decoding_backend",
     "max_log_len",
     "max_seq_len_to_capture",
@@ -42,11 +41,9 @@ HARMLESS_VALUES = (
     "uvicorn_log_level",
 )
 REFUSED_SWITCHES = {
-    "enable_admin_api": "the admin routes",
     "enable_expert_parallel": "expert parallelism",
     "enable_lora": "LoRA",
     "enable_prompt_embeds": "prompt embeddings",
-    "enable_sleep_mode": "sleep mode",
     "return_tokens_as_token_ids": "it as a flag; it is a request field",
 }
 # What each would need, and the values that ask for nothing.
@@ -56,13 +53,11 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "logprobs_mode": ("it as a flag; it is a request field", ("raw_logprobs",)),
     "override_generation_config": ("overriding generation_config.json", ()),
     "hf_overrides": ("overriding config.json", ()),
-    "kv_cache_dtype": ("a narrower KV cache", ("auto", "float32")),
     "limit_mm_per_prompt": ("images", ()),
     "load_format": ("weights other than safetensors", ("auto", "safetensors")),
     "lora_modules": ("LoRA", ()),
     "max_lora_rank": ("LoRA", ()),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
-    "quantization": ("quantization", ()),
     "runner": ("embeddings", ("auto", "generate")),
     "speculative_config": ("speculative decoding", ()),
     "task": ("embeddings", ("auto", "generate")),

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import os
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -9,6 +11,7 @@ import trio
 
 from ringmill.actors.errors import EngineError, OverloadedError, RequestError, RingmillError
 from ringmill.actors.ports import Ports
+from ringmill.actors.supervisor import Crew
 from ringmill.endings import conclude, count_request
 from ringmill.grammars import Grammars
 from ringmill.inbox import file_logprobs, file_output
@@ -35,7 +38,12 @@ class Front:
         self._grammars = Grammars(ports, self.seating.arena)
         self._line = Line()
         self._queued: set[Request] = set()  # those with a sequence that has no slot yet
-        self._suspended = False
+        self._held: dict[Request, None] | None = None  # those that came while a trainer holds the door
+        self.suspended = False  # there are no actors
+        self.crew: Crew | None = None
+        self.weight_version = 0
+        self.weights_file: int | None = None  # after an update
+        self.turned = trio.lowlevel.ParkingLot()
         self._arrivals = itertools.count()
         self._news = np.zeros(ports.config.slots, np.int32)
         precompile(file_logprobs, self._logprobs.peek(), self.seating.inboxes)
@@ -45,7 +53,24 @@ class Front:
 
     @property
     def status(self) -> Literal["ok", "restarting", "stopping"]:
-        return "stopping" if self.failure else "restarting" if self._suspended else "ok"
+        restarting = self.suspended and not self.ports.counters.totals[0]["asleep"]
+        return "stopping" if self.failure else "restarting" if restarting else "ok"
+
+    def running_requests(self) -> list[Request]:
+        return [request for request in self.open_requests if request not in (self._held or ())]
+
+    def is_busy(self) -> bool:
+        return bool(self.seating.seated) or len(self.open_requests) > len(self._held or ())
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not (self.failure or condition()):
+            await self.turned.park()
+        if self.failure:
+            raise copy.copy(self.failure)
+
+    def close(self) -> None:
+        if self.weights_file is not None:
+            os.close(self.weights_file)
 
     async def run(self) -> None:
         while True:
@@ -71,6 +96,7 @@ class Front:
             count -= len(records)
             self._attend_to(self._news[:news].tolist())
         self._seat_waiting()
+        self.turned.unpark_all()
 
     def check_capacity(self) -> None:
         if self.failure:
@@ -85,8 +111,24 @@ class Front:
         self.check_capacity()
         request.place = (int(request.params.priority), next(self._arrivals))
         self.open_requests.add(request)
-        self._enqueue(request)
+        request.weight_version = self.weight_version
+        if self._held is None:
+            self._enqueue(request)
+        else:
+            self._held[request], request.accepted = None, True
+            self._queued.add(request)
         self._close_if_done(request)
+        self._seat_waiting()
+
+    def hold(self) -> None:
+        """Keep new requests from starting."""
+        self._held = self._held or {}
+
+    def let_go(self) -> None:
+        held, self._held = self._held, None
+        for request in held or ():
+            request.weight_version = self.weight_version
+            self._enqueue(request)
         self._seat_waiting()
 
     def abort(self, request: Request, error: RingmillError | None = None) -> None:
@@ -108,6 +150,7 @@ class Front:
 
     def stop_admitting(self, error: RingmillError) -> None:
         self.failure = self.failure or error
+        self.turned.unpark_all()
 
     def fail(self, error: RingmillError) -> None:
         """Give every open request, and every later one, this error."""
@@ -118,9 +161,9 @@ class Front:
 
     def suspend(self, cause: RingmillError) -> None:
         """The actors are gone. Keep what they delivered, and put the rest of every request back in line."""
-        if self._suspended:
+        if self.suspended:
             return
-        self._suspended = True
+        self.suspended = True
         self.turn()
         seated, state = dict(self.seating.seated), self.ports.table.state
         suspects = [slot for slot in seated if state[slot] == State.RUNNING] or list(seated)
@@ -132,7 +175,7 @@ class Front:
         for sequence in {seated[slot][1] for slot in suspects} | compiling:
             sequence.strike()
         self._line = Line()
-        for request in sorted(self.open_requests, key=lambda request: request.place):
+        for request in sorted(self.running_requests(), key=lambda request: request.place):
             request.strikes = request.standing_strikes()
             if request.strikes >= GUILTY:
                 self.abort(
@@ -143,8 +186,8 @@ class Front:
                 self._enqueue(request)
 
     def resume(self) -> None:
-        self._suspended = False
-        self._seat_waiting()
+        self.suspended = False
+        self.turn()
 
     def _enqueue(self, request: Request) -> None:
         self._queued.add(request)
@@ -160,7 +203,7 @@ class Front:
         slots = []
         # A suspect's grammar may be what kills, so it is compiled by itself, with nothing else running.
         trying_a_grammar = self._grammars.has_suspect()
-        while not (self._suspended or trying_a_grammar) and (request := self._line.first()):
+        while not (self.suspended or trying_a_grammar) and (request := self._line.first()):
             slot = self.seating.seat(request, request.unseated[0])
             if slot is None:
                 if self.seating.dismiss_stems():
@@ -172,7 +215,7 @@ class Front:
                 self._queued.discard(request)
         if slots:
             self._submissions.send_nowait(np.array(slots, np.int32).view(SUBMISSION))  # it holds every slot
-        if not self._suspended:
+        if not self.suspended:
             self._grammars.send(one_at_a_time=trying_a_grammar)
         self._line.shed_aborted(len(self._queued))
         self.ports.counters.totals["requests_queued"] = len(self._queued)
@@ -212,4 +255,5 @@ class Front:
         if request.done and request in self.open_requests:
             self.open_requests.remove(request)
             self._queued.discard(request)
+            (self._held or {}).pop(request, None)
             count_request(self.ports.counters, request)

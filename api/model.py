@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ringmill.actors.checkpoint import Checkpoint, Stored
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import RequestError, StartupError
+from ringmill.actors.executor.models.parameters import Nowhere, Parameters
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
 from ringmill.chat import ChatTemplate
-from ringmill.families import read_model_config
 from ringmill.json_shape import check_json_shape
+from ringmill.model_config import read_model_config
 from ringmill.model_files import find_model, read_json
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
@@ -27,6 +29,8 @@ class Model:
     chat_template: ChatTemplate
     sampling_defaults: dict[str, Any]
     processors: list[type[LogitsProcessor]]
+    tensors: dict[str, Stored]
+    unused_tensors: set[str]  # the checkpoint's other names
 
     @classmethod
     def load(cls, name: str, options: EngineOptions, progress: Callable[[str], None]) -> Self:
@@ -34,6 +38,8 @@ class Model:
         folder = find_model(name, options.revision, progress, vet=read_model_config)
         progress("Reading the tokenizer")
         shape = read_model_config(folder)
+        checkpoint = Checkpoint.open(folder)
+        Parameters(shape, checkpoint, Nowhere())
         tokenizer = Tokenizer(folder, shape.vocab_size)
         generation = read_json(folder / "generation_config.json")
         eos = _ids(generation.get("eos_token_id"))
@@ -50,11 +56,15 @@ class Model:
         check_json_shape(b"", options)  # compiles it
         return cls(
             options,
-            settle_config(name, folder, shape, eos_ids, list(processors), options),
+            settle_config(
+                name, folder, shape, checkpoint.taken, eos_ids, list(processors), options, progress
+            ),
             tokenizer,
             ChatTemplate(folder, tokenizer, options.chat_template),
             defaults,
             list(processors.values()),
+            checkpoint.taken,
+            checkpoint.tensors.keys() - checkpoint.taken.keys(),
         )
 
 

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ringmill.actors.checkpoint import INDEX_FILE, SINGLE_FILE, shard_names
 from ringmill.actors.errors import StartupError
+
+USE_THE_ORIGINAL = "Use the model's BF16, F16 or F32 safetensors, with --quantization int8 to save memory."
 
 _SMALL_FILES = [
     "config.json",
@@ -25,6 +28,13 @@ def find_model(
 ) -> Path:
     """The model's folder. `vet` sees the small files first, so that a refusal costs no big download."""
     folder = Path(os.path.expanduser(model))
+    only_gguf = (
+        any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+        if folder.is_dir()
+        else re.search(r"[-.]gguf(:\w+)?$", model, re.I)
+    )
+    if only_gguf:
+        raise StartupError(f"{model} is in the GGUF format, which ringmill cannot load. {USE_THE_ORIGINAL}")
     if folder.is_dir():
         return folder.resolve()
     if folder.exists():

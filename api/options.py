@@ -26,14 +26,18 @@ class EngineOptions:
     """None stands for a default that fits the model and the machine."""
 
     device: str = _option("auto", "Where the model runs.", "auto", "cpu", "cuda")
-    backend: str = _option("auto", "Compiled kernels, or the plain torch reference.", "auto", "cpu", "torch")
+    backend: str = _option("auto", "Whose kernels run it.", "auto", "cpu", "triton", "torch")
     dtype: str = _option("auto", "The weights' precision.", "auto", "float32", "bfloat16", "float16")
+    quantization: str | None = _option(None, "Quantize the weights as they load.", "int8")
     threads: int | None = _option(None, "Compute threads.")
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its output.")
     max_num_seqs: int = _option(1024, "The most sequences that run at once.")
     max_num_batched_tokens: int | None = _option(None, "The most positions in a step.")
     block_size: int = _option(16, "Tokens in a KV block.")
     kv_cache_memory_bytes: int | str | None = _option(None, "KV memory, in bytes or like 2GiB.")
+    kv_cache_dtype: str = _option("auto", "The KV memory's precision.", "auto", "float32", "float16")
+    gpu_memory_utilization: float = _option(0.9, "The share of a GPU's memory to take.")
+    enforce_eager: bool = _option(False, "Do without CUDA graphs.")
     enable_prefix_caching: bool = _option(True, "Reuse the KV blocks of earlier prompts.")
     max_logprobs: int = _option(128, "The most top tokens a request may ask for; -1: all.")
     logits_processors: Sequence[str | type] = _option((), "Plugins, as module:Class.")
@@ -69,6 +73,8 @@ class EngineOptions:
                 continue
             if choices and value not in choices:
                 raise StartupError(f"{name} cannot be {value!r}. It can be {', '.join(choices)}.")
+            if known[name].type is float and not (isinstance(value, int | float) and 0 < value <= 1):
+                raise StartupError(f"{name} must be above 0 and at most 1, not {value!r}.")
             least = {"max_logprobs": -1, "seed": 0, "max_restarts": 0, "max_model_len": 2}.get(name, 1)
             if known[name].type in (int, int | None) and (type(value) is not int or value < least):
                 raise StartupError(f"{name} must be an integer of at least {least}, not {value!r}.")

@@ -53,7 +53,7 @@ class Output:
     finish_reason: FinishReason | None  # None until its last chunk
     stop_reason: str | int | None  # the stop string or id that ended it, unless that was EOS
     score: float | None  # of a beam
-    weight_version: int = 0  # the weights never change while an engine runs
+    weight_version: int = 0  # how many updates came before the weights that made it
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,7 +11,7 @@ from ringmill.actors.supervisor import Crew
 from ringmill.front import Front
 from ringmill.options import EngineOptions
 from ringmill.shm import snapshot_file
-from ringmill.shm.compiled import cache_root
+from ringmill.shm.cache import cache_root
 from ringmill.shm.layout import clear_after_actors
 from ringmill.shm.segment import Segment
 from ringmill.shm.snapshot import snapshot
@@ -29,25 +29,33 @@ async def keep_running(crew: Crew, front: Front, options: EngineOptions, nursery
     ports, served = front.ports, 0.0
     deaths: deque[float] = deque()
     while True:
+        front.crew = crew
         if await crew.starts(within=_STALLS_FOR_A_START * options.stall_timeout):
             front.resume()
             began = trio.current_time()
-            await crew.watch(lambda: bool(front.open_requests or front.seating.seated), options.stall_timeout)
+            await crew.watch(front.is_busy, options.stall_timeout)
             served += trio.current_time() - began
         cause = await crew.wait_until_ended()
-        _save_snapshot(ports.segment, cause)
+        if not crew.dismissed:
+            _save_snapshot(ports.segment, cause)
         front.suspend(cause)
         clear_after_actors(ports.segment)
-        deaths.append(served)
-        while deaths[0] < served - BUDGET_SECONDS:
-            deaths.popleft()
-        if len(deaths) > options.max_restarts:
-            front.fail(
-                EngineError(f"The engine gave up after {len(deaths) - 1} restarts (--max-restarts). {cause}")
-            )
-            return
-        logger.error("Starting the actors again. %s", cause)
-        ports.counters.totals["restarts"] += 1
+        if crew.dismissed:
+            while ports.counters.totals[0]["asleep"]:
+                await front.turned.park()
+        else:
+            deaths.append(served)
+            while deaths[0] < served - BUDGET_SECONDS:
+                deaths.popleft()
+            if len(deaths) > options.max_restarts:
+                front.fail(
+                    EngineError(
+                        f"The engine gave up after {len(deaths) - 1} restarts (--max-restarts). {cause}"
+                    )
+                )
+                return
+            logger.error("Starting the actors again. %s", cause)
+            ports.counters.totals["restarts"] += 1
         crew = Crew(ports.segment, ports.bells, logger.debug)
         nursery.start_soon(crew.run)
 

@@ -48,6 +48,8 @@ class Request:
         self.complaint = ""  # the executor's, for when it fails a sequence
         self.unfinished = 0
         self.place = (0, 0)  # in the waiting line
+        self.ids: tuple[str, ...] = ()  # what a client may call it
+        self.weight_version = 0
         self.strikes = 0  # those that stood at the last restart
         self._news: dict[Sequence, None] = {}
         self._waiters = trio.lowlevel.ParkingLot()
@@ -141,7 +143,9 @@ class Request:
         """What has come of a prompt so far. Indices count within the prompt."""
         branches = self.prompts[number]
         outputs = [
-            sample.output(sample.sample, branches.echo) for sample in branches.samples if not sample.absent
+            sample.output(sample.sample, self.weight_version, branches.echo)
+            for sample in branches.samples
+            if not sample.absent
         ]
         return Result(branches.ids, outputs, self.prompt_logprobs(number), branches.cached_tokens)
 
@@ -177,7 +181,7 @@ class Request:
         sequence.catch_up()
         prefix = "" if sequence.begun else self.prompts[sequence.prompt].echo
         index = sequence.prompt * self.params.n + sequence.sample
-        chunk = sequence.output(index, prefix, sequence.tokens_read, sequence.bytes_read)
+        chunk = sequence.output(index, self.weight_version, prefix, sequence.tokens_read, sequence.bytes_read)
         sequence.tokens_read, sequence.bytes_read, sequence.begun = sequence.tokens, sequence.visible, True
         return chunk
 

@@ -25,6 +25,7 @@ class Seating:
             list(range(count))[::-1],
             list(range(count, 2 * count))[::-1],
         )
+        self._resets = ports.counters.totals["cache_resets"].view(np.uint64)
         self._tickets = itertools.count(1)
         # Rows are copied as bytes, which numpy does ten times faster than records.
         self._settings_bytes = ports.table.settings.view(np.uint8).reshape(2 * count, -1)
@@ -112,6 +113,7 @@ class Seating:
         self._settings_bytes[slot] = settings.view(np.uint8)
         row = table.settings[slot]
         row["ticket"], row["seed"], row["sample"] = sequence.ticket, branches.seed, sequence.sample
+        row["salt"][1] ^= self._resets[0]  # blocks from before a reset may still be in use
         row["prompt_length"], row["length"] = length, length + sequence.tokens
         row["min_length"], row["max_length"] = (
             length + request.params.min_tokens,

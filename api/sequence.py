@@ -80,10 +80,12 @@ class Sequence:
             return Logprobs(np.empty((0, self.columns), np.int32), np.empty((0, self.columns), np.float32))
         return Logprobs(_part(self.column_ids, begin, end), _part(self.column_values, begin, end))
 
-    def output(self, index: int, prefix: str, first_token: int = 0, first_byte: int = 0) -> Output:
+    def output(
+        self, index: int, version: int, prefix: str, first_token: int = 0, first_byte: int = 0
+    ) -> Output:
         text = prefix + str(self.text[first_byte : self.visible].data, errors="replace")
         ids, logprobs = _part(self.ids, first_token, self.tokens), self.logprobs(first_token, self.tokens)
-        return Output(index, text, ids, logprobs, self.finish_reason, self.stop_reason, self.score)
+        return Output(index, text, ids, logprobs, self.finish_reason, self.stop_reason, self.score, version)
 
 
 def _part(buffer: Array, begin: int, end: int) -> Array:

@@ -62,6 +62,8 @@ async def open_engine(
                 front = await trio.to_thread.run_sync(lambda: Front(Ports("front", segment, bells), loaded))
                 if not await crew.starts():
                     raise await crew.wait_until_ended()
+                front.crew = crew
+                resources.callback(front.close)
                 nursery.start_soon(front.run)
                 nursery.start_soon(keep_running, crew, front, checked, nursery)
                 try:

@@ -4,36 +4,54 @@ Kernels run without numba's allocator and without the interpreter lock: they wor
 caller owns, and one that tried to allocate would not compile.
 """
 
-import fcntl
 import functools
-import hashlib
 import inspect
-import os
+import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
 from numba.extending import intrinsic as numba_intrinsic
+
+from ringmill.shm.cache import cache_root, key_of, read_entry, write_entry
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
-def cache_root() -> Path:
-    if chosen := os.environ.get("RINGMILL_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ringmill"
+class _KernelCache(NullCache):  # type: ignore[misc]
+    """In place of numba's own, which trusts a damaged file and whose index racing processes mix up."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        entry = read_entry(self._path(signature, context.codegen()))
+        return entry and CompileResult._rebuild(context, *pickle.loads(entry))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        write_entry(self._path(signature, result.codegen), [serialize.dumps(result._reduce())])
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        tools = sys.version, numba.__version__, llvmlite.__version__, codegen.magic_tuple()
+        key = key_of(source_key(self._function.__module__), tools, str(signature))
+        return cache_root() / "kernels" / f"{self._function.__name__}-{key}"
 
 
 def compiled(function: Function) -> Function:
     """A kernel that Python calls."""
-    with _cache_for(function) as cache:
-        return cast(Function, numba.njit(nogil=True, cache=cache, **_OPTIONS)(function))
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher._cache = _KernelCache(function)
+    return cast(Function, dispatcher)
 
 
 def helper(function: Function, *, forceinline: bool = False) -> Function:
@@ -60,8 +78,10 @@ def view(function: Function) -> Function:
 
 def callback(function: Callable[..., None], signature: Any) -> Any:
     """Compile `function` now, as a C function whose `address` other kernels can call."""
-    with _cache_for(function) as cache:
-        return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
+    kernel = CFunc(function, (signature.args, signature.return_type), locals={}, options=dict(_OPTIONS))
+    kernel._cache = _KernelCache(function)
+    kernel.compile()
+    return kernel
 
 
 def precompile(kernel: Any, *examples: Any) -> None:
@@ -69,45 +89,14 @@ def precompile(kernel: Any, *examples: Any) -> None:
     kernel.compile(tuple(map(numba.typeof, examples)))
 
 
-@contextmanager
-def cache_lock() -> Iterator[None]:
-    """Hold while compiling a kernel that has several signatures, which racing processes would mix up."""
-    with ExitStack() as stack:
-        with suppress(OSError):  # without a cache there is nothing to race for
-            fcntl.flock(stack.enter_context(open(cache_root() / "kernels" / "lock", "w")), fcntl.LOCK_EX)
-        yield
-
-
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """A function written in LLVM IR: given its argument types, it returns a signature and an emitter."""
     return cast(Callable[..., Any], numba_intrinsic(prefer_literal=True)(definition))
 
 
-@contextmanager
-def _cache_for(function: Callable[..., Any]) -> Iterator[bool]:
-    """Point numba at our cache while it decorates `function`, leaving a host program's setting alone."""
-    folder = _cache_folder(function.__module__)
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
-    try:
-        yield folder is not None
-    finally:
-        numba.config.CACHE_DIR = previous
-
-
 @functools.cache
-def _cache_folder(module: str) -> Path | None:
-    # numba notices a change in a kernel's own file only, so the key covers all that the file imports.
-    digest = hashlib.sha256(numba.__version__.encode())
-    pending, seen = [module], set()
-    while pending:
-        if (name := pending.pop()) not in seen and name in sys.modules:
-            seen.add(name)
-            source = Path(inspect.getfile(sys.modules[name])).read_bytes()
-            digest.update(source)
-            pending += [found.decode() for found in re.findall(rb"^from (ringmill\.\S+)", source, re.M)]
-    folder = cache_root() / "kernels" / digest.hexdigest()[:16]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
+def source_key(module: str) -> str:
+    """It changes with the module, or with anything of ours that the module imports."""
+    source = Path(inspect.getfile(sys.modules[module])).read_bytes()
+    imported = re.findall(r"^from (ringmill\.\S+)", source.decode(), re.M)
+    return key_of(source, [source_key(name) for name in imported])

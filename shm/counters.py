@@ -34,6 +34,7 @@ COUNTERS = record(
     blocks_total="i8",
     blocks_used="i8",
     blocks_cached="i8",
+    cache_resets_done="i8",
     # Written by the front.
     restarts="i8",
     requests_queued="i8",
@@ -42,6 +43,14 @@ COUNTERS = record(
     finished_length="i8",
     finished_abort="i8",
     finished_error="i8",
+    # The front's orders. The actors look at them between steps.
+    frozen="i8",  # plan nothing
+    asleep="i8",  # there are no actors, on purpose
+    cache_resets="i8",
+    weight_version="i8",
+    weights_file="i8",  # past version 0, the front's descriptor of a safetensors file
+    # Written by the executor.
+    weights_loaded="i8",
 )
 
 # Latency histograms: a count for each bound, one for all above them, and then the sum of the seconds.

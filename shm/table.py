@@ -7,6 +7,7 @@ slot's RELEASED record. That record follows all others down the same rings, so n
 from enum import IntEnum
 from typing import NamedTuple, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from ringmill.shm.arrays import Array, Bytes, Floats, Ints, Longs, Records
@@ -129,6 +130,12 @@ class Table(NamedTuple):
         specs["tokens"] = ArraySpec("i4", (slots, max_model_len))
         specs["blocks"] = ArraySpec("i4", (slots, -(-max_model_len // block_size)))
         return {f"table.{name}": spec for name, spec in specs.items()}
+
+    @classmethod
+    def private(cls, slots: int, max_model_len: int, block_size: int) -> Self:
+        """One that is in no segment, for running a backend by itself."""
+        specs = cls.specs(slots, max_model_len, block_size, 1).values()
+        return cls(*(np.zeros(spec.shape, spec.dtype) for spec in specs))
 
     @classmethod
     def view(cls, segment: Segment) -> Self:

@@ -70,6 +70,7 @@ def serve(
     reasoning_parser: Annotated[str | None, Option(hidden=True)] = None,
     max_body_bytes: Annotated[str, Option(metavar="SIZE")] = "32MiB",
     shutdown_timeout: Annotated[float, Option(metavar="SECONDS")] = _DEFAULT.shutdown_timeout,
+    enable_admin_api: Annotated[bool, Option("--enable-admin-api", help="Routes for trainers.")] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     from ringmill.tools.running import run_with_engine
@@ -92,6 +93,7 @@ def serve(
         tool_call_parser=_checked_parser(tool_call_parser),
         max_body_bytes=parse_size(max_body_bytes, "--max-body-bytes"),
         shutdown_timeout=max(0.0, shutdown_timeout),
+        enable_admin_api=enable_admin_api,
     )
     logging.getLogger("ringmill").setLevel(logging.INFO)
     with server.claim_port(settings) as listener:
@@ -147,11 +149,17 @@ def batch(
     ],
     names: Names = None,
     tool_call_parser: CallParser = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    ray_workers: Annotated[
+        int | None, Option(metavar="N", min=1, help="One for each GPU or machine.")
+    ] = None,
 ) -> None:
     """Run an OpenAI batch file."""
     from ringmill.tools.batch.runner import run_batch
 
-    run_batch(model, context.obj, source, target, names or (), _checked_parser(tool_call_parser))
+    run_batch(
+        model, context.obj, source, target, names or (), _checked_parser(tool_call_parser), ray, ray_workers
+    )
 
 
 @app.command()

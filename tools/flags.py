@@ -38,7 +38,8 @@ def split_engine_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]
         elif option.name == "logits_processors":
             parser.add_argument(flag(option.name), nargs="+", action="extend")
         else:
-            parser.add_argument(flag(option.name), type=int if option.type in (int, int | None) else str)
+            kind = int if option.type in (int, int | None) else float if option.type is float else str
+            parser.add_argument(flag(option.name), *_SHORT_FLAGS.get(option.name, []), type=kind)
     for name in (*foreign_options.HARMLESS_SWITCHES, *foreign_options.REFUSED_SWITCHES):
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction)
     for name in (*foreign_options.HARMLESS_VALUES, *foreign_options.REFUSED_VALUES):

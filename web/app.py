@@ -18,6 +18,7 @@ from werkzeug.exceptions import HTTPException
 
 import ringmill
 from ringmill.actors.errors import RingmillError
+from ringmill.web.admin import add_admin_routes
 from ringmill.web.errors import HttpError, describe
 from ringmill.web.metrics import Metrics
 from ringmill.web.replies import Reply
@@ -50,6 +51,8 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
         cors(app, allow_origin=list(settings.allowed_origins), expose_headers=["Retry-After"])
     if settings.api_keys:
         _require_key(app, settings)
+    if settings.enable_admin_api:
+        add_admin_routes(app, service.engine, _json)
 
     @app.post("/v1/completions")
     async def completions() -> Response:

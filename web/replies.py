@@ -36,6 +36,7 @@ class Reply:
     def __init__(self, request: Request, body: Generation, scribe: Scribe, model_name: str) -> None:
         self.request, self.body, self.scribe = request, body, scribe
         self.id = f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}"
+        request.ids = (self.id, body.request_id or self.id)
         self._envelope = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if request.streaming else self.OBJECT,
@@ -139,6 +140,8 @@ class Reply:
         }
         if self.body.return_token_ids:
             choice["token_ids"] = self.scribe.integers(output.token_ids)
+        if output.finish_reason:
+            choice["weight_version"] = output.weight_version
         if output.score is not None:
             choice["score"] = output.score
         return choice | self.choice(output, first=first)

@@ -16,3 +16,4 @@ class ServerSettings:
     tool_call_parser: str | None = None
     max_body_bytes: int = 32 << 20
     shutdown_timeout: float = 10.0
+    enable_admin_api: bool = False

@@ -1,40 +1,50 @@
 """The executor's loop."""
 
 import time
+from collections import deque
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ringmill.actors.executor.backends.interface import open_backend
+from ringmill.actors.checkpoint import Checkpoint, read_header
 from ringmill.actors.executor.batch import Batch, fill
 from ringmill.actors.executor.matchers import Matchers
 from ringmill.actors.executor.parallel.team import Program, Team
-from ringmill.actors.executor.processors import Processors
-from ringmill.actors.executor.sampling.sampler import Sampler
-from ringmill.actors.executor.sampling.workspace import Workspace, scoring_rows
+from ringmill.actors.executor.runner import open_runner
+from ringmill.actors.executor.sampling.rows import compile_rows, gather_results
+from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.ports import Ports
-from ringmill.shm.arrays import Array, Ints
+from ringmill.shm.arrays import Array
 from ringmill.shm.counters import FLIGHT_STEPS
-from ringmill.shm.records import NOTICE
+from ringmill.shm.records import NOTICE, RESULT
+
+
+class _Launched(NamedTuple):
+    plan: Array
+    began: float
+    positions: int
+    sampled: int
 
 
 class Executor:
-    """Runs planned steps in order. It writes sampled ids to the table, where the next step finds them."""
+    """Runs planned steps in order. It writes sampled ids to the table, where later steps find them."""
 
     def __init__(self, ports: Ports, progress: Callable[[str], None]) -> None:
         config = ports.config
-        self._ports = ports
+        self._ports, self._totals = ports, ports.counters.totals[0]
         self._plans, self._results = ports.reader("plan"), ports.writer("result")
         self._logprobs, self._notices = ports.writer("logprobs"), ports.writer("notices")
         self.team = Team(config.threads, ports.counters.team)
-        self._batch = Batch.create(config, ports.table)
-        space = Workspace.create(config, ports.table)
-        self._processors = Processors(config, space)
-        self._matchers = Matchers(ports, space)
-        self._backend = open_backend(config, self._batch, space.logits, self.team, progress)
-        self._sampler = Sampler(config, space, self._batch, self.team)
-        self._scoring_rows = scoring_rows(config)
-        self._steps = int(ports.counters.totals["steps"][0])
+        self._batch, self._space = Batch.create(config, ports.table), Workspace.create(config, ports.table)
+        self._matchers = Matchers(ports, self._space)
+        self.runner = open_runner(config, self._batch, self._space, self.team, self._matchers.fill_masks)
+        self._launched: deque[_Launched] = deque()
+        self._outcomes = np.zeros(config.slots, RESULT)
+        self._steps, self._ended = int(self._totals["steps"]), 0.0
+        self._load(progress)
+        compile_rows(self._space, self._batch)
         fill(self._batch, self._plans.peek()[:0], ports.table.tokens, config.block_size)
         self.team.run(Program())
 
@@ -46,44 +56,54 @@ class Executor:
                 await self._ports.sleep()
 
     async def turn(self) -> bool:
-        """Run the next step if one is planned, and tell whether one was."""
+        """Launch what is planned and finish the oldest step. Tells whether there was anything to do."""
         for grammar, message in self._matchers.poll():
             await self._notify(message, grammar=grammar)
-        planned = self._plans.peek()
-        if not len(planned):
+        if self._totals["weights_loaded"] != self._totals["weight_version"]:
+            self._load(lambda _: self.team.pulse())
+        while self._can_launch():
+            self._launch()
+        if not self._launched:
             return self._matchers.has_news()
-        began, batch = time.monotonic(), self._batch
-        plan = self._plans.receive_nowait(int(planned["rows"][0]))
-        sampled, scored = fill(batch, plan, self._ports.table.tokens, self._ports.config.block_size)
-        self._backend.launch()
-        if scored:
-            await self._score(plan, batch.scored[:scored])
-        if sampled:
-            await self._sample(plan, batch.sampled[:sampled])
-        # Last, so that whoever learns of a token finds its logprobs on their ring already.
-        self._results.send_nowait(self._sampler.results(plan))
-        self._steps += 1
-        flight = (self._steps, began, time.monotonic(), len(plan), batch.size[0], sampled)
-        self._ports.counters.flight[self._steps % FLIGHT_STEPS] = flight
+        if self.runner.wait(unless=self._can_launch):
+            await self._finish(self._launched.popleft())
         return True
 
-    async def _score(self, plan: Array, entries: Ints) -> None:
-        for first in range(0, len(entries), self._scoring_rows):
-            chunk = entries[first : first + self._scoring_rows]
-            self._backend.collect(chunk)
-            await self._logprobs.send(self._sampler.score(chunk), wake=False)
-        for row in plan[np.flatnonzero(plan["recalls"])]:
-            await self._logprobs.send(self._sampler.recall(int(row["slot"]), int(row["start"])), wake=False)
+    def _can_launch(self) -> bool:
+        return len(self._launched) < self.runner.depth and self._plans.pending() > 0
 
-    async def _sample(self, plan: Array, entries: Ints) -> None:
-        self._backend.collect(entries)
-        if self._sampler.begin(entries):
-            failures = self._matchers.fill_masks(plan)
-            self._sampler.shape()
-            failures |= self._processors.apply(start_over=self._sampler.shape)
-            for row, message in failures.items():
-                await self._notify(message, slot=self._sampler.fail(row))
-        await self._logprobs.send(self._sampler.draw(plan), wake=False)
+    def _launch(self) -> None:
+        began, batch = time.monotonic(), self._batch
+        plan = self._plans.receive_nowait(int(self._plans.peek()["rows"][0]))
+        sampled, scored = fill(batch, plan, self._ports.table.tokens, self._ports.config.block_size)
+        self.runner.launch(plan, batch.scored[:scored], batch.sampled[:sampled])
+        self._launched.append(_Launched(plan, began, batch.size[0], sampled))
+
+    async def _finish(self, step: _Launched) -> None:
+        failures: dict[int, str] = {}
+        for reports in self.runner.collect(failures):
+            await self._logprobs.send(reports, wake=False)
+        for slot, message in failures.items():
+            await self._notify(message, slot=slot)
+        # Last, so that whoever learns of a token finds its logprobs on their ring already.
+        gather_results(self._space, step.plan, self._outcomes)
+        self._results.send_nowait(self._outcomes[: len(step.plan)])
+        began, self._ended = max(step.began, self._ended), time.monotonic()
+        self._steps += 1
+        flight = (self._steps, began, self._ended, len(step.plan), step.positions, step.sampled)
+        self._ports.counters.flight[self._steps % FLIGHT_STEPS] = flight
+
+    def _load(self, progress: Callable[[str], None]) -> None:
+        """Take up the weights that the front has named. It does so only while no sequence is running."""
+        version = int(self._totals["weight_version"])
+        if version:
+            file = f"/proc/{self._ports.counters.actors['pid'][0]}/fd/{self._totals['weights_file']}"
+            checkpoint = Checkpoint(f"update {version}", dict(read_header(Path(file))), updated=True)
+        else:
+            checkpoint = Checkpoint.open(Path(self._ports.config.folder))
+        self.runner.load(checkpoint, progress)
+        self._totals["weights_loaded"] = version
+        self._ports.bells["front"].ring()
 
     async def _notify(self, message: str, *, slot: int = -1, grammar: int = 0) -> None:
         await self._notices.send(np.array([(grammar, slot, message.encode(errors="replace"))], NOTICE))

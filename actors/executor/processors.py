@@ -14,7 +14,8 @@ from ringmill.actors.plugins import LogitsProcessor, ProcessorBatch, load_proces
 
 
 class Processors:
-    def __init__(self, config: EngineConfig, space: Workspace) -> None:
+    def __init__(self, config: EngineConfig, space: Workspace, logits: Any = None) -> None:
+        """`logits` is the tensor that processors change, if that is not the workspace's own."""
         self._space, self._table = space, space.table
         self._processors = [_construct(name) for name in config.logits_processors]
         self._uses: dict[int, tuple[int, list[int], dict[str, Any]]] = {}  # by slot: ticket, processors, args
@@ -24,7 +25,9 @@ class Processors:
             import torch
 
             torch.set_num_threads(1)  # its pool would spin on the cores that the team is about to use
-            self._logits = torch.from_numpy(space.shaped)[:, : config.model.vocab_size]
+            self._logits = (
+                torch.from_numpy(space.shaped)[:, : config.model.vocab_size] if logits is None else logits
+            )
 
     def apply(self, start_over: Callable[[], None]) -> dict[int, str]:
         """Returns the rows that failed, and why. `start_over` undoes what processors have written."""

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ringmill.shm.arrays import Ints, Longs, Record, Records
-from ringmill.shm.compiled import helper
+from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.records import record
 
 NONE = -1
@@ -130,6 +130,15 @@ def remember(pool: Pool, number: int, parent: int, tokens: Ints, settings: Recor
         pool.contents[number, index] = tokens[index]
     block.bucket = _bucket(pool, parent, tokens, settings)
     block.next_in_bucket, pool.buckets[block.bucket] = pool.buckets[block.bucket], number
+
+
+@compiled
+def evict_all(pool: Pool) -> None:
+    while pool.counts[IDLE]:
+        number = pool.blocks[-1].newer
+        retain(pool, number)
+        _forget(pool, number)
+        release(pool, number)
 
 
 @helper

@@ -8,6 +8,7 @@ import numpy as np
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.scheduler import beams
 from ringmill.actors.scheduler.beams import Search
+from ringmill.actors.scheduler.blocks import evict_all
 from ringmill.actors.scheduler.books import Books, admit, fork, preempt
 from ringmill.actors.scheduler.steps import has_room, plan_rows, settle, sweep
 from ringmill.shm.arrays import Array, Ints
@@ -79,6 +80,9 @@ class Policy:
                 if concluded is not None:
                     tokens, urgent = np.concatenate([tokens, concluded]), True
         return tokens, urgent
+
+    def empty_cache(self) -> None:
+        evict_all(self.books.pool)
 
     def sweep(self) -> Array:
         """Let go of what has ended. Returns a RELEASED record for each slot, good until the next call."""
@@ -192,6 +196,7 @@ class Policy:
     def _compile(self) -> None:
         books, search = self.books, Search.create(self._table, 0)
         precompile(has_room, books)
+        precompile(evict_all, books.pool)
         precompile(plan_rows, books, 0, self._plan, 0, 0)
         precompile(settle, books, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
         precompile(sweep, books, self._tokens)

@@ -1,5 +1,7 @@
 """The engine against transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -31,28 +33,83 @@ def assert_matches_transformers(folder, prompts, results):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_small_models_match_alone_ragged_chunked_and_preempted(checkpoint, variant, backend):
     folder, prompts, params = checkpoint(variant), oracle.random_prompts(RAGGED), greedy_with_all_logprobs(24)
-    with open_rig(folder, backend=backend, max_logprobs=-1, enable_prefix_caching=False) as rig:
+    options = {"backend": backend, "max_logprobs": -1, "max_model_len": 200, "max_num_seqs": 16}
+    with open_rig(folder, enable_prefix_caching=False, **options) as rig:
         alone = [rig.generate([prompt], params)[0] for prompt in prompts]
         together = rig.generate(prompts, params)
-        kv_bytes = 200 * 4 * rig.engine.model.config.model.kv_values_per_token
+        kv_bytes = 200 * rig.engine.model.config.kv_bytes_per_token
     cramped = {"max_num_batched_tokens": 13, "block_size": 5, "kv_cache_memory_bytes": kv_bytes, "threads": 3}
-    with open_rig(folder, backend=backend, max_logprobs=-1, **cramped) as rig:
+    with open_rig(folder, **options, **cramped) as rig:
         squeezed = rig.generate(prompts, params)
         assert rig.totals["preemptions"] > 0
+        (forked,) = rig.generate(prompts[-1:], replace(params, n=3))
+        assert forked.cached_tokens > 0
     assert alone[4].outputs[0].token_ids.tolist() == oracle.greedy(folder, prompts[4], 24)
-    for results in (alone, together, squeezed):
+    last_fork = replace(forked, outputs=forked.outputs[-1:])
+    for results in (alone, together, squeezed, [*alone[:-1], last_fork]):
         assert_matches_transformers(folder, prompts, results)
         if backend == "cpu":
             assert list(map(fingerprint, results)) == list(map(fingerprint, alone))
+
+
+def test_longrope_takes_its_long_factors_from_the_context_whatever_a_sequence_has(checkpoint):
+    folder, (prompt,) = checkpoint("phi3"), oracle.random_prompts([300])
+    with open_rig(folder) as rig:
+        short, long = (
+            rig.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0))[0]
+            for ids in (prompt[:50], prompt)
+        )
+    expected = oracle.next_logprobs(folder, prompt[:1], prompt[1:])[np.arange(299), prompt[1:]]
+    np.testing.assert_allclose(long.prompt_logprobs.sampled[1:], expected, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(short.prompt_logprobs.sampled[1:], expected[:49], atol=1e-3, rtol=0)
+
+
+def test_gpt2_matches_on_its_real_weights():
+    with open_rig("distilbert/distilgpt2", max_logprobs=-1, max_num_seqs=4) as rig:
+        results = rig.generate(["The capital of France is", "One, two, " * 9], greedy_with_all_logprobs(12))
+    assert_matches_transformers(
+        "distilbert/distilgpt2", [result.prompt_token_ids for result in results], results
+    )
+
+
+@pytest.mark.parametrize(
+    ("variant", "options", "most"),
+    [
+        ("llama", {"quantization": "int8"}, 0.01),
+        ("gpt2", {"quantization": "int8"}, 0.01),
+        ("qwen3-moe", {"quantization": "int8"}, 0.03),
+        ("mistral", {"kv_cache_dtype": "float16"}, 1e-4),
+    ],
+)
+def test_narrow_numbers_stay_close_and_depend_on_the_request_alone(checkpoint, variant, options, most):
+    folder, prompts, params = checkpoint(variant), oracle.random_prompts(RAGGED), greedy_with_all_logprobs(12)
+    with open_rig(folder, max_logprobs=-1, **options) as rig:
+        together = rig.generate(prompts, params)
+    with open_rig(
+        folder, max_logprobs=-1, max_num_batched_tokens=11, block_size=5, threads=3, **options
+    ) as rig:
+        assert [fingerprint(rig.generate([prompt], params)[0]) for prompt in prompts] == list(
+            map(fingerprint, together)
+        )
+    divergences = []
+    for prompt, result in zip(prompts, together, strict=True):
+        (output,) = result.outputs
+        exact = np.take_along_axis(
+            oracle.next_logprobs(folder, prompt, output.token_ids),
+            output.logprobs.top_ids.astype(np.int64),
+            1,
+        )
+        divergences += list(np.sum(np.exp(exact) * (exact - output.logprobs.top_logprobs), 1))
+    assert 1e-7 < np.mean(divergences) < most
 
 
 @pytest.mark.parametrize("model", [*VARIANTS, SMOL])
 def test_the_logits_themselves_match(checkpoint, model):
     folder = model if model == SMOL else checkpoint(model)
     (prompt,) = oracle.random_prompts([70])
-    with open_rig(folder, max_num_batched_tokens=32) as rig:
+    with open_rig(folder, max_num_batched_tokens=32, max_model_len=200) as rig:
         rig.generate([prompt], SamplingParams(max_tokens=1))
-        ours = rig.executor._sampler._space.logits[0, : rig.engine.model.config.model.vocab_size]
+        ours = rig.executor._space.logits[0, : rig.engine.model.config.model.vocab_size]
     np.testing.assert_allclose(ours, oracle.logits(folder, prompt)[-1], atol=1e-3, rtol=0)
 
 

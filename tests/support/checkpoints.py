@@ -1,5 +1,6 @@
 """Small real checkpoints with random weights, built and saved by transformers."""
 
+import copy
 import json
 
 import torch
@@ -41,6 +42,18 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.5, 2.0],
+    "long_factor": [2.0, 5.0, 9.0],
+}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 9000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "norm_topk_prob": True}
 VARIANTS = {
     "llama": ("Llama", torch.bfloat16, LLAMA | {"tie_word_embeddings": True}),
     "llama3": (
@@ -59,6 +72,38 @@ VARIANTS = {
         torch.float32,
         LLAMA | {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 80},
     ),
+    "qwen2": (
+        "Qwen2",
+        torch.bfloat16,
+        LLAMA
+        | {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
+    ),
+    "mistral": ("Mistral", torch.bfloat16, LLAMA | {"sliding_window": 7, "head_dim": 20}),
+    "phi3": (
+        "Phi3",
+        torch.bfloat16,
+        LLAMA
+        | {
+            "rope_parameters": LONGROPE,
+            "original_max_position_embeddings": 256,
+            "sliding_window": 40,
+            "pad_token_id": 0,
+        },
+    ),
+    "olmo2": ("Olmo2", torch.bfloat16, LLAMA),
+    "gemma3": (
+        "Gemma3Text",
+        torch.bfloat16,
+        LLAMA
+        | {"rope_parameters": GEMMA_ROPES, "head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 18}
+        | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "qwen3-moe": (
+        "Qwen3Moe",
+        torch.bfloat16,
+        LLAMA | EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "gpt2": ("GPT2", torch.float32, {"n_embd": 72, "n_head": 6}),
 }
 
 
@@ -104,12 +149,13 @@ def save_checkpoint(folder, variant="llama", tokenizer=None, template=CHATML, **
     }
     settings |= {"bos_token_id": BOS, "eos_token_id": EOS} | shape | overrides
     torch.manual_seed(0)
-    model = getattr(transformers, f"{family}ForCausalLM")(
-        getattr(transformers, f"{family}Config")(**settings)
-    )
+    config = getattr(transformers, f"{family}Config")(**copy.deepcopy(settings))
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weights in model.named_parameters():
-            weights.normal_(float("norm" in name), 0.2)
+            weights.normal_(
+                float(("norm" in name or ".ln_" in name) and "bias" not in name and variant != "gemma3"), 0.2
+            )
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": SPECIAL[BOS], "eos_token": SPECIAL[EOS], "chat_template": template}

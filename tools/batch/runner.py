@@ -1,8 +1,7 @@
-"""Runs the lines of a batch file through the OpenAI routes, a window of them at a time."""
+"""Runs the lines of a batch file, a window of them at a time, and writes their rows in order."""
 
 import functools
 import itertools
-import logging
 import os
 import sys
 import time
@@ -13,35 +12,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgspec
 import trio
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ringmill.actors.errors import RequestError, RingmillError
+from ringmill.actors.errors import RingmillError
 from ringmill.engine import Engine
-from ringmill.options import EngineOptions
-from ringmill.tools.batch.lines import MAX_LINE_CHARACTERS, Line, read_lines
+from ringmill.tools.batch.answers import Answer, answer
+from ringmill.tools.batch.lines import Line, read_lines
 from ringmill.tools.batch.output import open_output, row_start, skip_finished
 from ringmill.tools.running import run_with_engine
-from ringmill.web.bodies import read_body
-from ringmill.web.errors import describe
 from ringmill.web.service import Service
 
 _WINDOW_CHARACTERS = 64 << 20
 _LOG_SECONDS = 10
 
 
-class _Envelope(msgspec.Struct):
-    custom_id: Any = None
-    url: Any = None
-    body: msgspec.Raw = msgspec.Raw(b"null")
-
-
 @dataclass(slots=True)
 class _Row:
     line: Line
-    content: bytes | None = None
+    answer: Answer | None = None
 
 
 class Batch:
@@ -61,13 +51,10 @@ class Batch:
         width = min(2 * model.config.max_num_seqs, model.options.max_queued_requests)
 
         async def complete(row: _Row) -> None:
-            row.content = (
-                row_start(row.line, self._model) + (await self._answer(service, row.line))[1:] + b"\n"
-            )
-            while self._window and self._window[0].content:
-                self._output.write(self._window[0].content)
+            row.answer = await answer(service, row.line)
+            while self._window and (answered := self._window[0].answer):
+                self.write(self._window[0].line, answered)
                 self._characters -= len(self._window.popleft().line.text)
-                self.rows += 1
                 self._room.unpark()
             self._output.flush()
             on_row()
@@ -80,41 +67,9 @@ class Batch:
                 self._characters += len(line.text)
                 nursery.start_soon(complete, self._window[-1])
 
-    async def _answer(self, service: Service, line: Line) -> bytes:
-        envelope, response, problem = _Envelope(), None, None
-        routes = {"/v1/completions": service.completions, "/v1/chat/completions": service.chat}
-        try:
-            envelope = _read_envelope(line, service.engine.model.options)
-            if not isinstance(envelope.custom_id, str | int):
-                raise RequestError("It needs a custom_id, as a string.", "custom_id")
-            if not isinstance(envelope.url, str) or envelope.url not in routes:
-                raise RequestError(f"Its url must be {' or '.join(routes)}.", "url")
-            reply = await routes[envelope.url](bytes(envelope.body), may_stream=False)
-            with service.engine.running(reply.request):
-                await reply.request.wait_until_done()
-            response = {
-                "status_code": 200,
-                "request_id": reply.id,
-                "body": msgspec.Raw(b"".join(reply.whole())),
-            }
-        except Exception as error:
-            if service.engine.front.failure:
-                raise  # not this line's fault: a rerun will take it up
-            if not isinstance(error, RingmillError):
-                logging.getLogger("ringmill").exception("Line %d failed.", line.number)
-            problem = describe(error)[1]["error"] | {"line": line.number}
-            problem["message"] = f"Line {line.number}: {problem['message']}"
-            self.failures += 1
-        return msgspec.json.encode({"custom_id": envelope.custom_id, "response": response, "error": problem})
-
-
-def _read_envelope(line: Line, limits: EngineOptions) -> _Envelope:
-    if line.too_long:
-        raise RequestError(f"It is longer than {MAX_LINE_CHARACTERS:,} characters.")
-    try:
-        return read_body(line.text.encode(), _Envelope, limits)
-    except UnicodeEncodeError:
-        raise RequestError("It is not valid UTF-8 or UTF-16. Save the file as UTF-8.") from None
+    def write(self, line: Line, answered: Answer) -> None:
+        self._output.write(row_start(line, self._model) + answered.content[1:] + b"\n")
+        self.rows, self.failures = self.rows + 1, self.failures + answered.failed
 
 
 def run_batch(
@@ -124,6 +79,8 @@ def run_batch(
     target: Path,
     names: Sequence[str],
     call_parser: str | None,
+    ray_address: str | None = None,
+    ray_workers: int | None = None,
 ) -> None:
     try:
         with ExitStack() as files:
@@ -139,8 +96,22 @@ def run_batch(
                 with ExitStack() as shown:
                     await batch.run(service, lines, _show_progress(batch, file, shown))
 
-            if first := next(lines, None):
-                run_with_engine(model, options, functools.partial(run, lines=itertools.chain([first], lines)))
+            left = itertools.chain([first], lines) if (first := next(lines, None)) else None
+            if left and ray_address:
+                from ringmill.tools.batch.on_ray import answer_on_ray
+
+                show, place = (
+                    _show_progress(batch, file, files),
+                    os.path.realpath(model) if os.path.isdir(model) else model,
+                )
+                for pair in answer_on_ray(
+                    ray_address, ray_workers, left, place, options, names or [model], call_parser
+                ):
+                    batch.write(*pair)
+                    output.flush()
+                    show()
+            elif left:
+                run_with_engine(model, options, functools.partial(run, lines=left))
     except OSError as error:
         raise RingmillError(f"{error.filename or target}: {error.strerror}.") from None
     earlier = f", {done:,} of them from an earlier run" if done else ""

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ringmill.actors.errors import RingmillError
-from ringmill.families import read_model_config
+from ringmill.model_config import read_model_config
 from ringmill.model_files import find_model
 from ringmill.shm.snapshot import snapshot
 from ringmill.startup import open_engine

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from ringmill.families import read_model_config
+from ringmill.model_config import read_model_config
 from ringmill.model_files import find_model
-from ringmill.shm.compiled import cache_root
+from ringmill.shm.cache import cache_root
 from ringmill.tools.bench.workloads import SMOL
 
 _VOCABULARY, _HIDDEN, _INNER, _LAYERS, _HEAD = 2048, 64, 128, 2, 32

@@ -53,6 +53,8 @@ def observe(segment: Segment, seconds: float, looks: int, *, show_tokens: bool =
 
 def _judge(figures: Figures) -> str:
     actors = figures["actors"]
+    if figures["counters"]["asleep"]:
+        return "The engine is asleep; requests wait until it is woken."
     for state, advice in (
         ("stopped", " (SIGSTOP or a debugger)"),
         ("gone", ""),
@@ -66,6 +68,8 @@ def _judge(figures: Figures) -> str:
     for name in (busiest, "executor"):
         if (share := actors[name]["busy_share"]) > _SATURATED:
             return f"The {name} is the bottleneck: busy {share:.0%} of the time.{_why_waiting(figures)}"
+    if figures["counters"]["frozen"]:
+        return "The engine is paused."
     return "No actor is saturated." if figures["sequences"] else "The engine is idle."
 
 

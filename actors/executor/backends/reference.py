@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,19 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ringmill.actors.checkpoint import Checkpoint, widened
+from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.errors import StartupError
+from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.models.decoder import Decoder
-from ringmill.actors.executor.models.rotary import rotary_table
+from ringmill.actors.executor.models.operations import Norm
+from ringmill.actors.executor.models.parameters import Parameters
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.shm.arrays import Array, Floats, Ints
-
-
-class Matrix(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
 
 
 class Run(NamedTuple):
@@ -33,27 +28,33 @@ class Run(NamedTuple):
 
 
 class TorchBackend:
-    def __init__(
-        self, config: EngineConfig, batch: Batch, logits: Floats, team: Team, progress: Callable[[str], None]
-    ) -> None:
-        if config.device == "cuda" and not torch.cuda.is_available():
-            raise StartupError("The device is cuda, but torch finds no GPU here. Use --device cpu.")
+    def __init__(self, config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> None:
         torch.set_num_threads(config.threads)
-        self._team = team
-        self._config, self._model, self._batch, self._logits = config, config.model, batch, logits
-        self._dtype = torch.float32 if config.dtype == "auto" else getattr(torch, config.dtype)
-        self._rotary = self.vector(rotary_table(config.model, config.max_model_len))
-        shape = (
-            self._model.layers,
-            2,
-            config.blocks * config.block_size,
-            self._model.kv_heads,
-            self._model.head_dim,
+        self._config, self._model, self._batch, self._logits, self._team = (
+            config,
+            config.model,
+            batch,
+            logits,
+            team,
         )
-        self._kv = torch.empty(shape, dtype=self._dtype, device=config.device)
-        self._decoder = Decoder(config.model, Checkpoint(Path(config.folder)), self, progress)
+        self.storage = TorchStorage(config)
+        self._rotary, self._kv = self.storage.rotary(), self.storage.kv_memory(config.blocks)
 
-    def launch(self) -> None:
+    def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
+        vars(self).pop("_decoder", None)  # there may be no room for two
+        self._decoder = Decoder(Parameters(self._model, checkpoint, self.storage, progress), self)
+
+    def forward(self, scored: Ints, sampled: Ints) -> None:
+        self.begin()
+        self._hidden = self._decoder.forward()
+
+    def logits(self, entries: Ints) -> None:
+        rows, vocabulary = self._logits[: len(entries)], self._model.vocab_size
+        logits = self._decoder.logits(*(part[self._indices(entries)] for part in self._hidden))
+        rows[:, :vocabulary], rows[:, vocabulary:] = logits.float().cpu().numpy(), -math.inf
+
+    def begin(self) -> None:
+        """Make the batch's block copies, and find each sequence's keys."""
         batch, size = self._batch, self._config.block_size
         for source, target, count in batch.copies[: batch.copy_count[0]]:
             self._kv[:, :, target * size :][:, :, :count] = self._kv[:, :, source * size :][:, :, :count]
@@ -65,30 +66,19 @@ class TorchBackend:
             index, offset = np.divmod(np.arange(positions[end - 1] + 1), size)
             places = batch.block_tables[slots[begin], index] * size + offset
             self._runs.append(Run(slice(begin, end), self._indices(places)))
-        self._hidden = self._decoder.forward()
 
-    def collect(self, entries: Ints) -> None:
-        rows, vocabulary = self._logits[: len(entries)], self._model.vocab_size
-        rows[:, :vocabulary] = (
-            self._decoder.logits(self._hidden[self._indices(entries)]).float().cpu().numpy()
-        )
-        rows[:, vocabulary:] = -math.inf
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        x = tokens.weight[self._indices(self._batch.token_ids[: self._batch.size[0]])]
+        return x * self._model.embedding_scale + (positions.weight[self._positions] if positions else 0)
 
-    def vector(self, weights: Array) -> Tensor:
-        return torch.from_numpy(widened(weights)).to(self._config.device, self._dtype)
+    def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        shape, epsilon = norm.weight.shape, self._model.norm_epsilon
+        if self._model.centred_norm:
+            return functional.layer_norm(x.float(), shape, norm.weight, norm.bias, epsilon).to(x.dtype)
+        return functional.rms_norm(x.float(), shape, norm.weight, epsilon).to(x.dtype)
 
-    def matrix(self, parts: Sequence[Array], biases: Sequence[Array] = ()) -> Matrix:
-        bias = torch.cat([self.vector(bias) for bias in biases]) if biases else None
-        return Matrix(torch.cat([self.vector(part) for part in parts]), bias)
-
-    def gated_matrix(self, gate_and_up: Sequence[Array], biases: Sequence[Array] = ()) -> Matrix:
-        return self.matrix(gate_and_up, biases)
-
-    def embed(self, table: Matrix) -> Tensor:
-        return table.weight[self._indices(self._batch.token_ids[: self._batch.size[0]])]
-
-    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return weight * functional.rms_norm(x.float(), weight.shape, eps=self._model.norm_epsilon).to(x.dtype)
+    def add_norm(self, residual: Tensor, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        return residual + self.norm(x, norm)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, matrix.weight, matrix.bias)
@@ -96,39 +86,59 @@ class TorchBackend:
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         return residual + self.linear(x, matrix)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def activated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._activate(self.linear(x, matrix))
 
-    def rotate(self, qkv: Tensor, layer: int, head_norms: tuple[Tensor, Tensor] | None) -> Tensor:
-        model = self._model
+    def add_experts(self, residual: Tensor, x: Tensor, scores: Tensor, up: Matrix, down: Matrix) -> Tensor:
+        weights, chosen = scores.float().softmax(-1).topk(self._model.experts.chosen)
+        if self._model.experts.normalised:
+            weights /= weights.sum(-1, keepdim=True)
+        mixed = torch.zeros_like(residual)
+        for expert in chosen.unique():  # type: ignore[no-untyped-call]
+            rows, ranks = torch.where(chosen == expert)
+            answers = self._activate(x[rows] @ up.experts[expert].T) @ down.experts[expert].T
+            mixed[rows] += answers * weights[rows, ranks, None].to(x.dtype)
+        return residual + mixed
+
+    def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
+        model, half = self._model, self._model.rotary_dim // 2
         heads = qkv.reshape(len(qkv), -1, model.head_dim)
         queries, keys, values = torch.split(heads, [model.heads, model.kv_heads, model.kv_heads], dim=1)
-        if head_norms:
-            queries, keys = self.norm(queries, head_norms[0]), self.norm(keys, head_norms[1])
-        cos, sin = self._rotary[self._positions, None].chunk(2, dim=-1)
+        angles = self._rotary[layer][self._positions, None]
+        cos, sin = angles[..., :half], angles[..., half:]
 
-        def turn(x: Tensor) -> Tensor:
-            first, second = x.chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        def turn(x: Tensor, number: int) -> Tensor:
+            if head_norms:
+                weight = head_norms[number]
+                x = self.norm(x.reshape(-1, len(weight)), Norm(weight, None)).view(x.shape)
+            first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
         places = torch.cat([run.places[self._positions[run.entries]] for run in self._runs])
-        self._kv[layer, 0, places], self._kv[layer, 1, places] = turn(keys), values
-        return turn(queries)
+        self._kv[layer][:, places] = torch.stack([turn(keys, 1), values]).to(self._kv.dtype)
+        return turn(queries, 0)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
         self._team.pulse()
-        outputs = []
+        window, outputs = self._model.windows[layer] or self._config.max_model_len, []
         for run in self._runs:
-            keys, values = self._kv[layer][:, run.places].transpose(1, 2)
-            visible = (
-                torch.arange(len(run.places), device=queries.device) <= self._positions[run.entries, None]
-            )
+            keys, values = self._kv[layer][:, run.places].transpose(1, 2).to(queries.dtype)
+            back = self._positions[run.entries, None] - torch.arange(len(run.places), device=queries.device)
             attended = functional.scaled_dot_product_attention(
-                queries[run.entries].transpose(0, 1), keys, values, attn_mask=visible, enable_gqa=True
+                queries[run.entries].transpose(0, 1),
+                keys,
+                values,
+                attn_mask=(back >= 0) & (back < window),
+                scale=self._model.query_scale,
+                enable_gqa=True,
             )
             outputs.append(attended.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1) if self._model.gated else (x, 1)
+        silu = self._model.activation == "silu"
+        return (functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh")) * up
 
     def _indices(self, numbers: Array) -> Tensor:
         return torch.from_numpy(numbers).to(self._config.device, torch.int64)

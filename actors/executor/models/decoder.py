@@ -1,89 +1,47 @@
-"""The decoder that Llama and Qwen3 share."""
+"""The decoder that every family shares."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic
 
-from ringmill.actors.checkpoint import Checkpoint
-from ringmill.actors.config import ModelConfig
-from ringmill.actors.executor.models.operations import Matrix, Operations, Tensor
-from ringmill.shm.arrays import Array
-
-
-@dataclass
-class Layer(Generic[Tensor, Matrix]):
-    attention_norm: Tensor
-    qkv: Matrix
-    head_norms: tuple[Tensor, Tensor] | None
-    attention_out: Matrix
-    mlp_norm: Tensor
-    gate_and_up: Matrix
-    down: Matrix
+from ringmill.actors.executor.models.operations import Matrix, Norm, Operations, Tensor
+from ringmill.actors.executor.models.parameters import Layer, Parameters
 
 
 class Decoder(Generic[Tensor, Matrix]):
-    def __init__(
-        self,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        ops: Operations[Tensor, Matrix],
-        progress: Callable[[str], None],
-    ) -> None:
-        self._config, self._checkpoint, self._ops = config, checkpoint, ops
-        self._layers: list[Layer[Tensor, Matrix]] = []
-        for number in range(config.layers):
-            progress(f"Loading weights: layer {number + 1} of {config.layers}")
-            self._layers.append(self._load_layer(f"model.layers.{number}"))
-        table = (config.vocab_size, config.hidden_size)
-        self._embeddings = self._head = ops.matrix([checkpoint.read("model.embed_tokens.weight", *table)])
-        if not config.tied_embeddings:
-            self._head = ops.matrix([checkpoint.read("lm_head.weight", *table)])
-        self._final_norm = self._load_norm("model.norm", config.hidden_size)
+    """A step is cut after the last attention, since what follows is of use only to rows that need logits."""
 
-    def forward(self) -> Tensor:
+    def __init__(self, parameters: Parameters[Tensor, Matrix], ops: Operations[Tensor, Matrix]) -> None:
+        self._parameters, self._layers, self._ops = parameters, parameters.layers, ops
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The residual before the last layer, and that layer's attention."""
+        x = self._ops.embed(self._parameters.embeddings, self._parameters.positions)
+        for number, layer in enumerate(self._layers[:-1]):
+            x = self._finish(layer, x, self._attend(number, x))
+        return x, self._attend(len(self._layers) - 1, x)
+
+    def logits(self, x: Tensor, attended: Tensor) -> Tensor:
+        """From some rows of what `forward` gave."""
+        x = self._finish(self._layers[-1], x, attended)
+        return self._ops.linear(self._normed(x, self._parameters.final_norm), self._parameters.head)
+
+    def _attend(self, number: int, x: Tensor) -> Tensor:
+        ops, layer = self._ops, self._layers[number]
+        qkv = ops.linear(self._normed(x, layer.before_attention), layer.qkv)
+        return ops.attend(ops.rotate(qkv, number, layer.head_norms), number)
+
+    def _finish(self, layer: Layer[Tensor, Matrix], x: Tensor, attended: Tensor) -> Tensor:
         ops = self._ops
-        x = ops.embed(self._embeddings)
-        for number, layer in enumerate(self._layers):
-            qkv = ops.linear(ops.norm(x, layer.attention_norm), layer.qkv)
-            attended = ops.attend(ops.rotate(qkv, number, layer.head_norms), number)
-            x = ops.add_linear(x, attended, layer.attention_out)
-            x = ops.add_linear(
-                x, ops.gated_linear(ops.norm(x, layer.mlp_norm), layer.gate_and_up), layer.down
-            )
-        return x
+        x = self._add(x, attended, layer.attention_out, layer.after_attention)
+        normed = self._normed(x, layer.before_mlp)
+        if layer.router is not None:
+            return ops.add_experts(x, normed, ops.linear(normed, layer.router), layer.up, layer.down)
+        return self._add(x, ops.activated_linear(normed, layer.up), layer.down, layer.after_mlp)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self._ops.linear(self._ops.norm(x, self._final_norm), self._head)
+    def _normed(self, x: Tensor, norm: Norm[Tensor] | None) -> Tensor:
+        return self._ops.norm(x, norm) if norm else x
 
-    def _load_layer(self, layer: str) -> Layer[Tensor, Matrix]:
-        config, ops = self._config, self._ops
-        hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
-        queries, keys = config.heads * head, config.kv_heads * head
-
-        def read(block: str, depth: int, **columns: int) -> tuple[list[Array], list[Array]]:
-            names = {f"{layer}.{block}.{name}_proj": count for name, count in columns.items()}
-            biased = config.mlp_bias if block == "mlp" else config.attention_bias
-            return (
-                [self._checkpoint.read(f"{name}.weight", count, depth) for name, count in names.items()],
-                [self._checkpoint.read(f"{name}.bias", count) for name, count in names.items() if biased],
-            )
-
-        head_norms = None
-        if config.qk_norm:
-            attention = f"{layer}.self_attn"
-            head_norms = (
-                self._load_norm(f"{attention}.q_norm", head),
-                self._load_norm(f"{attention}.k_norm", head),
-            )
-        return Layer(
-            attention_norm=self._load_norm(f"{layer}.input_layernorm", hidden),
-            qkv=ops.matrix(*read("self_attn", hidden, q=queries, k=keys, v=keys)),
-            head_norms=head_norms,
-            attention_out=ops.matrix(*read("self_attn", queries, o=hidden)),
-            mlp_norm=self._load_norm(f"{layer}.post_attention_layernorm", hidden),
-            gate_and_up=ops.gated_matrix(*read("mlp", hidden, gate=inner, up=inner)),
-            down=ops.matrix(*read("mlp", inner, down=hidden)),
-        )
-
-    def _load_norm(self, name: str, width: int) -> Tensor:
-        return self._ops.vector(self._checkpoint.read(f"{name}.weight", width))
+    def _add(self, residual: Tensor, x: Tensor, matrix: Matrix, norm: Norm[Tensor] | None) -> Tensor:
+        ops = self._ops
+        if norm:
+            return ops.add_norm(residual, ops.linear(x, matrix), norm)
+        return ops.add_linear(residual, x, matrix)

@@ -5,7 +5,7 @@ so every sum has the order that the kernel spells out. Loads and stores take an 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,9 +17,9 @@ from numba.extending import models, overload, register_model
 
 from ringmill.shm.compiled import inlined, intrinsic
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
 # Six strips of sums and one of weights must fit the registers: 32 x 16 lanes, 16 x 8 or 32 x 4.
-STRIP = 64 if "+avx512f" in _FEATURES else 16
+STRIP = 64 if "+avx512f" in FEATURES else 16
 # A gathered strip is made of runs of this many values.
 RUN = 16
 
@@ -63,7 +63,7 @@ def spread(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(I32, STRIP)([0] * STRIP))
 
 
-def _lanes(builder: Any, left: Any, right: Any, numbers: range) -> Any:
+def lanes(builder: Any, left: Any, right: Any, numbers: Sequence[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(I32, len(numbers))(list(numbers)))
 
 
@@ -71,11 +71,11 @@ def _as_strip(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     return value if kind == strip_type else spread(builder, context.cast(builder, value, kind, types.float32))
 
 
-def _joined(builder: Any, parts: list[Any]) -> Any:
+def joined(builder: Any, parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
-    left, right = _joined(builder, parts[: len(parts) // 2]), _joined(builder, parts[len(parts) // 2 :])
-    return _lanes(builder, left, right, range(2 * left.type.count))
+    left, right = joined(builder, parts[: len(parts) // 2]), joined(builder, parts[len(parts) // 2 :])
+    return lanes(builder, left, right, range(2 * left.type.count))
 
 
 @intrinsic
@@ -94,17 +94,15 @@ def load_from(_: Any, array: Any, start: Any, offset: Any) -> Any:
                 element(context, builder, array, args[0], at, ir.VectorType(kind, count)), align=2
             )
 
-        if gathered:
-            starts = cgutils.unpack_tuple(builder, args[1])[: STRIP // RUN]
-            return _joined(builder, [read(F32, RUN, start) for start in starts])
-        if array.dtype == types.float32:
-            return read(F32, STRIP)
-        if array.dtype == types.uint16:
-            return builder.fpext(read(ir.HalfType(), STRIP), VECTOR)
+        if array.dtype != types.uint32:
+            kind = F32 if array.dtype == types.float32 else ir.HalfType()
+            starts = cgutils.unpack_tuple(builder, args[1])[: STRIP // RUN] if gathered else [args[1]]
+            strip = joined(builder, [read(kind, STRIP // len(starts), start) for start in starts])
+            return strip if kind == F32 else builder.fpext(strip, VECTOR)
         pairs = read(I32, STRIP // 2)
         low = builder.shl(pairs, pairs.type([16] * (STRIP // 2)))
         high = builder.and_(pairs, pairs.type([-65536] * (STRIP // 2)))
-        return builder.bitcast(_joined(builder, [low, high]), VECTOR)
+        return builder.bitcast(joined(builder, [low, high]), VECTOR)
 
     return strip_type(array, start if gathered else types.int64, types.int64), emit
 
@@ -123,6 +121,21 @@ def store(_: Any, array: Any, offset: Any, strip: Any) -> Any:
         builder.store(args[2], element(context, builder, array, args[0], args[1], VECTOR), align=4)
 
     return types.void(array, types.int64, strip_type), emit
+
+
+@intrinsic
+def put(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """Store one float32, or in an array of uint16, the nearest finite float16."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        value = args[2]
+        if array.dtype == types.uint16:
+            for beyond, bound in ((">", F32(65504)), ("<", F32(-65504))):
+                value = builder.select(builder.fcmp_ordered(beyond, value, bound), bound, value)
+            value = builder.fptrunc(value, ir.HalfType())
+        builder.store(value, element(context, builder, array, args[0], args[1], value.type))
+
+    return types.void(array, types.int64, types.float32), emit
 
 
 @intrinsic
@@ -205,11 +218,10 @@ def where_at_least(_: Any, keys: Any, floor: Any, values: Any, otherwise: Any) -
 
 def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        lanes = args[0]
-        while (half := lanes.type.count // 2) > 0:
-            halves = (_lanes(builder, lanes, lanes, range(at, at + half)) for at in (0, half))
-            lanes = combine(builder, *halves)
-        return builder.extract_element(lanes, I32(0))
+        left = args[0]
+        while (half := left.type.count // 2) > 0:
+            left = combine(builder, *(lanes(builder, left, left, range(at, at + half)) for at in (0, half)))
+        return builder.extract_element(left, I32(0))
 
     return intrinsic(lambda _, strip: (types.float32(strip_type), emit))
 

@@ -19,10 +19,11 @@ from numba import types
 
 from ringmill.shm.arrays import Bytes, Longs
 from ringmill.shm.atomics import compare_and_swap, fetch_add, load_acquire, store_release
-from ringmill.shm.compiled import cache_lock, callback, compiled, helper, intrinsic, precompile
+from ringmill.shm.compiled import callback, compiled, helper, intrinsic, precompile
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
-# A kernel is called as kernel(job, piece, thread), and finds its arguments at job[0].
+# A kernel is called as kernel(job, piece, thread), and finds its arguments at job[0]. None may be a bool,
+# which numba lays out one way in memory and another in registers.
 Job: TypeAlias = Sequence[Arguments]
 
 # A stage has ACROSS x ceil(the number at address EXTENT / GRAIN) pieces, and they end at number END.
@@ -163,10 +164,9 @@ class Program:
         across: int = 1,
     ) -> None:
         """Append a stage of `across` pieces for every `grain` of whatever extent[0] is when it runs."""
-        with cache_lock():
-            function, size = _compile(kernel, numba.typeof(arguments))
-            job = np.empty(size, np.uint8)
-            _capture(job, arguments)
+        function, size = _compile(kernel, numba.typeof(arguments))
+        job = np.empty(size, np.uint8)
+        _capture(job, arguments)
         self._alive += [arguments, job, extent]
         stage = [function.address, job.ctypes.data, extent.ctypes.data, grain, across, 0]
         self.stages = np.vstack([self.stages, stage])

@@ -42,7 +42,7 @@ def _mix(bits: np.uint64) -> np.uint64:
 
 
 @helper
-def _uniform(settings: Record, position: int) -> float:
+def uniform(settings: Record, position: int) -> float:
     """A number in [0, 1) that depends on nothing but the seed, the sample and the position."""
     bits = _mix(_mix(_mix(settings.seed) + np.uint64(settings.sample)) + np.uint64(position))
     return float(bits >> np.uint64(11)) / 2.0**53
@@ -100,7 +100,7 @@ def _draw_row(space: Workspace, row: int, thread: int) -> None:
     form = softmax(peak, 1.0, -np.inf, 0.0)
     if drawn:
         form = _narrow(values, peak, settings, weights)
-        entry.token = _pick(weights, _uniform(settings, entry.position), space.floats[thread])
+        entry.token = _pick(weights, uniform(settings, entry.position), space.floats[thread])
     else:
         entry.token = first_at_least(values, peak) if peak > -np.inf else NO_TOKEN
     if settings.logprobs < 0:

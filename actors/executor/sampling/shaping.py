@@ -49,14 +49,14 @@ def _keep_only(values: Floats, ids: Ints, count: int, step: int, saved: Floats) 
 
 
 @helper
-def _follow_choices(values: Floats, tree: Ints, generated: Ints, saved: Floats) -> None:
+def next_choices(tree: Ints, generated: Ints) -> tuple[int, int]:
+    """Where in the tree the first token that may come next is, and how many follow at every NODE_WORDS."""
     node = 0
     for token in generated:
         node = child(tree, node, token)
         if node < 0:
-            return _keep_only(values, tree, 0, 0, saved)
-    children = tree[field(tree, node, FIRST_CHILD) * NODE_WORDS + SYMBOL :]
-    return _keep_only(values, children, field(tree, node, CHILDREN), NODE_WORDS, saved)
+            return 0, 0
+    return field(tree, node, FIRST_CHILD) * NODE_WORDS + SYMBOL, field(tree, node, CHILDREN)
 
 
 @helper
@@ -108,7 +108,8 @@ def shape(jobs: Job[Workspace], piece: int, thread: int) -> None:
         if len(allowed):
             _keep_only(values, allowed, len(allowed), 1, saved)
         if len(choices):
-            _follow_choices(values, choices, generated, saved)
+            first, count = next_choices(choices, generated)
+            _keep_only(values, choices[first:], count, NODE_WORDS, saved)
         if settings.grammar:
             _apply_mask(values, space.masks[row])
         _ban(values, span(arena, settings.banned), generated)

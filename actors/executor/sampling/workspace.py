@@ -14,7 +14,7 @@ from ringmill.shm.records import LOGPROB_COLUMNS, LOGPROBS, record
 from ringmill.shm.table import Table
 
 # Prompts are scored in chunks of rows whose logits take no more than this.
-SCORING_BYTES = 32 << 20
+SCORING_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 _LOGITS_IN_A_PIECE = 16384
 
 ROW = record(
@@ -28,7 +28,9 @@ ROW = record(
 
 
 def scoring_rows(config: EngineConfig) -> int:
-    return max(1, min(config.max_step_tokens, SCORING_BYTES // (4 * padded(config.model.vocab_size))))
+    return max(
+        1, min(config.max_step_tokens, SCORING_BYTES[config.device] // (4 * padded(config.model.vocab_size)))
+    )
 
 
 class Workspace(NamedTuple):

@@ -2,13 +2,14 @@
 
 A query's scores are all computed before its softmax, and its values are then summed in the order of their
 positions. That order does not depend on which other queries share the work, so neither does the result.
+A key outside its window gets a weight of exactly 0, so it makes no difference whether that key is skipped.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, Rows, multiply
+from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, Pages, Rows, multiply, multiply_pages
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import (
     RUN,
@@ -23,14 +24,16 @@ from ringmill.actors.executor.parallel.strips import (
     total,
 )
 from ringmill.actors.executor.parallel.team import Job
-from ringmill.shm.arrays import Floats, Ints, Longs
+from ringmill.shm.arrays import Array, Floats, Ints
 from ringmill.shm.compiled import compiled, helper, inlined
 
 # A bundle is consecutive entries of the batch that read the same first COMMON keys: a piece of one
-# sequence's prompt, or the next tokens of sequences that share blocks.
-FIRST, COUNT, COMMON = range(3)
+# sequence's prompt, or the next tokens of sequences that share blocks. It is WANTED if any of them needs
+# logits; the last layer skips the others.
+FIRST, COUNT, COMMON, WANTED = range(4)
 BUNDLE_QUERIES = 8 * TILE_ROWS
 _SHARED_BLOCKS_WORTH_A_BUNDLE = 2
+_VALUES_IN_THE_CACHE = 4096
 
 
 def scratch_shapes(
@@ -43,7 +46,7 @@ def scratch_shapes(
 
 
 @compiled
-def bundle(batch: Batch, group: int, block_size: int, bundles: Ints, bundle_count: Longs) -> None:
+def bundle(batch: Batch, scored: Ints, sampled: Ints, group: int, block_size: int, bundles: Ints) -> int:
     slots, positions, tables, size = batch.slots, batch.positions, batch.block_tables, batch.size[0]
     first = count = 0
     while first < size:
@@ -61,36 +64,27 @@ def bundle(batch: Batch, group: int, block_size: int, bundles: Ints, bundle_coun
                     break
                 shared, common, end = same, same * block_size, end + 1
         bundles[count, FIRST], bundles[count, COUNT], bundles[count, COMMON] = first, end - first, common
-        first, count = end, count + 1
-    bundle_count[0] = count
+        bundles[count, WANTED], first, count = False, end, count + 1
+    for entries in (scored, sampled):
+        number = 0
+        for entry in entries:
+            while entry >= bundles[number, FIRST] + bundles[number, COUNT]:
+                number += 1
+            bundles[number, WANTED] = True
+    return count
 
 
 class Attend(NamedTuple):
     queries: Floats  # [kv_heads, rows, group, head_dim]
     batch: Batch
     bundles: Ints
-    kv: Floats  # see kv.py
+    kv: Array  # see kv.py
     layer: int
+    window: int  # 0 for none
     out: Floats  # [rows, padded heads * head_dim]
     scores: Floats  # [threads, ...]
     sums: Floats  # [threads, queries, padded head_dim + RUN]
     zeros: Floats  # [STRIP]
-
-
-class _Keys(NamedTuple):
-    """Positions [begin, end) of one sequence, layer and head. `begin` is at the start of a block."""
-
-    kv: Floats
-    blocks: Ints
-    offset: int  # of this layer's and head's keys within a block
-    block_size: int
-    begin: int
-    end: int
-
-
-@inlined
-def _at(keys: _Keys, index: int) -> int:
-    return int(keys.blocks[index] * (keys.kv.strides[0] // 4) + keys.offset)
 
 
 @inlined
@@ -99,38 +93,44 @@ def _below(rows: Rows, row: int, column: int) -> Rows:
 
 
 @helper
-def _score(queries: Rows, height: int, keys: _Keys, zeros: Floats, scores: Rows) -> None:
+def _score(queries: Rows, height: int, keys: Rows, pages: Pages, zeros: Floats, scores: Rows) -> None:
     """scores = queries @ keys, with each block's scores taking whole runs. It writes past their end."""
-    runs = -(-keys.block_size // RUN)
-    last = (keys.end - 1) // keys.block_size * runs + (keys.end - 1) % keys.block_size // RUN
+    runs = -(-pages.size // RUN)
+    last = (pages.end - 1) // pages.size * runs + (pages.end - 1) % pages.size // RUN
 
     def start(run: int) -> int:
         index, within = divmod(min(run, last), runs)
-        return _at(keys, index) + within * RUN
+        return int(pages.blocks[index] * pages.stride + keys.at + within * RUN)
 
-    for run in range(keys.begin // keys.block_size * runs, last + 1, STRIP // RUN):
-        strip = Rows(keys.kv, (start(run), start(run + 1), start(run + 2), start(run + 3)), keys.block_size)
-        ahead = Rows(keys.kv, start(run + STRIP // RUN), 2 * keys.block_size)
+    for run in range(pages.begin // pages.size * runs, last + 1, STRIP // RUN):
+        strip = Rows(keys.array, (start(run), start(run + 1), start(run + 2), start(run + 3)), pages.size)
         for row in range(0, height, TILE_ROWS):
-            left, out = _below(queries, row, 0), _below(scores, row, run * RUN)
-            multiply(min(TILE_ROWS, height - row), Rows(zeros, 0, 0), left, strip, queries.stride, out, ahead)
+            ahead = Rows(
+                keys.array, start(run + STRIP // RUN + row // TILE_ROWS % (STRIP // RUN)), 2 * pages.size
+            )
+            operands = _below(queries, row, 0), strip, queries.stride, ahead
+            multiply(
+                min(TILE_ROWS, height - row), Rows(zeros, 0, 0), _below(scores, row, run * RUN), operands
+            )
 
 
 @helper
-def _weigh(scores: Floats, length: int, zero_to: int, block_size: int) -> float:
-    """Turn the first `length` scores into softmax weights, short of dividing by their total."""
+def _weigh(scores: Floats, begin: int, seen: range, zero_to: int, block_size: int) -> float:
+    """Turn the `seen` scores into softmax weights, short of dividing by their total, and the rest into 0."""
     if block_size % RUN:
         spaced = -(-block_size // RUN) * RUN
-        for position in range(length):
+        for position in seen:
             scores[position] = scores[position // block_size * spaced + position % block_size]
-    end = max(length, zero_to)
-    for at in range(length, end + STRIP, STRIP):
+    begin, end = begin // STRIP * STRIP, max(seen.stop, zero_to)
+    for position in range(begin, seen.start):
+        scores[position] = -np.inf
+    for at in range(seen.stop, end + STRIP, STRIP):
         store(scores, at, splat(-np.inf))
     peaks, sums = splat(-np.inf), splat(0.0)
-    for at in range(0, length, STRIP):
+    for at in range(begin, seen.stop, STRIP):
         peaks = maximum(load(scores, at), peaks)
     peak = largest(peaks)
-    for at in range(0, end, STRIP):
+    for at in range(begin, end, STRIP):
         weights = exp(load(scores, at) - peak)
         store(scores, at, weights)
         sums = sums + weights
@@ -138,62 +138,64 @@ def _weigh(scores: Floats, length: int, zero_to: int, block_size: int) -> float:
 
 
 @helper
-def _blend(weights: Rows, height: int, keys: _Keys, head_dim: int, sums: Rows) -> None:
-    """sums += weights @ values"""
-    size, blocks = keys.block_size, -(-keys.end // keys.block_size)
-    for index in range(keys.begin // size, blocks):
-        depth = min(size, keys.end - index * size)
-        ahead = Rows(keys.kv, _at(keys, min(index + 1, blocks - 1)) + size * head_dim, head_dim)
+def _blend(weights: Rows, height: int, keys: Rows, pages: Pages, sums: Rows) -> None:
+    """sums += weights @ values, a few blocks at a time, which every tile then finds in the cache."""
+    head_dim, size = keys.stride, pages.size
+    blocks = max(1, _VALUES_IN_THE_CACHE // (size * STRIP))
+    for begin in range(pages.begin, pages.end, blocks * size):
+        some = Pages(pages.blocks, pages.stride, size, begin, min(pages.end, begin + blocks * size))
         for column in range(0, head_dim, STRIP):
-            values = Rows(keys.kv, _at(keys, index) + size * head_dim + column, head_dim)
+            values = Rows(keys.array, keys.at + size * head_dim + column, head_dim)
             for row in range(0, height, TILE_ROWS):
-                left, out = _below(weights, row, index * size), _below(sums, row, column)
-                multiply(min(TILE_ROWS, height - row), out, left, values, depth, out, ahead)
+                out, operands = (
+                    _below(sums, row, column),
+                    (_below(weights, row, 0), values, some, blocks if row else 1),
+                )
+                multiply_pages(min(TILE_ROWS, height - row), out, out, operands)
 
 
 def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
     job = jobs[0]
     batch = job.batch
     kv_heads, capacity, group, head_dim = job.queries.shape
-    block_size = job.kv.shape[-1] // head_dim
+    block_size, window = job.kv.shape[-1] // head_dim, job.window or 1 << 40
     kv_head, entry = piece % kv_heads, job.bundles[piece // kv_heads]
+    if job.layer == job.kv.shape[1] - 1 and not entry[WANTED]:
+        return
     first, count, common = entry[FIRST] + 0, entry[COUNT] + 0, entry[COMMON] + 0
-    offset = (job.layer * kv_heads + kv_head) * 2 * block_size * head_dim
+    keys = Rows(job.kv, (job.layer * kv_heads + kv_head) * 2 * block_size * head_dim, head_dim)
 
-    def keys_of(member: int, begin: int, end: int) -> _Keys:
-        return _Keys(job.kv, batch.block_tables[batch.slots[first + member]], offset, block_size, begin, end)
+    def pages_of(member: int, begin: int, end: int) -> Pages:
+        blocks = batch.block_tables[batch.slots[first + member]]
+        return Pages(blocks, job.kv.strides[0] // job.kv.itemsize, block_size, begin, end)
 
-    longest = 0
-    for member in range(count):
-        longest = max(longest, batch.positions[first + member] + 1)
+    longest, shortest = 0, 1 << 40
+    for position in batch.positions[first : first + count]:
+        longest, shortest = max(longest, position + 1), min(shortest, position + 1)
+    begin = max(0, shortest - window) // block_size * block_size
     stride = -(-longest // block_size) * -(-block_size // RUN) * RUN + 2 * STRIP + RUN
     own_scores, own_sums = job.scores[thread], job.sums[thread]
     queries = Rows(job.queries, (kv_head * capacity + first) * group * head_dim, head_dim)
     scores, sums = Rows(own_scores, 0, stride), Rows(own_sums, 0, own_sums.shape[1])
 
-    _score(queries, count * group, keys_of(0, 0, common), job.zeros, scores)
+    _score(queries, count * group, keys, pages_of(0, begin, common), job.zeros, scores)
     for member in range(count):
         row, length = member * group, batch.positions[first + member] + 1
         if length > common:
-            _score(
-                _below(queries, row, 0),
-                group,
-                keys_of(member, common, length),
-                job.zeros,
-                _below(scores, row, 0),
-            )
+            own = pages_of(member, max(begin, common), length)
+            _score(_below(queries, row, 0), group, keys, own, job.zeros, _below(scores, row, 0))
         for query in range(row, row + group):
-            own_sums[query, -1] = _weigh(own_scores[query * stride :], length, common, block_size)
+            seen = range(max(0, length - window), length)
+            own_sums[query, -1] = _weigh(own_scores[query * stride :], begin, seen, common, block_size)
             for at in range(0, head_dim, STRIP):
                 store(own_sums[query], at, splat(0.0))
 
-    _blend(scores, count * group, keys_of(0, 0, common), head_dim, sums)
+    _blend(scores, count * group, keys, pages_of(0, begin, common), sums)
     for member in range(count):
         row, length = member * group, batch.positions[first + member] + 1
         if length > common:
-            _blend(
-                _below(scores, row, 0), group, keys_of(member, common, length), head_dim, _below(sums, row, 0)
-            )
+            own = pages_of(member, max(begin, common), length)
+            _blend(_below(scores, row, 0), group, keys, own, _below(sums, row, 0))
         for head in range(group):
             blended, out = (
                 own_sums[row + head],

@@ -2,7 +2,7 @@
 
 It is an array [blocks, layers, kv_heads, 2, block_size * head_dim]. A block is one run of memory, so only
 the blocks in use are resident. Keys are [head_dim, block_size] and values [block_size, head_dim], which
-makes each of them the right-hand side of a plain multiplication.
+makes each of them the right-hand side of a plain multiplication. It is float32, or float16 bits as uint16.
 """
 
 import math
@@ -12,39 +12,52 @@ import numpy as np
 
 from ringmill.actors.executor.backends.cpu.rowwise import rows_of
 from ringmill.actors.executor.batch import Batch
+from ringmill.actors.executor.parallel.strips import put
 from ringmill.actors.executor.parallel.team import Job
-from ringmill.shm.arrays import Floats
-from ringmill.shm.compiled import inlined
+from ringmill.shm.arrays import Array, Floats
+from ringmill.shm.compiled import helper
 
 KEYS, VALUES = 0, 1
 
 
 class Rotate(NamedTuple):
-    qkv: Floats  # [rows, padded (heads + 2 * kv_heads) * head_dim]; overwritten
+    qkv: Floats  # [rows, padded (heads + 2 * kv_heads) * head_dim]
     batch: Batch
-    table: Floats  # [positions, head_dim]: cosines, then sines
-    query_norm: Floats  # empty for none
+    table: Floats  # [positions, rotary_dim]: cosines, then sines
+    query_norm: Floats  # for one head or for all; empty for none
     key_norm: Floats
     queries: Floats  # [kv_heads, rows, heads / kv_heads, head_dim], scaled for attention
-    kv: Floats
+    kv: Array
     layer: int
     epsilon: float
+    query_scale: float
+    scratch: Floats
 
 
-@inlined
-def _turn(head: Floats, weight: Floats, angles: Floats, epsilon: float) -> None:
-    size, half = len(head), len(head) // 2
+@helper
+def _turn(
+    job: Rotate, heads: Floats, number: int, weight: Floats, angles: Floats, gain: float, out: Floats
+) -> None:
+    """out = head `number` of `heads`, normed, rotated, and times `gain`."""
+    size, half = len(out), len(angles) // 2
+    head = heads[number * size :][:size]
     if len(weight):
-        squares = 0.0
-        for value in head:
+        across, squares = len(weight) > size, 0.0
+        for value in heads if across else head:
             squares += value * value
-        scale = np.float32(1 / math.sqrt(squares / size + epsilon))
+        scale, own = (
+            np.float32(gain / math.sqrt(squares / len(weight) + job.epsilon)),
+            weight[across * number * size :],
+        )
         for index in range(size):
-            head[index] = head[index] * scale * weight[index]
-    upper, sines = head[half:], angles[half:]
+            out[index] = head[index] * scale * own[index]
+    else:
+        for index in range(size):
+            out[index] = head[index] * np.float32(gain)
+    upper, sines = out[half:], angles[half:]
     for index in range(half):
-        first, second = head[index], upper[index]
-        head[index] = first * angles[index] - second * sines[index]
+        first, second = out[index], upper[index]
+        out[index] = first * angles[index] - second * sines[index]
         upper[index] = second * angles[index] + first * sines[index]
 
 
@@ -52,30 +65,26 @@ def rotate(jobs: Job[Rotate], piece: int, thread: int) -> None:
     job = jobs[0]
     batch = job.batch
     kv_heads, _, group, size = job.queries.shape
-    block_size = job.kv.shape[-1] // size
-    scale, kv_head = np.float32(1 / math.sqrt(size)), piece % kv_heads
+    block_size, kv_head, key = job.kv.shape[-1] // size, piece % kv_heads, job.scratch[thread, :size]
     for row in rows_of(piece // kv_heads, batch.size[0]):
-        qkv, angles = job.qkv[row], job.table[batch.positions[row]]
+        angles, queries = job.table[batch.positions[row]], job.qkv[row, : kv_heads * group * size]
         for member in range(group):
-            query, scaled = qkv[(kv_head * group + member) * size :][:size], job.queries[kv_head, row, member]
-            _turn(query, job.query_norm, angles, job.epsilon)
-            for index in range(size):
-                scaled[index] = query[index] * scale
-        key = qkv[(kv_heads * group + kv_head) * size :][:size]
-        value = qkv[(kv_heads * (group + 1) + kv_head) * size :][:size]
-        _turn(key, job.key_norm, angles, job.epsilon)
+            out = job.queries[kv_head, row, member]
+            _turn(job, queries, kv_head * group + member, job.query_norm, angles, job.query_scale, out)
+        rest = job.qkv[row, len(queries) :]
+        _turn(job, rest[: kv_heads * size], kv_head, job.key_norm, angles, 1.0, key)
         place, offset = divmod(batch.positions[row], block_size)
         block = job.kv[batch.block_tables[batch.slots[row], place], job.layer, kv_head]
-        keys, values = block[KEYS][offset:], block[VALUES][offset * size :]
+        keys, values, value = block[KEYS], block[VALUES], rest[(kv_heads + kv_head) * size :]
         for index in range(size):
-            keys[index * block_size] = key[index]
+            put(keys, index * block_size + offset, key[index])
         for index in range(size):
-            values[index] = value[index]
+            put(values, offset * size + index, value[index])
 
 
 class Copy(NamedTuple):
     batch: Batch
-    kv: Floats
+    kv: Array
     head_dim: int
 
 

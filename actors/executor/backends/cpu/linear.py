@@ -1,149 +1,121 @@
-"""Matrices packed for `multiply`, and the kernels that read them.
+"""Linear layers. A piece of one is a span of rows times one strip of columns."""
 
-A matrix [columns, depth] is stored as panels [columns / STRIP, depth, STRIP], in the checkpoint's own
-width, so that a tile reads its weights in one straight run.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable
+from enum import IntEnum
 from typing import NamedTuple
 
-import numpy as np
-
-from ringmill.actors.executor.backends.cpu.rowwise import rows_of
+from ringmill.actors.executor.backends.cpu.matrices import Matrix
 from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, Rows, multiply
-from ringmill.actors.executor.parallel.memory import Shelf
-from ringmill.actors.executor.parallel.strips import STRIP, exp, load, load_from, maximum, padded, store
+from ringmill.actors.executor.parallel.strips import STRIP, Strip, exp, fma, load, maximum, store
 from ringmill.actors.executor.parallel.team import Job
 from ringmill.shm.arrays import Array, Floats, Ints, Longs
-from ringmill.shm.compiled import helper
+from ringmill.shm.compiled import compiled, helper, inlined
 
-# The rows of one piece, which stay in the cache while the panels pass.
-ROW_BLOCK = 16 * TILE_ROWS
-# Room for two blocks of sums.
-SCRATCH = 2 * ROW_BLOCK * STRIP
-
-
-class Matrix(NamedTuple):
-    panels: Array  # see load_from for the dtypes
-    bias: Floats  # [padded columns]
-    columns: int
+# The most rows in a span, which stay in the cache while the panels pass.
+SPAN_ROWS = 24 * TILE_ROWS
+# Room for two spans of sums.
+SCRATCH = 2 * SPAN_ROWS * STRIP
+FIRST, COUNT, EXPERT = range(3)
 
 
-def pack(parts: Sequence[Array], bias: Floats | None, shelf: Shelf) -> Matrix:
-    """Pack weights [columns, depth], stacked. They are float32, float16, or bfloat16 bits as uint16."""
-    weights = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    columns, depth = weights.shape
-    paired = weights.dtype == np.uint16
-    stored = np.uint32 if paired else np.uint16 if weights.dtype == np.float16 else np.float32
-    panels = shelf.zeros((padded(columns) // STRIP, depth, STRIP // 2 if paired else STRIP), stored)
-    for number, panel in enumerate(panels):
-        block = weights[number * STRIP : (number + 1) * STRIP]
-        if len(block) < STRIP:
-            block = np.pad(block, ((0, STRIP - len(block)), (0, 0)))
-        if paired:
-            block = block[: STRIP // 2] | block[STRIP // 2 :].astype(np.uint32) << 16
-        panel[:] = block.view(stored).T
-    full_bias = np.zeros(padded(columns), np.float32)
-    if bias is not None:
-        full_bias[:columns] = bias
-    return Matrix(panels, full_bias, columns)
+class Finish(IntEnum):
+    """What is done with the product."""
 
-
-def interleave(gate: Array, up: Array) -> Array:
-    """Stack two matrices, or two biases, so that each panel of `gate` comes just before its twin in `up`."""
-    padding = [(0, -len(gate) % STRIP)] + [(0, 0)] * (gate.ndim - 1)
-    panels = [np.pad(part, padding).reshape(-1, STRIP, *gate.shape[1:]) for part in (gate, up)]
-    return np.stack(panels, axis=1).reshape(-1, *gate.shape[1:])
+    STORE = 0
+    ADD = 1
+    SILU = 2
+    GELU = 3
 
 
 class Linear(NamedTuple):
-    x: Floats  # [rows, padded depth]
+    x: Array  # [rows, padded depth]: float32, or for int8 weights, int16
+    x_scales: Floats  # [rows], for int16
     matrix: Matrix
     out: Floats  # [rows, padded columns]
-    rows: Longs
+    spans: Ints  # [spans, 3]
+    finish: int
     scratch: Floats  # [threads, SCRATCH]
 
 
 @helper
-def _multiply_panel(job: Linear, first: int, count: int, panel: int, upcoming: int, out: Rows) -> None:
-    """Multiply `count` rows by one panel, and meanwhile fetch the panel that this thread will want next."""
-    panels, width = job.matrix.panels, job.x.shape[1]
-    _, depth, words = panels.shape
-    weights = Rows(panels, panel * depth * words, words)
-    bias = Rows(job.matrix.bias, panel * STRIP, 0)
+def add_spans(spans: Ints, count: int, first: int, rows: int, expert: int) -> int:
+    """List `rows` rows in spans of even size. Returns how many spans there are now."""
+    parts = -(-rows // SPAN_ROWS)
+    for part in range(parts):
+        begin, end = rows * part // parts, rows * (part + 1) // parts
+        spans[count + part, FIRST], spans[count + part, COUNT] = first + begin, end - begin
+        spans[count + part, EXPERT] = expert
+    return count + parts
+
+
+@compiled
+def list_spans(spans: Ints, count: Longs, rows: int) -> None:
+    count[0] = add_spans(spans, 0, 0, rows, 0)
+
+
+@inlined
+def tile_rows(count: int, tile: int) -> tuple[int, int]:
+    """A tile's first row and its height. Heights are even: a last tile of one row would leave units idle."""
     tiles = -(-count // TILE_ROWS)
-    share = -(-words // tiles)
-    for tile in range(tiles):
-        # Tiles of even height: a last tile of one row would leave the arithmetic units idle.
-        row, end = count * tile // tiles, count * (tile + 1) // tiles
-        if tiles == 1:
-            ahead = Rows(panels, weights.at + 32 * words, words)
-        else:
-            ahead = Rows(panels, (upcoming * words + tile * share) * depth, share)
-        x = Rows(job.x, (first + row) * width, width)
-        multiply(
-            end - row, bias, x, weights, depth, Rows(out.array, out.at + row * out.stride, out.stride), ahead
-        )
+    return count * tile // tiles, count * (tile + 1) // tiles - count * tile // tiles
+
+
+@inlined
+def to_fetch(panels: Array, count: int, tile: int, panel: int, upcoming: int) -> Rows:
+    """A lone tile fetches just ahead of itself. Several share the panel that this thread will want next."""
+    _, depth, words = panels.shape
+    share = -(-words // -(-count // TILE_ROWS))
+    at = (panel * depth + 32) * words if share == words else (upcoming * words + tile * share) * depth
+    return Rows(panels, at, share)
 
 
 @helper
-def _locate(job: Linear, piece: int, across: int) -> tuple[int, int, int]:
-    """A piece's first row, its number of rows, and its place across the matrix."""
-    first = piece // across * ROW_BLOCK
-    return first, min(ROW_BLOCK, job.rows[0] - first), piece % across
+def _multiply_panel(job: Linear, first: int, count: int, panel: int, upcoming: int, out: Rows) -> None:
+    panels, bias, width = job.matrix.panels, job.matrix.bias, job.x.shape[1]
+    _, depth, words = panels.shape
+    weights, start = Rows(panels, panel * depth * words, words), Rows(bias, panel * STRIP % len(bias), 0)
+    for tile in range(-(-count // TILE_ROWS)):
+        row, height = tile_rows(count, tile)
+        x, ahead = Rows(job.x, (first + row) * width, width), to_fetch(panels, count, tile, panel, upcoming)
+        multiply(
+            height, start, Rows(out.array, out.at + row * out.stride, out.stride), (x, weights, depth, ahead)
+        )
 
 
-def linear(jobs: Job[Linear], piece: int, thread: int) -> None:
-    """out = x @ matrix + bias"""
-    job = jobs[0]
-    first, count, panel = _locate(job, piece, len(job.matrix.panels))
-    width = job.out.shape[1]
-    out = Rows(job.out, first * width + panel * STRIP, width)
-    _multiply_panel(job, first, count, panel, panel + len(job.scratch), out)
+@inlined
+def _activate(x: Strip, finish: int) -> Strip:
+    """GELU's tanh form is a sigmoid too."""
+    steep = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308) if finish == Finish.GELU else x
+    return x / (1.0 + exp(0.0 - maximum(-80.0, steep)))
 
 
-def add_linear(jobs: Job[Linear], piece: int, thread: int) -> None:
-    """out += x @ matrix + bias"""
-    job = jobs[0]
-    first, count, panel = _locate(job, piece, len(job.matrix.panels))
-    _multiply_panel(
-        job, first, count, panel, panel + len(job.scratch), Rows(job.scratch, thread * SCRATCH, STRIP)
-    )
-    for row in range(count):
-        at = (first + row) * job.out.shape[1] + panel * STRIP
-        store(job.out, at, load(job.out, at) + load(job.scratch, thread * SCRATCH + row * STRIP))
+def linear_with(multiply_panel: Callable[..., None]) -> Callable[[Job[Linear], int, int], None]:
+    def linear(jobs: Job[Linear], piece: int, thread: int) -> None:
+        job = jobs[0]
+        matrix, width, threads = job.matrix, job.out.shape[1], len(job.scratch)
+        span, strip = job.spans[piece // matrix.across], piece % matrix.across
+        first, count, gated = span[FIRST] + 0, span[COUNT] + 0, len(matrix.bias) > matrix.across * STRIP
+        panel, at = (span[EXPERT] * matrix.across + strip) * (1 + gated), first * width + strip * STRIP
+        if job.finish == Finish.STORE:
+            multiply_panel(job, first, count, panel, panel + threads, Rows(job.out, at, width))
+            return
+        sums, ups = thread * SCRATCH, thread * SCRATCH + SCRATCH // 2
+        multiply_panel(
+            job, first, count, panel, panel + (1 if gated else threads), Rows(job.scratch, sums, STRIP)
+        )
+        if gated:
+            multiply_panel(job, first, count, panel + 1, panel + 2 * threads, Rows(job.scratch, ups, STRIP))
+        for row in range(count):
+            values = load(job.scratch, sums + row * STRIP)
+            if job.finish == Finish.ADD:
+                values = load(job.out, at + row * width) + values
+            else:
+                values = _activate(values, job.finish)
+            if gated:
+                values = values * load(job.scratch, ups + row * STRIP)
+            store(job.out, at + row * width, values)
+
+    return linear
 
 
-def gated_linear(jobs: Job[Linear], piece: int, thread: int) -> None:
-    """out = silu(x @ gate) * (x @ up), for a matrix from `interleave`"""
-    job = jobs[0]
-    first, count, pair = _locate(job, piece, len(job.matrix.panels) // 2)
-    gates, ups = thread * SCRATCH, thread * SCRATCH + SCRATCH // 2
-    _multiply_panel(job, first, count, 2 * pair, 2 * pair + 1, Rows(job.scratch, gates, STRIP))
-    _multiply_panel(
-        job, first, count, 2 * pair + 1, 2 * (pair + len(job.scratch)), Rows(job.scratch, ups, STRIP)
-    )
-    for row in range(count):
-        gate, up = load(job.scratch, gates + row * STRIP), load(job.scratch, ups + row * STRIP)
-        silu = gate / (1.0 + exp(0.0 - maximum(-80.0, gate)))
-        store(job.out, (first + row) * job.out.shape[1] + pair * STRIP, silu * up)
-
-
-class Embed(NamedTuple):
-    token_ids: Ints
-    matrix: Matrix
-    out: Floats
-    rows: Longs
-    scratch: Floats
-
-
-def embed(jobs: Job[Embed], piece: int, thread: int) -> None:
-    """Read tokens' rows out of the panels, so that a tied output head needs no second copy."""
-    job = jobs[0]
-    _, depth, words = job.matrix.panels.shape
-    scratch = job.scratch[thread]
-    for row in rows_of(piece, job.rows[0]):
-        panel, lane = divmod(job.token_ids[row], STRIP)
-        for k in range(depth):
-            store(scratch, 0, load_from(job.matrix.panels, panel * depth * words, k * words))
-            job.out[row, k] = scratch[lane]
+linear = linear_with(_multiply_panel)

@@ -21,6 +21,8 @@ def rows_of(piece: int, count: int) -> range:
 class Norm(NamedTuple):
     x: Floats  # [rows, padded width], zero in the padding
     weight: Floats  # [padded width]
+    bias: Floats  # LayerNorm's; empty for RMSNorm
+    add: int  # to `out`
     out: Floats
     rows: Longs
     width: int
@@ -30,12 +32,18 @@ class Norm(NamedTuple):
 def norm(jobs: Job[Norm], piece: int, thread: int) -> None:
     job = jobs[0]
     for row in rows_of(piece, job.rows[0]):
-        x, squares = job.x[row], splat(0.0)
+        x, out, sums, squares = job.x[row], job.out[row], splat(0.0), splat(0.0)
+        for at in range(0, len(job.bias), STRIP):
+            sums = sums + load(x, at)
+        mean = np.float32(total(sums) / job.width)
         for at in range(0, len(x), STRIP):
-            squares = fma(load(x, at), load(x, at), squares)
-        scale = np.float32(1 / math.sqrt(total(squares) / job.width + job.epsilon))
+            squares = fma(load(x, at) - mean, load(x, at) - mean, squares)
+        spread = total(squares) - (len(x) - job.width) * mean * mean
+        scale = np.float32(1 / math.sqrt(max(spread, 0) / job.width + job.epsilon))
         for at in range(0, len(x), STRIP):
-            store(job.out[row], at, load(x, at) * scale * load(job.weight, at))
+            values = (load(x, at) - mean) * scale * load(job.weight, at)
+            values = values + load(job.bias, at) if len(job.bias) else values
+            store(out, at, load(out, at) + values if job.add else values)
 
 
 class Pick(NamedTuple):

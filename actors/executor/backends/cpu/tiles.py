@@ -4,6 +4,7 @@ A tile is up to TILE_ROWS strips of sums, held in registers. Each sum runs over 
 fused multiply-add at a time, whatever the tile's height: this is why a row's result is the same in any batch.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -21,7 +22,7 @@ from ringmill.actors.executor.parallel.strips import (
     spread,
     strip_type,
 )
-from ringmill.shm.arrays import Array
+from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import helper, inlined, intrinsic
 
 TILE_ROWS = 6
@@ -35,7 +36,7 @@ class Rows(NamedTuple):
     stride: int
 
 
-def _addresses(context: Any, builder: Any, kind: Any, rows: Any, count: int, shift: Any, target: Any) -> Any:
+def addresses(context: Any, builder: Any, kind: Any, rows: Any, count: int, shift: Any, target: Any) -> Any:
     array, at, stride = cgutils.unpack_tuple(builder, rows)
     for row in range(count):
         offset = builder.add(builder.add(at, shift), builder.mul(stride, stride.type(row)))
@@ -47,7 +48,7 @@ def _load_tile(_: Any, height: Any, source: Any) -> Any:
     tile = types.UniTuple(strip_type, height.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        rows = _addresses(context, builder, source, args[1], len(tile), ir.IntType(64)(0), VECTOR)
+        rows = addresses(context, builder, source, args[1], len(tile), ir.IntType(64)(0), VECTOR)
         return context.make_tuple(builder, tile, [builder.load(row, align=4) for row in rows])
 
     return tile(height, source), emit
@@ -56,7 +57,7 @@ def _load_tile(_: Any, height: Any, source: Any) -> Any:
 @intrinsic
 def _store_tile(_: Any, tile: Any, target: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        rows = _addresses(context, builder, target, args[1], len(tile), ir.IntType(64)(0), VECTOR)
+        rows = addresses(context, builder, target, args[1], len(tile), ir.IntType(64)(0), VECTOR)
         for strip, row in zip(cgutils.unpack_tuple(builder, args[0]), rows, strict=True):
             builder.store(strip, row, align=4)
 
@@ -68,7 +69,7 @@ def _add_outer(_: Any, tile: Any, left: Any, column: Any, strip: Any) -> Any:
     """tile[r] += left[r, column] * strip"""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        factors = _addresses(context, builder, left, args[1], len(tile), args[2], F32)
+        factors = addresses(context, builder, left, args[1], len(tile), args[2], F32)
         sums = [
             call(
                 builder, f"llvm.fma.v{STRIP}f32", VECTOR, spread(builder, builder.load(factor)), args[3], old
@@ -81,26 +82,62 @@ def _add_outer(_: Any, tile: Any, left: Any, column: Any, strip: Any) -> Any:
 
 
 @inlined
-def _accumulate(tile: Any, left: Rows, right: Rows, depth: int, out: Rows, ahead: Rows) -> None:
+def fetch(ahead: Rows, row: int) -> None:
+    prefetch(ahead.array, ahead.at + row * ahead.stride)
+    prefetch(ahead.array, ahead.at + row * ahead.stride + (ahead.stride >> 1))
+
+
+def for_any_height(accumulate: Callable[..., None]) -> Callable[[int, Rows, Rows, Any], None]:
+    """Registers are not indexed, so `accumulate(tile, out, operands)` is compiled once for each height."""
+
+    @helper
+    def multiply(height: int, start: Rows, out: Rows, operands: Any) -> None:
+        if height == 6:
+            accumulate(_load_tile(6, start), out, operands)
+        elif height == 5:
+            accumulate(_load_tile(5, start), out, operands)
+        elif height == 4:
+            accumulate(_load_tile(4, start), out, operands)
+        elif height == 3:
+            accumulate(_load_tile(3, start), out, operands)
+        elif height == 2:
+            accumulate(_load_tile(2, start), out, operands)
+        else:
+            accumulate(_load_tile(1, start), out, operands)
+
+    return multiply
+
+
+@for_any_height
+@inlined
+def multiply(tile: Any, out: Rows, operands: tuple[Rows, Rows, int, Rows]) -> None:
+    """out[height, STRIP] = start + left[height, depth] @ right[depth, STRIP], while `ahead` is fetched."""
+    left, right, depth, ahead = operands
     for k in range(depth):
-        prefetch(ahead.array, ahead.at + k * ahead.stride)
-        prefetch(ahead.array, ahead.at + k * ahead.stride + (ahead.stride >> 1))
+        fetch(ahead, k)
         tile = _add_outer(tile, left, k, load_from(right.array, right.at, k * right.stride))
     _store_tile(tile, out)
 
 
-@helper
-def multiply(height: int, start: Rows, left: Rows, right: Rows, depth: int, out: Rows, ahead: Rows) -> None:
-    """out[height, STRIP] = start + left[height, depth] @ right[depth, STRIP], while `ahead` is prefetched."""
-    if height == 6:
-        _accumulate(_load_tile(6, start), left, right, depth, out, ahead)
-    elif height == 5:
-        _accumulate(_load_tile(5, start), left, right, depth, out, ahead)
-    elif height == 4:
-        _accumulate(_load_tile(4, start), left, right, depth, out, ahead)
-    elif height == 3:
-        _accumulate(_load_tile(3, start), left, right, depth, out, ahead)
-    elif height == 2:
-        _accumulate(_load_tile(2, start), left, right, depth, out, ahead)
-    else:
-        _accumulate(_load_tile(1, start), left, right, depth, out, ahead)
+class Pages(NamedTuple):
+    """Rows [begin, end) of a matrix whose every `size` rows lie in another block. `begin` starts a block."""
+
+    blocks: Ints
+    stride: int  # from block to block
+    size: int
+    begin: int
+    end: int
+
+
+@for_any_height
+@inlined
+def multiply_pages(tile: Any, out: Rows, operands: tuple[Rows, Rows, Pages, int]) -> None:
+    """As `multiply`, with `right` in each of the pages. It fetches the block that is `lead` further on."""
+    left, right, pages, lead = operands
+    for index in range(pages.begin // pages.size, -(-pages.end // pages.size)):
+        at, first = pages.blocks[index] * pages.stride + right.at, index * pages.size
+        later = pages.blocks[min(index + lead, len(pages.blocks) - 1)] * pages.stride + right.at
+        for k in range(min(pages.size, pages.end - first)):
+            fetch(Rows(right.array, later, right.stride), k)
+            tile = _add_outer(tile, left, first + k, load_from(right.array, at, k * right.stride))
+    _store_tile(tile, out)

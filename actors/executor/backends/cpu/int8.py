@@ -1,0 +1,169 @@
+"""Linear layers with int8 weights, by integer dot products.
+
+Activations become int16, with one scale for each row. int8 would need a scale for every few values to
+survive their outliers, and would still lose more than the weights do. Integer sums are exact, so every CPU
+gives the same ones.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ringmill.actors.executor.backends.cpu.linear import Linear, linear_with, tile_rows, to_fetch
+from ringmill.actors.executor.backends.cpu.matrices import GROUP
+from ringmill.actors.executor.backends.cpu.rowwise import rows_of
+from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, Rows, addresses, fetch, for_any_height
+from ringmill.actors.executor.parallel.strips import (
+    FEATURES,
+    I32,
+    STRIP,
+    VECTOR,
+    call,
+    element,
+    fma,
+    joined,
+    lanes,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from ringmill.actors.executor.parallel.team import Job
+from ringmill.shm.arrays import Array, Floats, Longs
+from ringmill.shm.compiled import helper, inlined, intrinsic
+
+_I16, _SUMS = ir.IntType(16), ir.VectorType(I32, STRIP)
+_PAIRS = ir.VectorType(_I16, 2 * STRIP)
+# The instruction that multiplies pairs and adds each up, and its width. With VNNI, LLVM fuses the next add.
+_PAIRWISE = (
+    ("llvm.x86.avx512.pmaddw.d.512", 16)
+    if "+avx512bw" in FEATURES
+    else ("llvm.x86.avx2.pmadd.wd", 8)
+    if "+avx2" in FEATURES
+    else None
+)
+
+
+def _dot_pairs(builder: Any, left: Any, right: Any) -> Any:
+    if _PAIRWISE is None:
+        products = builder.mul(*(builder.sext(side, ir.VectorType(I32, 2 * STRIP)) for side in (left, right)))
+        return builder.add(*(lanes(builder, products, products, range(odd, 2 * STRIP, 2)) for odd in (0, 1)))
+    name, count = _PAIRWISE
+    parts = [
+        [lanes(builder, side, side, range(at, at + 2 * count)) for side in (left, right)]
+        for at in range(0, 2 * STRIP, 2 * count)
+    ]
+    return joined(builder, [call(builder, name, ir.VectorType(I32, count), *sides) for sides in parts])
+
+
+@intrinsic
+def _add_pairs(_: Any, tile: Any, left: Any, column: Any, panels: Any, offset: Any) -> Any:
+    """tile[r] += left[r, column : column + 2] @ two rows of weights. The strips hold the bits of int32."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        narrow = element(context, builder, panels, args[3], args[4], ir.VectorType(ir.IntType(8), 2 * STRIP))
+        weights, sums = builder.sext(builder.load(narrow, align=1), _PAIRS), []
+        factors = addresses(context, builder, left, args[1], len(tile), args[2], ir.VectorType(I32, 1))
+        for factor, old in zip(factors, cgutils.unpack_tuple(builder, args[0]), strict=True):
+            pair = builder.load(factor, align=4)
+            pairs = builder.bitcast(lanes(builder, pair, pair, [0] * STRIP), _PAIRS)
+            sums.append(builder.add(builder.bitcast(old, _SUMS), _dot_pairs(builder, pairs, weights)))
+        return context.make_tuple(builder, tile, [builder.bitcast(each, VECTOR) for each in sums])
+
+    return tile(tile, left, types.int64, panels, types.int64), emit
+
+
+@intrinsic
+def _add_scaled(_: Any, tile: Any, scales: Any, out: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        rows = addresses(context, builder, out, args[2], len(tile), ir.IntType(64)(0), VECTOR)
+        for sums, row in zip(cgutils.unpack_tuple(builder, args[0]), rows, strict=True):
+            terms = builder.sitofp(builder.bitcast(sums, _SUMS), VECTOR), args[1], builder.load(row, align=4)
+            builder.store(call(builder, f"llvm.fma.v{STRIP}f32", VECTOR, *terms), row, align=4)
+
+    return types.void(tile, scales, out), emit
+
+
+@intrinsic
+def _zeroed(_: Any, tile: Any) -> Any:
+    return tile(tile), lambda context, builder, _, args: context.get_constant_null(tile)
+
+
+@intrinsic
+def _store_rounded(_: Any, array: Any, offset: Any, strip: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        shorts = ir.VectorType(_I16, STRIP)
+        rounded = builder.fptosi(call(builder, f"llvm.rint.v{STRIP}f32", VECTOR, args[2]), _SUMS)
+        builder.store(
+            builder.trunc(rounded, shorts),
+            element(context, builder, array, args[0], args[1], shorts),
+            align=2,
+        )
+
+    return types.void(array, types.int64, strip), emit
+
+
+@inlined
+def _accumulate(tile: Any, out: Rows, operands: tuple[Rows, Rows, Rows, int, Rows]) -> None:
+    left, right, scales, groups, ahead = operands
+    for group in range(groups):
+        tile = _zeroed(tile)
+        for pair in range(group * GROUP // 2, (group + 1) * GROUP // 2):
+            fetch(ahead, pair)
+            tile = _add_pairs(tile, left, 2 * pair, right.array, right.at + pair * 2 * STRIP)
+        _add_scaled(tile, load(scales.array, scales.at + group * STRIP), out)
+
+
+_multiply = for_any_height(_accumulate)
+
+
+@helper
+def _multiply_panel(job: Linear, first: int, count: int, panel: int, upcoming: int, out: Rows) -> None:
+    panels, bias, width, groups = (
+        job.matrix.panels,
+        job.matrix.bias,
+        job.x.shape[1],
+        job.matrix.scales.shape[1],
+    )
+    weights = Rows(panels, panel * groups * GROUP * STRIP, 0)
+    scales = Rows(job.matrix.scales, panel * groups * STRIP, 0)
+    for row in range(count):
+        store(out.array, out.at + row * out.stride, splat(0.0))
+    for tile in range(-(-count // TILE_ROWS)):
+        row, height = tile_rows(count, tile)
+        x, ahead = Rows(job.x, (first + row) * width, width), to_fetch(panels, count, tile, panel, upcoming)
+        sums = Rows(out.array, out.at + row * out.stride, out.stride)
+        _multiply(height, sums, sums, (x, weights, scales, groups, ahead))
+    for row in range(count):
+        at = out.at + row * out.stride
+        store(
+            out.array,
+            at,
+            fma(load(out.array, at), job.x_scales[first + row], load(bias, panel * STRIP % len(bias))),
+        )
+
+
+linear = linear_with(_multiply_panel)
+
+
+class Quantize(NamedTuple):
+    x: Floats
+    out: Array  # int16, padded to whole groups
+    scales: Floats
+    rows: Longs
+
+
+def quantize(jobs: Job[Quantize], piece: int, thread: int) -> None:
+    job = jobs[0]
+    for row in rows_of(piece, job.rows[0]):
+        x, peaks = job.x[row], splat(1e-30)
+        for at in range(0, len(x), STRIP):
+            peaks = maximum(maximum(load(x, at), 0.0 - load(x, at)), peaks)
+        job.scales[row] = largest(peaks) / np.float32(32767)
+        inverse = np.float32(1) / job.scales[row]
+        for at in range(0, len(x), STRIP):
+            _store_rounded(job.out[row], at, load(x, at) * inverse)

@@ -1,0 +1,71 @@
+"""Matrices packed for the tiles.
+
+A matrix [columns, depth] is stored as panels of STRIP columns, each [depth, STRIP], so that a tile reads its
+weights in one straight run. Experts follow one another, and a panel of gates comes just before what it gates.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ringmill.actors.checkpoint import converted, widened
+from ringmill.actors.executor.backends.cpu.shelf import Shelf
+from ringmill.actors.executor.models.operations import Weights
+from ringmill.actors.executor.parallel.strips import STRIP, padded
+from ringmill.shm.arrays import Array, Floats
+
+# In int8, this many weights along the depth share a scale.
+GROUP = 64
+
+
+class Matrix(NamedTuple):
+    # As float32; float16 bits as uint16; two bfloat16 in a uint32 (see load_from); or int8, where a row of a
+    # panel holds two rows' weights in turn.
+    panels: Array
+    scales: Floats  # [panels, depth / GROUP, STRIP]; empty but for int8
+    bias: Floats  # [an expert's panels x STRIP]
+    columns: int  # of its product
+    across: int  # the strips in a row of its product
+
+
+def pack(experts: Sequence[Weights], dtype: str, gated: bool, shelf: Shelf) -> Matrix:
+    first, parts = experts[0], 1 + gated
+    columns, groups = first.columns // parts, -(-first.depth // GROUP)
+    count = parts * padded(columns) // STRIP
+    depth, words, stored = {
+        "float32": (first.depth, STRIP, np.float32),
+        "float16": (first.depth, STRIP, np.uint16),
+        "bfloat16": (first.depth, STRIP // 2, np.uint32),
+        "int8": (groups * GROUP // 2, 2 * STRIP, np.int8),
+    }[dtype]
+    panels = shelf.take((len(experts) * count, depth, words), stored)
+    scales = shelf.take((len(panels) * (dtype == "int8"), groups, STRIP), np.float32)
+    for number, weights in enumerate(() if shelf.is_packed else experts):
+        for panel, block in enumerate(_blocks(weights.read(), parts), number * count):
+            if dtype == "int8":
+                panels[panel], scales[panel] = _quantized(widened(block))
+                continue
+            block = converted(block, dtype)
+            if dtype == "bfloat16":
+                block = block[: STRIP // 2] | block[STRIP // 2 :].astype(np.uint32) << 16
+            panels[panel] = block.view(stored).T
+    bias = np.zeros(first.columns, np.float32) if first.bias is None else first.bias
+    return Matrix(panels, scales, np.concatenate(_blocks(bias, parts)), columns, count // parts)
+
+
+def _blocks(values: Array, parts: int) -> list[Array]:
+    """Each panel's columns."""
+    stacks = values.reshape(parts, -1, *values.shape[1:])
+    blocks = [stack[at : at + STRIP] for at in range(0, stacks.shape[1], STRIP) for stack in stacks]
+    rest = [(0, 0)] * (values.ndim - 1)
+    return [
+        block if len(block) == STRIP else np.pad(block, [(0, STRIP - len(block)), *rest]) for block in blocks
+    ]
+
+
+def _quantized(block: Floats) -> tuple[Array, Floats]:
+    groups = np.pad(block, ((0, 0), (0, -block.shape[1] % GROUP))).reshape(STRIP, -1, GROUP)
+    scales = np.abs(groups).max(2) / np.float32(127)
+    steps = np.rint(groups / np.maximum(scales, np.finfo(np.float32).tiny)[..., None]).astype(np.int8)
+    return steps.reshape(STRIP, -1).view(np.int16).T.copy().view(np.int8), scales.T

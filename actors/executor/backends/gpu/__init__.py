@@ -1,0 +1,1 @@
+"""The `triton` backend: torch matmuls, Triton kernels and CUDA graphs."""

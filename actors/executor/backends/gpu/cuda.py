@@ -1,0 +1,87 @@
+"""All that is CUDA's own: pinned memory, events and graphs. On the CPU, each has a plain stand-in."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringmill.shm.arrays import Array
+
+_FIRST_BYTES = 4 << 20
+_POLL_SECONDS = 20e-6
+
+
+class Courier:
+    """Carries one step's arrays up and down through pinned memory, without waiting for the device.
+
+    Every copy is on the stream that the kernels are on, so it keeps its place among them.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._event = torch.cuda.Event() if device == "cuda" else None  # type: ignore[no-untyped-call]
+        self._buffers, self._used = [self._pinned(_FIRST_BYTES)], 0
+
+    def begin(self) -> None:
+        """Reuse the memory. The step that last used it must have arrived, and been read."""
+        del self._buffers[:-1]
+        self._used = 0
+
+    def upload(self, array: Array, into: Tensor | None = None) -> Tensor:
+        """Copy int32 or int64 values to the start of `into`, or to a new tensor."""
+        source = torch.from_numpy(array.reshape(-1))
+        staged = self._stage(source)
+        np.copyto(staged.numpy(), array.reshape(-1))
+        target = torch.empty_like(source, device=self._device) if into is None else into[: len(source)]
+        return target.copy_(staged, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Array:
+        """The array has the values once the step has arrived."""
+        return self._stage(tensor).copy_(tensor, non_blocking=True).numpy()
+
+    def seal(self) -> None:
+        if self._event:
+            self._event.record()
+
+    def wait(self, unless: Callable[[], bool] = lambda: False) -> bool:
+        """Tells whether all that came before the seal has arrived. A CUDA fault is raised here."""
+        while self._event and not self._event.query():
+            if unless():
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _stage(self, like: Tensor) -> Tensor:
+        if self._used + like.nbytes > len(self._buffers[-1]):
+            self._buffers.append(self._pinned(2 * max(like.nbytes, len(self._buffers[-1]))))
+            self._used = 0
+        room = self._buffers[-1][self._used : self._used + like.nbytes]
+        self._used += -(-like.nbytes // 16) * 16
+        return room.view(like.dtype).view(like.shape)
+
+    def _pinned(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self._device == "cuda")
+
+
+class Graphs:
+    """Functions of fixed buffers, captured so that one launch replays all their kernels."""
+
+    def __init__(self, *, capture: bool) -> None:
+        self._pool = torch.cuda.graph_pool_handle() if capture else None
+
+    def add(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Add the largest first, so that the rest fit in its memory. No two may run at once."""
+        if self._pool is None:
+            return function
+        # Triton compiles and cuBLAS allocates on a first call, which must therefore not be the captured one.
+        side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            function()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool):
+            function()
+        return graph.replay

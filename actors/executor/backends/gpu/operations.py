@@ -1,0 +1,192 @@
+"""The model's operations, as launches. None waits for the device, or depends on what a buffer holds."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
+
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.backends.gpu.kernels import attention, kv, layers
+from ringmill.actors.executor.backends.gpu.parcel import Parcel
+from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
+from ringmill.actors.executor.models.operations import Norm
+
+_SPAN = 1024
+_PROGRAMS_TO_FILL_A_GPU, _MOST_SPLITS, _KEYS_WORTH_A_SPLIT = 256, 16, 256
+
+
+class TritonOperations:
+    def __init__(self, config: EngineConfig, storage: TorchStorage, parcel: Parcel, newest: Tensor) -> None:
+        """`newest` is the last token that was drawn for each slot."""
+        model = self._model = config.model
+        self._config, self._parcel, self._newest = config, parcel, newest
+        self._rotary, self.kv = storage.rotary(), storage.kv_memory(config.blocks + 1)
+        self._group, self._padded_head = (
+            model.heads // model.kv_heads,
+            max(16, next_power_of_2(model.head_dim)),
+        )
+        # A program holds its queries and a few stages of keys and values in 99 KiB of shared memory.
+        roomy = self._padded_head * storage.dtype.itemsize <= 256
+        self._keys = 64 if roomy else 32 if self._padded_head * storage.dtype.itemsize <= 512 else 16
+        self._few_queries = max(16, next_power_of_2(self._group))
+        self._many_queries = max(self._few_queries, 64 if roomy else 32)
+        self.tile_size = self._many_queries // self._group
+        self._size = self._singles = self._tiles = 0
+
+    def begin(self, size: int, singles: int, tiles: int) -> None:
+        """Take the counts of the step that is in the parcel."""
+        self._size, self._singles, self._tiles = size, singles, tiles
+
+    def copy_blocks(self, count: int) -> None:
+        model = self._model
+        kv.copy_blocks[count, 2 * model.layers](
+            self.kv, self._parcel.copies, self.kv.stride(1), self._config.block_size, self.kv.stride(2), _SPAN
+        )
+
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        parcel, width = self._parcel, self._model.hidden_size
+        out = tokens.weight.new_empty(self._size, width)
+        tables = tokens.weight, positions.weight if positions else None
+        layers.embed[(self._size,)](
+            parcel.ids,
+            self._newest,
+            parcel.positions,
+            *tables,
+            out,
+            self._model.embedding_scale,
+            width,
+            next_power_of_2(width),
+        )
+        return out
+
+    def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        return self._norm(x, norm, x.new_empty(x.shape), add=False)
+
+    def add_norm(self, residual: Tensor, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        return self._norm(x, norm, residual, add=True)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        residual.addmm_(x, matrix.weight.T)
+        return residual if matrix.bias is None else residual.add_(matrix.bias)
+
+    def activated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._activate(self.linear(x, matrix))
+
+    def add_experts(self, residual: Tensor, x: Tensor, scores: Tensor, up: Matrix, down: Matrix) -> Tensor:
+        experts = self._model.experts
+        weights, chosen = scores.float().softmax(-1).topk(experts.chosen)
+        if experts.normalised:
+            weights /= weights.sum(-1, keepdim=True)
+        by_expert, order = chosen.flatten().sort()
+        bounds = torch.searchsorted(by_expert, torch.arange(experts.count + 1, device=x.device))
+        inner = self._activate(self._grouped(x.index_select(0, order // experts.chosen), up, bounds))
+        answers = self._grouped(inner, down, bounds)
+        by_row = torch.empty_like(answers).index_copy_(0, order, answers).view(*weights.shape, -1)
+        return residual.unsqueeze(1).baddbmm_(weights.to(x.dtype).unsqueeze(1), by_row).squeeze(1)
+
+    def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
+        model, parcel = self._model, self._parcel
+        queries = qkv.new_empty(len(qkv), model.heads * model.head_dim)
+        kv.rotate[(len(qkv),)](
+            qkv,
+            parcel.positions,
+            parcel.places,
+            self._rotary[layer] if model.rotary_dim else None,
+            *(head_norms or (None, None)),
+            queries,
+            *self.kv[layer],
+            model.norm_epsilon,
+            HEADS=model.heads,
+            KV_HEADS=model.kv_heads,
+            HEAD=model.head_dim,
+            HALF=model.rotary_dim // 2,
+            ACROSS=model.norm_across_heads,
+            PADDED_HEADS=next_power_of_2(model.heads),
+            PADDED_KV=next_power_of_2(model.kv_heads),
+            PADDED_HEAD=self._padded_head,
+            num_warps=8,
+        )
+        return queries
+
+    def attend(self, queries: Tensor, layer: int) -> Tensor:
+        model, singles, out = self._model, self._singles, queries.new_empty(queries.shape)
+        window = model.windows[layer] or self._config.max_model_len
+
+        def launch(first: int, count: int, height: int, out: Tensor, masses: Tensor | None = None) -> None:
+            parcel = self._parcel
+            attention.attend[count, model.kv_heads, 1 if masses is None else masses.shape[-1]](
+                queries,
+                *self.kv[layer],
+                out,
+                masses,
+                parcel.tiles,
+                parcel.positions,
+                parcel.tables,
+                first,
+                window,
+                model.query_scale,
+                KV_HEADS=model.kv_heads,
+                GROUP=self._group,
+                HEAD=model.head_dim,
+                BLOCK_SIZE=self._config.block_size,
+                PADDED_HEAD=self._padded_head,
+                QUERIES=height,
+                KEYS=self._keys,
+                num_stages=2,
+            )
+
+        if self._tiles > singles:
+            launch(singles, self._tiles - singles, self._many_queries, out)
+        wanted = _PROGRAMS_TO_FILL_A_GPU // max(1, singles * model.kv_heads)
+        splits = min(wanted, cdiv(window, _KEYS_WORTH_A_SPLIT), _MOST_SPLITS)
+        if singles and splits > 1:
+            masses = queries.new_empty(singles, model.heads, splits, dtype=torch.float32)
+            parts = masses.new_empty(*masses.shape, model.head_dim)
+            launch(0, singles, self._few_queries, parts, masses)
+            attention.merge[singles, model.heads](
+                parts,
+                masses,
+                self._parcel.tiles,
+                out,
+                splits,
+                model.head_dim,
+                self._padded_head,
+                _MOST_SPLITS,
+            )
+        elif singles:
+            launch(0, singles, self._few_queries, out)
+        return out
+
+    def _norm(self, x: Tensor, norm: Norm[Tensor], out: Tensor, *, add: bool) -> Tensor:
+        rows, width = x.shape
+        layers.norm[(rows,)](
+            x,
+            norm.weight,
+            norm.bias,
+            out,
+            self._model.norm_epsilon,
+            add,
+            width,
+            next_power_of_2(width),
+            num_warps=8,
+        )
+        return out
+
+    def _activate(self, x: Tensor) -> Tensor:
+        gelu, gated = self._model.activation == "gelu", self._model.gated
+        out = x.new_empty(len(x), x.shape[1] // (1 + gated))
+        layers.activate[len(out), cdiv(out.shape[1], _SPAN)](x, out, gelu, gated, out.shape[1], _SPAN)
+        return out
+
+    def _grouped(self, x: Tensor, matrix: Matrix, bounds: Tensor) -> Tensor:
+        count, columns, depth = matrix.experts.shape
+        out, rows = x.new_empty(len(x), columns), 16 if len(x) <= 16 * count else 64
+        layers.multiply_grouped[count, cdiv(columns, 64)](
+            x, matrix.experts, bounds, out, columns, depth, rows, 64
+        )
+        return out

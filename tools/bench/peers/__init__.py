@@ -1,0 +1,1 @@
+"""Other engines, each run by a worker in an environment of their own."""

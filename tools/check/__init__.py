@@ -1,0 +1,1 @@
+"""`ringmill check`: a backend against the reference."""
