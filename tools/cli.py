@@ -198,30 +198,69 @@ def trace(
 @app.command(epilog=flag_summary())
 def bench(
     context: Context,
-    workloads: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="[WORKLOAD]...", help="single batch scored beams rollout rollout-scored crowd; or soak"
-        ),
+    words: Annotated[list[str] | None, Argument(metavar="[compare] [WORKLOAD]...", hidden=True)] = None,
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="Also toy, random-qwen3-0.6b, random-qwen3-8b.")
     ] = None,
-    model: Annotated[str | None, Option(help="In place of each workload's own.")] = None,
-    against: Annotated[str, Option(help="Of http, python and transformers.")] = "",
-    url: Annotated[list[str] | None, Option(help="An OpenAI-compatible server to measure.")] = None,
-    rounds: Annotated[int, Option(min=1)] = 3,
-    width: Annotated[int, Option(min=1, help="Of `beams`.")] = 30,
-    seconds: Annotated[float, Option(min=1, help="Of `soak`.")] = 60,
+    against: Annotated[str, Option(metavar="A,B", help="Of http, python and the peers.")] = "",
+    url: Annotated[
+        list[str] | None, Option("--url", metavar="URL", help="An OpenAI-compatible server.")
+    ] = None,
+    rounds: Annotated[int, Option(metavar="N", min=1)] = 3,
+    width: Annotated[int, Option(metavar="N", min=1, help="Of `beams`.")] = 30,
+    seconds: Annotated[float, Option(metavar="N", min=1, help="Of `soak`.")] = 60,
+    output: Annotated[Path, Option(metavar="DIR", help="Of `compare`.")] = Path("."),
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Measure this engine beside others."""
-    if workloads == ["soak"]:
-        from ringmill.tools.bench.soak import run_soak
+    """Measure this engine beside others.
 
-        raise typer.Exit(run_soak(model, context.obj, seconds))
-    from ringmill.tools.bench.race import run_races
+    Workloads: single batch scored beams prefill-128 prefill-2048 rollout rollout-scored crowd.
+    Or one of: setup (installs the peers), accuracy, start, soak.
+    """
+    from ringmill.tools.bench.workloads import COMPARED, SMOL, chosen_workloads
 
-    run_races(
-        workloads or ["single", "batch"], model, context.obj, against, url or [], rounds, width, as_json
-    )
+    match words or ["single", "batch"]:
+        case ["setup"]:
+            from ringmill.tools.bench.peers.environment import set_up
+
+            set_up()
+        case ["soak"]:
+            from ringmill.tools.bench.soak import run_soak
+
+            raise typer.Exit(run_soak(model, context.obj, seconds))
+        case ["accuracy"]:
+            from ringmill.tools.bench.accuracy import measure_accuracy
+
+            measure_accuracy(model or SMOL, context.obj)
+        case ["start"]:
+            from ringmill.tools.bench.start import measure_start
+
+            measure_start(model or SMOL, context.obj, rounds)
+        case ["compare", *names]:
+            from ringmill.tools.bench.compare import compare
+
+            workloads = chosen_workloads(names or COMPARED, width)
+            compare(
+                workloads,
+                model or next(iter(workloads.values())).model,
+                context.obj,
+                against,
+                url or [],
+                rounds,
+                output,
+            )
+        case names:
+            from ringmill.tools.bench.measure import measure
+
+            measure(chosen_workloads(names, width), model, context.obj, against, url or [], rounds, as_json)
+
+
+@app.command(epilog=flag_summary())
+def check(context: Context) -> None:
+    """Test a backend against the reference, with no download."""
+    from ringmill.tools.check.command import run_check
+
+    raise typer.Exit(run_check(context.obj))
 
 
 @app.command()

@@ -1,8 +1,9 @@
-"""Who can run a workload: a server, this engine in process, and transformers."""
+"""Who can run a workload: a server, and this engine in process. Peers are in their own folder."""
 
 import time
-from collections.abc import Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
 
 import msgspec
 import trio
@@ -11,13 +12,21 @@ from ringmill.actors.errors import RingmillError
 from ringmill.engine import Engine
 from ringmill.params import SamplingParams
 from ringmill.tools.bench.client import Client, Exchange
-from ringmill.tools.bench.workloads import Timing, Workload
-
-Prompts = Sequence[list[int]]
+from ringmill.tools.bench.workloads import Prompts, Timing, Workload
 
 
-class Contender(Protocol):
+class Contender(ABC):
+    async def warm_up(self, workload: Workload, prompts: Prompts) -> bool:
+        """Tells whether it can run the workload."""
+        await self.run(replace(workload, tokens_out=min(4, workload.tokens_out)), prompts)
+        return True
+
+    @abstractmethod
     async def run(self, workload: Workload, prompts: Prompts) -> Timing: ...
+
+    @abstractmethod
+    async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
+        """The ids of a greedy reply, for each of the ways in which it runs."""
 
 
 class _Usage(msgspec.Struct):
@@ -28,12 +37,12 @@ class _Counted(msgspec.Struct):
     usage: _Usage | None = None
 
 
-class OverHttp:
+class OverHttp(Contender):
     def __init__(self, url: str) -> None:
         self._client = Client(url)
 
     async def run(self, workload: Workload, prompts: Prompts) -> Timing:
-        fields = workload.fields() | {"model": (await self._client.get("/v1/models"))["data"][0]["id"]}
+        fields = await self._fields(workload)
         if workload.streamed:
             fields |= {"stream": True, "stream_options": {"include_usage": True}}
         bodies = [fields | {"prompt": prompt} for prompt in ([prompts] if workload.one_request else prompts)]
@@ -52,6 +61,18 @@ class OverHttp:
         arrivals = [[at - each.sent for at in each.event_times()] for each in exchanges if workload.streamed]
         return Timing(seconds, tokens, arrivals)
 
+    async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
+        body = await self._fields(Workload("", 1, len(prompt), count)) | {
+            "prompt": prompt,
+            "return_token_ids": True,
+        }
+        reply = await self._client.exchange(self._client.message("/v1/completions", body))
+        ids = msgspec.json.decode(reply.body())["choices"][0].get("token_ids")
+        return [ids] if ids else []
+
+    async def _fields(self, workload: Workload) -> dict[str, Any]:
+        return workload.fields() | {"model": (await self._client.get("/v1/models"))["data"][0]["id"]}
+
 
 def _tokens_in(body: bytes, streamed: bool) -> int:
     if streamed:
@@ -62,7 +83,7 @@ def _tokens_in(body: bytes, streamed: bool) -> int:
     return usage.completion_tokens
 
 
-class InProcess:
+class InProcess(Contender):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -87,50 +108,8 @@ class InProcess:
         timing.seconds = time.perf_counter() - began
         return timing
 
-
-class Transformers:
-    """`generate` in float32, with all the prompts in one batch."""
-
-    def __init__(self, model: str) -> None:
-        try:
-            import torch
-            import transformers
-        except ImportError:
-            raise RingmillError(
-                "Measuring transformers needs it installed: pip install transformers."
-            ) from None
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        self._model.generation_config.eos_token_id = None
-
-    async def run(self, workload: Workload, prompts: Prompts) -> Timing:
-        import torch
-
-        ids, steps = torch.tensor(prompts), []
-
-        def note_step(tokens: Any, scores: Any) -> Any:
-            steps.append(time.perf_counter() - began)
-            if workload.logprobs:
-                scores.log_softmax(-1).topk(workload.logprobs)
-            return scores
-
-        sampling = (
-            {"do_sample": True, "temperature": workload.temperature, "top_k": 0}
-            if workload.temperature
-            else {}
+    async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
+        result = await self._engine.generate(
+            prompt, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
         )
-        beams = (
-            {"num_beams": workload.beams, "num_return_sequences": workload.beams} if workload.beams else {}
-        )
-        began = time.perf_counter()
-        with torch.inference_mode():
-            output = self._model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=workload.tokens_out,
-                logits_processor=[note_step],
-                **({"do_sample": False} | sampling | beams),
-            )
-        seconds = time.perf_counter() - began
-        return Timing(seconds, output[:, ids.shape[1] :].numel(), [steps] if workload.streamed else [])
+        return [result.outputs[0].token_ids.tolist()]

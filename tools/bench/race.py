@@ -1,134 +1,152 @@
-"""Runs workloads on contenders in turns, and reports medians."""
+"""Runs workloads on contenders in turns, and takes medians."""
 
-import json
 import os
 import statistics
 import sys
 from collections import defaultdict
-from contextlib import AsyncExitStack
-from dataclasses import replace
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import trio
-from rich.console import Console
-from rich.table import Table
 
 from ringmill.actors.errors import RingmillError
 from ringmill.model_config import read_model_config
 from ringmill.model_files import find_model
 from ringmill.shm.snapshot import snapshot
 from ringmill.startup import open_engine
-from ringmill.tools.bench.contenders import Contender, InProcess, OverHttp, Transformers
+from ringmill.tools.bench.contenders import Contender, InProcess, OverHttp
+from ringmill.tools.bench.peers.contender import Peer, open_peer
+from ringmill.tools.bench.peers.environment import PEERS
 from ringmill.tools.bench.servers import open_server
-from ringmill.tools.bench.toy import toy_folder
-from ringmill.tools.bench.workloads import TOY, WORKLOADS, Timing, Workload
+from ringmill.tools.bench.workloads import Timing, Workload
 from ringmill.tools.inspector.finder import attach
-from ringmill.tools.running import run_trio
+from ringmill.tools.random_models import SHAPES, random_model
 from ringmill.web.server import raise_open_file_limit
 
 Figures = dict[str, Any]
 
-_KINDS = ("http", "python", "transformers")
+KINDS = ("http", "python", *PEERS)
 _FIRST_ORDINARY_ID = 20
 _QUIET_PERCENT_OF_A_CORE = 25
-_COLUMNS = {
-    "ttft_p50_ms": "TTFT p50",
-    "gap_p50_ms": "gap p50",
-    "gap_p99_ms": "gap p99",
-    "gc_pause_max_ms": "GC max",
-    "pss_mib": "MiB",
-}
+_GREEDY_PROMPT, _GREEDY_TOKENS = "The old mill stood by the river, and every morning the miller", 32
 
 
-def run_races(
-    names: list[str],
-    model: str | None,
-    options: dict[str, Any],
-    against: str,
-    urls: list[str],
-    rounds: int,
-    width: int,
-    as_json: bool,
-) -> None:
-    kinds = [kind for kind in against.split(",") if kind]
-    for given, known in ((names, WORKLOADS), (kinds, _KINDS)):
-        if unknown := [name for name in given if name not in known]:
-            raise RingmillError(f"There is no {unknown[0]} to measure. Choose from {', '.join(known)}.")
-    by_model: defaultdict[str, dict[str, Workload]] = defaultdict(dict)
-    for name in names:
-        workload = WORKLOADS[name]
-        by_model[model or workload.model][name] = (
-            replace(workload, beams=width) if workload.beams else workload
-        )
-
-    async def race_all() -> list[Figures]:
-        rows = []
-        for name, workloads in by_model.items():
-            usual = [] if urls else ["http"] if name == TOY else ["http", "transformers"]
-            folder = str(toy_folder()) if name == TOY else name
-            rows += await _race(folder, workloads, options, kinds or usual, urls, rounds)
-        return rows
-
-    raise_open_file_limit()
-    rows = run_trio(race_all)
-    if as_json:
-        print(json.dumps(rows, indent=2))
-    else:
-        Console(width=None if sys.stdout.isatty() else 120).print(_table(rows))
+def say(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
-async def _race(
-    model: str,
-    workloads: dict[str, Workload],
-    options: dict[str, Any],
-    kinds: list[str],
-    urls: list[str],
-    rounds: int,
-) -> list[Figures]:
-    vocabulary = read_model_config(find_model(model, None, _say, vet=read_model_config)).vocab_size
-    random = np.random.default_rng()  # fresh prompts, so that a long-lived server's cache cannot help it
-    contenders: dict[str, Contender] = {}
-    pids = {}
-    async with AsyncExitStack() as stack:
-        for kind in kinds:
-            _say(f"Starting {kind}")
-            if kind == "http":
-                url, pids[kind] = await stack.enter_async_context(open_server(model, options))
-                contenders[kind] = OverHttp(url)
-            elif kind == "python":
-                contenders[kind] = InProcess(await stack.enter_async_context(open_engine(model, **options)))
-                pids[kind] = os.getpid()
-            else:
-                contenders[kind] = Transformers(model)
-        contenders |= {url: OverHttp(url) for url in urls}
+def folder_of(model: str) -> Path:
+    return (
+        random_model(model, say) if model in SHAPES else find_model(model, None, say, vet=read_model_config)
+    )
+
+
+@dataclass
+class Field:
+    """The contenders, all started. The first is the one whose greedy tokens the others are held to."""
+
+    folder: Path
+    contenders: dict[str, Contender] = field(default_factory=dict)
+    pids: dict[str, int] = field(default_factory=dict)
+
+    async def race(self, workloads: Mapping[str, Workload], rounds: int) -> list[Figures]:
+        vocabulary = read_model_config(self.folder).vocab_size
+        random = np.random.default_rng()  # fresh prompts, so that a long-lived server's cache cannot help it
+
+        def prompts(workload: Workload) -> Any:
+            return random.integers(
+                _FIRST_ORDINARY_ID, vocabulary, (workload.prompts, workload.tokens_in)
+            ).tolist()
 
         timings: defaultdict[tuple[str, str], list[Timing]] = defaultdict(list)
-        for number in range(rounds + 1):
-            for name, full in workloads.items():
-                _say(f"{name}: round {number} of {rounds}" if number else f"{name}: warming up")
-                workload = full if number else replace(full, tokens_out=4)
-                for kind, contender in contenders.items():
-                    prompts = random.integers(
-                        _FIRST_ORDINARY_ID, vocabulary, (workload.prompts, workload.tokens_in)
+        for name, workload in workloads.items():
+            say(f"{name}: warming up")
+            for kind, contender in self.contenders.items():
+                if await contender.warm_up(workload, prompts(workload)):
+                    timings[name, kind] = []
+        agreement = await self._check_greedy()
+        for number in range(rounds):
+            say(f"Round {number + 1} of {rounds}")
+            for (name, kind), runs in timings.items():
+                workload = workloads[name]
+                await wait_for_quiet()
+                runs.append(await self.contenders[kind].run(workload, prompts(workload)))
+                if (tokens := runs[-1].tokens) != workload.tokens_made:
+                    raise RingmillError(
+                        f"{kind} gave {tokens:,} tokens on {name}, not {workload.tokens_made:,}."
                     )
-                    await _wait_for_quiet()
-                    timing = await contender.run(workload, prompts.tolist())
-                    expected = workload.prompts * workload.tokens_out * max(workload.beams, 1)
-                    if timing.tokens != expected:
-                        raise RingmillError(
-                            f"{kind} gave {timing.tokens:,} tokens on {name}, not {expected:,}."
-                        )
-                    timings[name, kind] += [timing] * bool(number)
-        engines = {kind: _engine_figures(pid, own_process=kind == "http") for kind, pid in pids.items()}
-    return [
-        {"workload": name, "contender": kind} | _summarise(workloads[name], runs) | engines.get(kind, {})
-        for (name, kind), runs in timings.items()
-    ]
+        return [
+            {"workload": name, "contender": kind, "greedy_agreement": agreement[kind]}
+            | _summarise(workloads[name], runs)
+            | self._facts(kind, workloads[name])
+            for (name, kind), runs in timings.items()
+        ]
+
+    async def _check_greedy(self) -> dict[str, float]:
+        """The share of a greedy reply that each gives before it first differs."""
+        from tokenizers import Tokenizer
+
+        size, tokenizer = (
+            read_model_config(self.folder).vocab_size,
+            Tokenizer.from_file(str(self.folder / "tokenizer.json")),
+        )
+        prompt = [token % size for token in tokenizer.encode(_GREEDY_PROMPT).ids]
+        replies = {kind: await each.greedy(prompt, _GREEDY_TOKENS) for kind, each in self.contenders.items()}
+        expected = next((ways[0] for ways in replies.values() if ways), [])
+        return {
+            kind: min((float(np.cumprod(np.equal(ids, expected)).mean()) for ids in ways), default=0.0)
+            for kind, ways in replies.items()
+        }
+
+    def _facts(self, kind: str, workload: Workload) -> Figures:
+        """An engine's are over all its rounds, on all the workloads."""
+        if isinstance(contender := self.contenders[kind], Peer):
+            return {"settings": contender.chosen[workload]}
+        if kind not in self.pids:
+            return {}
+        actors = snapshot(attach(self.pids[kind]))["actors"].values()
+        figures = {
+            "gc_collections": sum(actor["gc_collections"] for actor in actors),
+            "gc_pause_max_ms": max(actor["gc_pause_max_ms"] for actor in actors),
+        }
+        if self.pids[kind] != os.getpid():
+            figures["pss_mib"] = (
+                sum(psutil.Process(actor["pid"]).memory_full_info().pss for actor in actors) / 2**20
+            )
+        return figures
 
 
-async def _wait_for_quiet() -> None:
+@asynccontextmanager
+async def open_field(
+    model: str, options: dict[str, Any], kinds: Sequence[str], urls: Sequence[str]
+) -> AsyncIterator[Field]:
+    """With the option `quantization`, peers run in int8 too."""
+    raise_open_file_limit()
+    entered = Field(folder_of(model))
+    async with AsyncExitStack() as stack:
+        for kind in kinds:
+            say(f"Starting {kind}")
+            if kind == "http":
+                url, entered.pids[kind] = await stack.enter_async_context(
+                    open_server(str(entered.folder), options)
+                )
+                entered.contenders[kind] = OverHttp(url)
+            elif kind == "python":
+                engine = await stack.enter_async_context(open_engine(entered.folder, **options))
+                entered.contenders[kind], entered.pids[kind] = InProcess(engine), os.getpid()
+            else:
+                int8 = bool(options.get("quantization"))
+                entered.contenders[kind] = stack.enter_context(open_peer(kind, entered.folder, int8=int8))
+        entered.contenders |= {url: OverHttp(url) for url in urls}
+        yield entered
+
+
+async def wait_for_quiet() -> None:
     """A contender's threads may spin on after its run, at the cost of the next."""
     for _ in range(25):
         psutil.cpu_percent()
@@ -138,56 +156,22 @@ async def _wait_for_quiet() -> None:
 
 
 def _summarise(workload: Workload, runs: list[Timing]) -> Figures:
-    if workload.decode_only:
-        values = [(run.tokens - 1) / (run.seconds - run.arrivals[0][0]) for run in runs]
-    else:
-        values = [run.seconds if workload.beams else run.tokens / run.seconds for run in runs]
+    values = [workload.figure(run.seconds, run.arrivals[0][0] if workload.decode_only else 0) for run in runs]
     figures = {"median": statistics.median(values), "unit": workload.unit, "runs": values}
-    streams = [stream for run in runs for stream in run.arrivals]
-    if streams:
-        first, gaps = (
+    if streams := [stream for run in runs for stream in run.arrivals]:
+        firsts, gaps = (
             [stream[0] for stream in streams],
             np.concatenate([np.diff(stream) for stream in streams]),
         )
-        for name, samples in (("ttft", first), ("gap", gaps if len(gaps) else [0])):
-            figures |= {
-                f"{name}_p{share}_ms": 1000 * float(np.percentile(samples, share)) for share in (50, 90, 99)
-            }
+        for name, samples in (("ttft", firsts), ("gap", gaps)):
+            for share in (50, 90, 99) if len(samples) else ():
+                figures[f"{name}_p{share}_ms"] = 1000 * float(np.percentile(samples, share))
     return figures
 
 
-def _engine_figures(pid: int, *, own_process: bool) -> Figures:
-    """Over all its rounds, on all this model's workloads."""
-    actors = snapshot(attach(pid))["actors"].values()
-    figures = {
-        "gc_collections": sum(actor["gc_collections"] for actor in actors),
-        "gc_pause_max_ms": max(actor["gc_pause_max_ms"] for actor in actors),
-    }
-    if own_process:
-        figures["pss_mib"] = (
-            sum(psutil.Process(actor["pid"]).memory_full_info().pss for actor in actors) / 2**20
-        )
-    return figures
+def speed(row: Figures, baseline: float) -> float:
+    return float(baseline / row["median"] if row["unit"] == "s" else row["median"] / baseline)
 
 
-def _table(rows: list[Figures]) -> Table:
-    table = Table(
-        "workload", "contender", box=None, caption="Times are in ms. Speed is relative to the last contender."
-    )
-    for title in ("median", "speed", *_COLUMNS.values()):
-        table.add_column(title, justify="right")
-    baselines = {row["workload"]: row["median"] for row in rows}
-    for row in rows:
-        ratio, timed = row["median"] / baselines[row["workload"]], row["unit"] == "s"
-        table.add_row(
-            row["workload"],
-            row["contender"],
-            f"{row['median']:,.{3 if timed else 1}f} {row['unit']}",
-            f"{1 / ratio if timed else ratio:.2f}x",
-            *(f"{row[name]:,.1f}" if name in row else "" for name in _COLUMNS),
-        )
-    return table
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)
+def shown(row: Figures) -> str:
+    return f"{row['median']:,.{3 if row['unit'] == 's' else 1}f}"

@@ -15,15 +15,20 @@ from ringmill.actors.errors import RingmillError
 from ringmill.tools.flags import flag
 
 
+def as_flags(options: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words += [flag(name), *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
 @asynccontextmanager
 async def open_server(model: str, options: dict[str, Any]) -> AsyncIterator[tuple[str, int]]:
     """Gives its address and its process id."""
-    command = [sys.executable, "-m", "ringmill.tools", "serve", model, "--port", "0"]
-    for name, value in options.items():
-        if isinstance(value, bool):
-            command.append(flag(name if value else f"no_{name}"))
-        else:
-            command += [flag(name), *map(str, value if isinstance(value, list) else [value])]
+    command = [sys.executable, "-m", "ringmill.tools", "serve", model, "--port", "0", *as_flags(options)]
     with tempfile.NamedTemporaryFile() as log:
         process = await trio.lowlevel.open_process(command, stdin=subprocess.DEVNULL, stderr=log.fileno())
         try:

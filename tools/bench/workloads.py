@@ -1,10 +1,15 @@
 """The workloads. Prompts are distinct random token ids, and EOS is ignored."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+from ringmill.actors.errors import RingmillError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOY = "toy"
+
+Prompts = Sequence[list[int]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,17 @@ class Workload:
     def unit(self) -> str:
         return "s" if self.beams else "tokens/s"
 
+    @property
+    def tokens_made(self) -> int:
+        return self.prompts * self.tokens_out * max(self.beams, 1)
+
+    def figure(self, seconds: float, first_token: float) -> float:
+        """In its unit. Where only one token is made, it is the prompt's that are counted."""
+        if self.decode_only:
+            return (self.tokens_out - 1) / (seconds - first_token)
+        counted = self.tokens_out if self.tokens_out > 1 else self.tokens_in
+        return seconds if self.beams else self.prompts * counted / seconds
+
     def fields(self) -> dict[str, Any]:
         """As SamplingParams and HTTP both spell them."""
         fields = {"max_tokens": self.tokens_out, "temperature": self.temperature, "ignore_eos": True}
@@ -37,10 +53,19 @@ WORKLOADS = {
     "batch": Workload(SMOL, 32, 64, 64),
     "scored": Workload(SMOL, 32, 64, 64, logprobs=20),
     "beams": Workload(SMOL, 1, 128, 8, beams=30),
+    "prefill-128": Workload(SMOL, 1, 128, 1),
+    "prefill-2048": Workload(SMOL, 1, 2048, 1),
     "rollout": Workload(TOY, 512, 32, 128, temperature=1, one_request=True),
     "rollout-scored": Workload(TOY, 512, 32, 128, temperature=1, logprobs=20, one_request=True),
     "crowd": Workload(TOY, 1000, 32, 128, temperature=1, streamed=True),
 }
+COMPARED = ("single", "batch", "beams", "prefill-128", "prefill-2048")
+
+
+def chosen_workloads(names: Sequence[str], width: int) -> dict[str, Workload]:
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise RingmillError(f"There is no {unknown[0]} to measure. Choose from {', '.join(WORKLOADS)}.")
+    return {name: replace(WORKLOADS[name], beams=width * bool(WORKLOADS[name].beams)) for name in names}
 
 
 @dataclass

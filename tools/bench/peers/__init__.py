@@ -1,1 +1,1 @@
-"""Other engines, each run by a worker in an environment of their own."""
+"""Other engines. The worker and the `with_` modules run in the peers' environment, without ringmill."""

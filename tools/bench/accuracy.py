@@ -1,0 +1,78 @@
+"""`ringmill bench accuracy`: what narrower numbers cost, against transformers in float32."""
+
+from typing import Any
+
+import numpy as np
+
+from ringmill.blocking import LLM
+from ringmill.params import SamplingParams
+from ringmill.shm.arrays import Floats
+from ringmill.tools.bench.peers.contender import open_peer
+from ringmill.tools.bench.peers.environment import python_with
+from ringmill.tools.bench.race import folder_of, say
+
+_OPENINGS = (
+    "The",
+    "In 1848,",
+    "def parse(",
+    "Dear Sir,",
+    "Theorem 2.",
+    "Once upon a time",
+    "Q: Why",
+    "Step 1:",
+)
+_LENGTH = 256
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "ringmill": {},
+    "ringmill --kv-cache-dtype float16": {"kv_cache_dtype": "float16"},
+    "ringmill --quantization int8": {"quantization": "int8"},
+}
+
+
+def measure_accuracy(model: str, options: dict[str, Any]) -> None:
+    """The text is the model's own, sampled with a seed, so that no data set is needed."""
+    folder = folder_of(model)
+    options = options | {"max_logprobs": -1, "generation_config": "vllm", "max_reply_logprobs": 1 << 27}
+    with LLM(folder, **options) as llm:
+        results = llm.generate(
+            _OPENINGS, SamplingParams(max_tokens=_LENGTH, ignore_eos=True, seed=0), progress=False
+        )
+    texts = [
+        np.concatenate([each.prompt_token_ids, each.outputs[0].token_ids])[:_LENGTH].tolist()
+        for each in results
+    ]
+
+    def peer_logprobs(name: str, int8: bool) -> Floats:
+        with open_peer(name, folder, int8=int8) as peer:
+            logits = peer.logits(texts)[:, :-1]
+        return logits.reshape(-1, logits.shape[-1])
+
+    say("Running transformers")
+    exact = peer_logprobs("transformers", False)
+    print(f"| Over {len(exact):,} positions | Mean KL divergence | Top-1 agreement |\n|---|--:|--:|")
+    for name, settings in _SETTINGS.items():
+        with LLM(folder, **options | settings) as llm:
+            _report(name, exact, np.concatenate([_every_logprob(llm, ids) for ids in texts]))
+    if python_with("llama.cpp"):
+        _report("llama.cpp Q8_0", exact, peer_logprobs("llama.cpp", True))
+
+
+def _every_logprob(llm: LLM, ids: list[int]) -> Floats:
+    (result,) = llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=-1), progress=False)
+    assert result.prompt_logprobs is not None
+    order, values = result.prompt_logprobs.top_ids[1:], result.prompt_logprobs.top_logprobs[1:]
+    by_id = np.empty_like(values)
+    np.put_along_axis(by_id, order, values, 1)
+    return by_id
+
+
+def _report(name: str, exact: Floats, found: Floats) -> None:
+    divergences = []
+    for pair in zip(exact, found, strict=True):
+        shifted = [row.astype(np.float64) - row.max() for row in pair]
+        truth, other = (row - np.log(np.exp(row).sum()) for row in shifted)
+        divergences.append(np.exp(truth) @ (truth - other))
+    print(
+        f"| {name} | {np.mean(divergences):.1e} | {np.mean(exact.argmax(1) == found.argmax(1)):.2%} |",
+        flush=True,
+    )

@@ -1,0 +1,144 @@
+"""`ringmill bench compare`: the machine's limits, then this engine and every installed peer, in turns."""
+
+import json
+import platform
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ringmill import machine
+from ringmill.actors.errors import RingmillError
+from ringmill.model_config import read_model_config
+from ringmill.tools.bench.limits import Limits
+from ringmill.tools.bench.measure import contenders_in
+from ringmill.tools.bench.peers.environment import PEERS, python_with
+from ringmill.tools.bench.race import Figures, open_field, say, shown, speed
+from ringmill.tools.bench.workloads import Workload
+from ringmill.tools.running import run_trio
+
+_ALSO_IN_INT8 = ("single", "batch")
+_OURS = "http"
+
+# For each workload, each contender's figures.
+Results = dict[str, dict[str, Figures]]
+
+
+def compare(
+    workloads: dict[str, Workload],
+    model: str,
+    options: dict[str, Any],
+    against: str,
+    urls: list[str],
+    rounds: int,
+    output: Path,
+) -> None:
+    peers = [peer for peer in contenders_in(against) if peer != _OURS] or [
+        peer for peer in PEERS if python_with(peer)
+    ]
+    if missing := [peer for peer in PEERS if not python_with(peer)]:
+        say(f"Not installed: {', '.join(missing)}. `ringmill bench setup` installs them.")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RingmillError(f"Cannot make the folder {output}: {error.strerror}.") from None
+    say("Measuring the machine's limits")
+    limits, results = Limits.measure(), Results()
+
+    async def race_both() -> None:
+        async with open_field(model, options, [_OURS, *peers], urls) as field:
+            for row in await field.race(workloads, rounds):
+                if row["contender"] == _OURS:
+                    binding, best = limits.best(workloads[row["workload"]], read_model_config(field.folder))
+                    row |= {"limit": binding, "share_of_limit": speed(row, best)}
+                results.setdefault(row["workload"], {})[row["contender"]] = row
+        narrow = {f"{name}, int8": workloads[name] for name in _ALSO_IN_INT8 if name in workloads}
+        if narrow and (others := [peer for peer in peers if peer != "transformers"]):
+            async with open_field(model, options | {"quantization": "int8"}, [_OURS, *others], []) as field:
+                for row in await field.race(narrow, rounds):
+                    results.setdefault(row["workload"], {})[row["contender"]] = row
+
+    run_trio(race_both)
+    heading = (
+        f"{model} on {machine.usable_cores()} cores of {_processor()}, which read {limits.bytes_per_second / 1e9:.1f} GB/s "
+        f"and do {limits.flops / 1e9:.0f} GFLOP/s. Medians of {rounds} rounds."
+    )
+    print(report := "\n".join([heading, "", *_table(results), "", *_notes(results)]))
+    (output / "compare.md").write_text(report + "\n")
+    (output / "compare.json").write_text(
+        json.dumps({"limits": limits._asdict(), "results": results}, indent=2)
+    )
+    if find_spec("matplotlib"):
+        _chart(results, model).savefig(output / "compare.png", dpi=110)
+    else:
+        say("The chart needs matplotlib: install ringmill's bench extra.")
+    say(f"Written to {output}")
+
+
+def _processor() -> str:
+    facts = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    found = re.search(r"model name\s*: (.*)", facts)
+    return found[1] if found else platform.machine()
+
+
+def _peers(results: Results) -> list[str]:
+    return [
+        kind for kind in dict.fromkeys(kind for rows in results.values() for kind in rows) if kind != _OURS
+    ]
+
+
+def _lead(rows: dict[str, Figures]) -> float | None:
+    return min(
+        (speed(rows[_OURS], row["median"]) for kind, row in rows.items() if kind != _OURS), default=None
+    )
+
+
+def _table(results: Results) -> Iterator[str]:
+    peers = _peers(results)
+    yield "| " + " | ".join(["Workload", "ringmill", *peers, "To the best peer", "Of the limit"]) + " |"
+    yield "|---" + "|--:" * (len(peers) + 3) + "|"
+    for name, rows in results.items():
+        ours, lead = rows[_OURS], _lead(rows)
+        cells = [
+            f"{name} ({ours['unit']})",
+            *(shown(rows[kind]) if kind in rows else "" for kind in (_OURS, *peers)),
+        ]
+        cells.append(f"**{lead:.2f}x**" if lead else "")
+        cells.append(f"{ours['share_of_limit']:.0%} of {ours['limit']}" if "limit" in ours else "")
+        yield "| " + " | ".join(cells) + " |"
+
+
+def _notes(results: Results) -> Iterator[str]:
+    for peer in _peers(results):
+        rows = {name: rows[peer] for name, rows in results.items() if peer in rows}
+        agreed = min(row["greedy_agreement"] for name, row in rows.items() if "int8" not in name)
+        tokens = (
+            "the same greedy tokens" if agreed == 1 else f"OTHER GREEDY TOKENS after {agreed:.0%} of a reply"
+        )
+        ways = "".join(f"; {name}: {row['settings']}" for name, row in rows.items() if "settings" in row)
+        yield f"- {peer} gave {tokens}{ways}."
+
+
+def _chart(results: Results, title: str) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 4), layout="constrained")
+    axes, kinds = figure.subplots(), [_OURS, *_peers(results)]
+    width = 0.85 / len(kinds)
+    for number, kind in enumerate(kinds):
+        bars = {
+            place + (number - (len(kinds) - 1) / 2) * width: (_lead(rows) or 1)
+            * speed(rows[kind], rows[_OURS]["median"])
+            for place, rows in enumerate(results.values())
+            if kind in rows
+        }
+        drawn = axes.bar(list(bars), list(bars.values()), width, label="ringmill" if kind == _OURS else kind)
+        if kind == _OURS:
+            axes.bar_label(drawn, fmt="%.2fx")
+    axes.axhline(1, color="grey", linewidth=0.6, zorder=0)
+    axes.set_xticks(range(len(results)), list(results))
+    axes.set(ylabel="Speed, with the best peer at 1", title=title)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    return figure

@@ -1,0 +1,86 @@
+"""What the machine can do at best, measured, and the least time that this leaves a workload."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ringmill import machine
+from ringmill.actors.architecture import ModelConfig
+from ringmill.actors.executor.parallel.memory import zeros
+from ringmill.actors.executor.parallel.strips import STRIP, fma, load, prefetch, splat, store
+from ringmill.actors.executor.parallel.team import Job, Program, Team
+from ringmill.shm.arrays import Floats
+from ringmill.tools.bench.workloads import Workload
+
+_PIECE, _PIECES = 1 << 20, 256  # a GiB, which no cache holds
+_STREAMS = 4  # a core fetches faster from several places than from one
+_CHAINS, _STEPS = 6, 1 << 17
+
+
+class _Probe(NamedTuple):
+    values: Floats
+    out: Floats
+
+
+def _read(jobs: Job[_Probe], piece: int, thread: int) -> None:
+    values, sums, share = jobs[0].values, splat(0.0), _PIECE // _STREAMS
+    for offset in range(piece * _PIECE, piece * _PIECE + share, STRIP):
+        for at in range(offset, offset + _PIECE, share):
+            for line in range(0, STRIP, 16):
+                prefetch(values, at + line + 1024)
+            sums = sums + load(values, at)
+    store(jobs[0].out[thread], 0, sums)
+
+
+def _multiply(jobs: Job[_Probe], piece: int, thread: int) -> None:
+    x = load(jobs[0].values, 0)
+    a, b, c, d, e, f = x, x + 1.0, x + 2.0, x + 3.0, x + 4.0, x + 5.0
+    for _ in range(_STEPS):
+        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
+    store(jobs[0].out[thread], 0, a + b + c + d + e + f)
+
+
+def _best_seconds(kernel: Callable[[Job[_Probe], int, int], None], values: Floats) -> float:
+    team, program, times = Team(machine.usable_cores(), np.zeros(64, np.int64)), Program(), []
+    program.add(kernel, _Probe(values, zeros((team.size, STRIP))), np.array([_PIECES]))
+    for _ in range(12):
+        began = time.perf_counter()
+        team.run(program)
+        times.append(time.perf_counter() - began)
+    team.close()
+    return min(times)
+
+
+def measure_bandwidth() -> float:
+    values = zeros((_PIECES * _PIECE,), huge=True)
+    values[:] = 1
+    return values.nbytes / _best_seconds(_read, values)
+
+
+class Limits(NamedTuple):
+    bytes_per_second: float
+    flops: float  # of float32 multiply-adds, each counted as two
+
+    @classmethod
+    def measure(cls) -> "Limits":
+        operations = 2 * STRIP * _CHAINS * _STEPS * _PIECES
+        return cls(measure_bandwidth(), operations / _best_seconds(_multiply, np.ones(STRIP, np.float32)))
+
+    def best(self, workload: Workload, model: ModelConfig) -> tuple[str, float]:
+        """Which limit binds the workload with 16-bit weights and float32 sums, and its figure there."""
+        head = model.vocab_size * model.hidden_size
+        body = model.active_parameters - head * (2 - model.tied_embeddings)
+        per_key = 2 * model.layers * model.heads * model.head_dim
+        rows, steps = workload.prompts * max(workload.beams, 1), workload.tokens_out - 1
+        work = rows * steps * (body + head + per_key * (workload.tokens_in + steps / 2))
+        if not workload.decode_only:
+            work += workload.prompts * (workload.tokens_in * (body + per_key * workload.tokens_in / 2) + head)
+        passes = steps + (not workload.decode_only)
+        seconds = {
+            "arithmetic": 2 * work / self.flops,
+            "memory": 2 * (body + head) * passes / self.bytes_per_second,
+        }
+        binding = max(seconds, key=seconds.__getitem__)
+        return binding, workload.figure(seconds[binding], first_token=0)

@@ -1,0 +1,75 @@
+"""`ringmill bench WORKLOAD...`: one table of throughput, latency, collections and memory."""
+
+import json
+import sys
+from collections import defaultdict
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from ringmill.actors.errors import RingmillError
+from ringmill.tools.bench.race import KINDS, Figures, open_field, shown, speed
+from ringmill.tools.bench.workloads import SMOL, Workload
+from ringmill.tools.running import run_trio
+
+_COLUMNS = {
+    "ttft_p50_ms": "TTFT p50",
+    "gap_p50_ms": "gap p50",
+    "gap_p99_ms": "gap p99",
+    "gc_pause_max_ms": "GC max",
+    "pss_mib": "MiB",
+}
+
+
+def contenders_in(against: str) -> list[str]:
+    kinds = [kind for kind in against.split(",") if kind]
+    if unknown := [kind for kind in kinds if kind not in KINDS]:
+        raise RingmillError(f"There is no {unknown[0]} to measure. Choose from {', '.join(KINDS)}.")
+    return kinds
+
+
+def measure(
+    workloads: dict[str, Workload],
+    model: str | None,
+    options: dict[str, Any],
+    against: str,
+    urls: list[str],
+    rounds: int,
+    as_json: bool,
+) -> None:
+    kinds = contenders_in(against)
+    by_model: defaultdict[str, dict[str, Workload]] = defaultdict(dict)
+    for name, workload in workloads.items():
+        by_model[model or workload.model][name] = workload
+
+    async def race_all() -> list[Figures]:
+        rows = []
+        for name, some in by_model.items():
+            usual = [] if urls else ["http", "transformers"] if name == SMOL else ["http"]
+            async with open_field(name, options, kinds or usual, urls) as field:
+                rows += await field.race(some, rounds)
+        return rows
+
+    rows = run_trio(race_all)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        Console(width=None if sys.stdout.isatty() else 120).print(_table(rows))
+
+
+def _table(rows: list[Figures]) -> Table:
+    caption = "Times are in ms. Speed is relative to the last contender."
+    table = Table("workload", "contender", box=None, caption=caption)
+    for title in ("median", "speed", *_COLUMNS.values()):
+        table.add_column(title, justify="right")
+    baselines = {row["workload"]: row["median"] for row in rows}
+    for row in rows:
+        table.add_row(
+            row["workload"],
+            row["contender"],
+            f"{shown(row)} {row['unit']}",
+            f"{speed(row, baselines[row['workload']]):.2f}x",
+            *(f"{row[name]:,.1f}" if name in row else "" for name in _COLUMNS),
+        )
+    return table

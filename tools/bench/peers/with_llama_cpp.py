@@ -1,0 +1,110 @@
+"""llama.cpp, through the C interface of llama-cpp-python, with a sequence for each prompt. It has no beams."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp as llama
+import numpy as np
+from safetensors.torch import load_file
+
+from .worker import Task, Ways, made_once, threads
+
+_POSITIONS, _SEQUENCES = 4096, 32
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, flash: bool) -> None:
+        self._model, self._flash = (
+            llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params()),
+            flash,
+        )
+        self._size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+        self._batch, self._contexts = llama.llama_batch_init(_POSITIONS, 0, 1), functools.cache(self._context)
+
+    def generate(self, task: Task) -> list[list[int]] | None:
+        if task.beams or task.temperature or task.logprobs is not None or len(task.prompts) > _SEQUENCES:
+            return None
+        context = self._contexts(len(task.prompts))
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        pending, start, steps = task.prompts, 0, []
+        for _ in range(task.tokens_out):
+            steps.append(self._decode(context, pending, start, 1).argmax(1))
+            pending, start = steps[-1][:, None].tolist(), start + len(pending[0])
+        return list(np.transpose(steps).tolist())
+
+    def logits(self, ids: list[int]) -> Any:
+        llama.llama_memory_clear(llama.llama_get_memory(self._contexts(1)), False)
+        return self._decode(self._contexts(1), [ids], 0, len(ids)).copy()
+
+    def _context(self, sequences: int) -> Any:
+        settings = llama.llama_context_default_params()
+        settings.n_ctx, settings.n_batch, settings.n_seq_max = 2 * _POSITIONS, _POSITIONS, sequences
+        settings.n_threads = settings.n_threads_batch = threads()
+        settings.flash_attn_type = int(self._flash)
+        return llama.llama_init_from_model(self._model, settings)
+
+    def _decode(self, context: Any, sequences: list[list[int]], start: int, wanted: int) -> Any:
+        """The logits of each sequence's last `wanted` positions."""
+        batch, at = self._batch, 0
+        for number, ids in enumerate(sequences):
+            for offset, token in enumerate(ids):
+                batch.token[at], batch.pos[at], batch.logits[at] = (
+                    token,
+                    start + offset,
+                    offset >= len(ids) - wanted,
+                )
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
+                at += 1
+        batch.n_tokens = at
+        if status := llama.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode gave {status}")
+        return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(sequences) * wanted, self._size))
+
+
+def _convert(model: Path, kind: Any, target: Path) -> None:
+    """llama.cpp's converter is in no package. Prompts are ids, so the file needs no tokenizer."""
+    config = json.loads((model / "config.json").read_bytes())
+    if config["model_type"] != "llama" or config.get("rope_scaling"):
+        raise ValueError("only plain Llama checkpoints are converted to GGUF")
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_tokenizer_model("no_vocab")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_rope_freq_base(config.get("rope_parameters", config).get("rope_theta", 10000.0))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for shard in sorted(model.glob("*.safetensors")):
+        for name, tensor in load_file(shard).items():
+            values = tensor.float().numpy()
+            if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
+                # Its rotary embedding turns neighbours, where transformers' turns halves.
+                values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+            stored = kind if values.ndim > 1 else gguf.GGMLQuantizationType.F32
+            writer.add_tensor(
+                names.get_name(name, (".weight",)), gguf.quantize(values, stored), raw_dtype=stored
+            )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def ways(model: Path, folder: Path, int8: bool) -> Ways:
+    llama.llama_backend_init()
+    found: Ways = {}
+    for name in ("Q8_0",) if int8 else ("F16", "BF16"):
+        path = made_once(
+            folder / f"{name}.gguf", functools.partial(_convert, model, gguf.GGMLQuantizationType[name])
+        )
+        found[name] = functools.partial(LlamaCpp, path, False)
+        found[f"{name}, flash attention"] = functools.partial(LlamaCpp, path, True)
+    return found

@@ -1,0 +1,67 @@
+"""OpenVINO GenAI. At 16 bits its activations and KV cache are kept from being quantized, as ours are."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai as genai
+
+from .worker import Task, Ways, made_once, threads
+
+
+def _settings(task: Task) -> Any:
+    beams = max(task.beams, 1)
+    return genai.GenerationConfig(
+        max_new_tokens=task.tokens_out,
+        ignore_eos=True,
+        num_beams=beams,
+        num_return_sequences=beams,
+        do_sample=task.temperature > 0,
+        temperature=task.temperature or 1.0,
+    )
+
+
+class Batching:
+    def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
+        scheduler = genai.SchedulerConfig()
+        scheduler.cache_size, scheduler.max_num_batched_tokens, scheduler.max_num_seqs = 1, 2048, 1024
+        self._pipeline = genai.ContinuousBatchingPipeline(str(folder), scheduler, "CPU", properties)
+
+    def generate(self, task: Task) -> list[list[int]] | None:
+        if task.logprobs is not None:
+            return None
+        prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in task.prompts]
+        results = self._pipeline.generate(prompts, [_settings(task)] * len(prompts))
+        return [ids for result in results for ids in result.m_generation_ids]
+
+
+class Stateful:
+    def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
+        self._pipeline = genai.LLMPipeline(str(folder), "CPU", ATTENTION_BACKEND="SDPA", **properties)
+
+    def generate(self, task: Task) -> list[list[int]] | None:
+        if task.logprobs is not None:
+            return None
+        ids = np.array(task.prompts, np.int64)
+        inputs = genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(np.ones_like(ids)))
+        return list(self._pipeline.generate(inputs, _settings(task)).tokens)
+
+
+def ways(model: Path, folder: Path, int8: bool) -> Ways:
+    weights = "int8" if int8 else "fp16"
+    export = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", str(model)]
+    export += ["--task", "text-generation-with-past", "--weight-format", weights]
+    exported = made_once(
+        folder / f"openvino-{weights}", lambda draft: subprocess.run([*export, draft], check=True, stdout=2)
+    )
+    properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads()}
+    if not int8:
+        properties |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
+    return {
+        f"{weights}, {kind.__name__.lower()}": functools.partial(kind, exported, properties)
+        for kind in (Batching, Stateful)
+    }

@@ -1,0 +1,43 @@
+"""transformers in float32, with all the prompts in one batch."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from .worker import Task, Ways, threads
+
+
+class Transformers:
+    def __init__(self, model: Path) -> None:
+        torch.set_num_threads(threads())
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self._model.generation_config.eos_token_id = None
+
+    @torch.inference_mode()
+    def generate(self, task: Task) -> list[list[int]]:
+        def list_top(tokens: Any, scores: Any) -> Any:
+            scores.log_softmax(-1).topk(task.logprobs)
+            return scores
+
+        ids, beams = torch.tensor(task.prompts), max(task.beams, 1)
+        sampling = {"do_sample": True, "temperature": task.temperature, "top_k": 0}
+        output = self._model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=task.tokens_out,
+            logits_processor=[list_top] if task.logprobs else [],
+            num_beams=beams,
+            num_return_sequences=beams,
+            **(sampling if task.temperature else {"do_sample": False}),
+        )
+        return list(output[:, ids.shape[1] :].tolist())
+
+    @torch.inference_mode()
+    def logits(self, ids: list[int]) -> Any:
+        return self._model(torch.tensor([ids])).logits[0].numpy()
+
+
+def ways(model: Path, folder: Path, int8: bool) -> Ways:
+    return {} if int8 else {"float32": lambda: Transformers(model)}

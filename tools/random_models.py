@@ -1,0 +1,93 @@
+"""Real checkpoints with random weights, for measuring and checking with no download."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from ringmill.actors.checkpoint import SINGLE_FILE, Checkpoint, Stored, converted, write_safetensors
+from ringmill.actors.executor.models.parameters import Nowhere, Parameters
+from ringmill.families import FAMILIES
+from ringmill.model_config import read_model_config
+from ringmill.model_files import find_model
+from ringmill.shm.arrays import Array
+from ringmill.shm.cache import cache_root
+from ringmill.tools.bench.workloads import SMOL, TOY
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+_DISTINCT_VALUES = 4_000_037  # larger tensors repeat them
+
+
+def shape(kind: str, *sizes: int, **settings: Any) -> dict[str, Any]:
+    usual = {"model_type": kind, "architectures": [FAMILIES[kind].architecture], "dtype": "bfloat16"}
+    return usual | {"bos_token_id": 1, "eos_token_id": 2} | dict(zip(_SIZES, sizes, strict=True)) | settings
+
+
+SHAPES = {
+    # So little arithmetic that an engine's own overhead shows.
+    TOY: shape("llama", 2048, 64, 128, 2, 2, 1, 32, max_position_embeddings=2048, dtype="float32"),
+    "random-qwen3-0.6b": shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, tie_word_embeddings=True),
+    "random-qwen3-8b": shape("qwen3", 151936, 4096, 12288, 36, 32, 8, 128),
+}
+
+
+def random_model(name: str, progress: Callable[[str], None]) -> Path:
+    folder = cache_root() / name
+    if not folder.exists():
+        progress(f"Writing random weights to {folder}")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            write_random_model(draft := Path(scratch) / name, SHAPES[name])
+            for file in ("tokenizer.json", "tokenizer_config.json") if name == TOY else ():
+                shutil.copyfile(find_model(SMOL, None, progress, vet=read_model_config) / file, draft / file)
+            with suppress(OSError):  # another process was quicker
+                draft.rename(folder)
+    return folder
+
+
+class _Wishes(Checkpoint):
+    """Has whatever tensor a model asks for."""
+
+    def find(self, name: str, *shape: int) -> Stored:
+        self.taken[name] = Stored(Path(), 0, self.place, shape)
+        return Stored(Path("/dev/zero"), 0, self.place, shape)
+
+
+def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.02) -> None:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    _numbered_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
+    model, wishes, random = read_model_config(folder), _Wishes(config["dtype"], {}), np.random.default_rng(0)
+    Parameters(model, wishes, Nowhere())
+
+    def make(name: str) -> Array:
+        tensor = wishes.taken[name]
+        count, gain = math.prod(tensor.shape), len(tensor.shape) == 1 and name.endswith(".weight")
+        values = spread * random.standard_normal(min(count, _DISTINCT_VALUES), np.float32)
+        return np.resize(converted(values + gain * (1 - model.norm_offset), tensor.dtype), count)
+
+    with (folder / SINGLE_FILE).open("wb") as file:
+        write_safetensors(file, wishes.taken, make)
+
+
+def _numbered_tokenizer(size: int) -> Tokenizer:
+    """The bytes, and then tokens that spell their own ids."""
+    spellings = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"<{token}>" for token in range(256, size)]
+    tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    return tokenizer
