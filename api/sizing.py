@@ -73,8 +73,8 @@ def settle_config(
             return _with_blocks(config, *_room_on_gpu(survey, options), options)
         if options.device == "cuda":
             raise StartupError(
-                "The device is cuda, but torch finds no GPU. Check the driver and that torch is a CUDA build, "
-                "or use --device cpu."
+                "The device is cuda, but torch finds no GPU. Check the driver and that torch is a CUDA "
+                "build, or use --device cpu."
             )
         logger.warning("There is an NVIDIA driver, but torch finds no GPU, so the model runs on the CPU.")
     config = draft("cpu")
@@ -150,7 +150,7 @@ def _room_on_gpu(survey: Survey, options: EngineOptions) -> tuple[int, int]:
     if spare <= 0 or (allowed <= survey.taken and options.kv_cache_memory_bytes is None):
         raise StartupError(
             f"Too little GPU memory: the weights and one step take {format_size(survey.taken)}, which leaves "
-            f"{format_size(survey.free)} free, and --gpu-memory-utilization allows {format_size(allowed)} in all. "
+            f"{format_size(survey.free)} free, and --gpu-memory-utilization allows {format_size(allowed)}. "
             "Raise it, lower --max-num-seqs, or use a smaller model."
         )
     return min(allowed - survey.taken, spare), spare

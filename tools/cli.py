@@ -256,11 +256,14 @@ def bench(
 
 
 @app.command(epilog=flag_summary())
-def check(context: Context) -> None:
+def check(
+    context: Context,
+    model: Annotated[str | None, Option(metavar="NAME", help="Time a step of this model.")] = None,
+) -> None:
     """Test a backend against the reference, with no download."""
     from ringmill.tools.check.command import run_check
 
-    raise typer.Exit(run_check(context.obj))
+    raise typer.Exit(run_check(model, context.obj))
 
 
 @app.command()

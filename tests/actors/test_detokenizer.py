@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringmill.actors.detokenizer.text import TEXT_STATE, spell
-from ringmill.families import read_model_config
+from ringmill.model_config import read_model_config
 from ringmill.model_files import find_model
 from ringmill.shm.records import OUTPUT, TOKEN, Ending
 from ringmill.shm.stops import build_automaton

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ringmill import SamplingParams
-from ringmill.actors.executor.sampling.sampler import Sampler
+from ringmill.actors.executor import actor as executor
 from ringmill.actors.gc_policy import GcPolicy
 from ringmill.shm.counters import Counters, Recorder
 from ringmill.shm.segment import Segment
@@ -119,13 +119,13 @@ def test_objects_alive_within_a_step_do_not_grow_with_the_batch(tiny):
 
 
 def test_that_check_fails_when_a_list_is_made_for_each_sequence(tiny, monkeypatch):
-    results = Sampler.results
+    gather = executor.gather_results
 
-    def wasteful(self, plan):
-        lists = [[token] for token in results(self, plan)["token"]]
-        return results(self, plan)[: len(lists)]
+    def wasteful(space, plan, outcomes):
+        lists = [[slot] for slot in plan["slot"]]
+        gather(space, plan[: len(lists)], outcomes)
 
-    monkeypatch.setattr(Sampler, "results", wasteful)
+    monkeypatch.setattr(executor, "gather_results", wasteful)
     with pytest.raises(AssertionError, match="objects grew"):
         assert_no_more_objects_at_512_than_at_8(tiny)
 

@@ -5,7 +5,7 @@ import transformers
 
 from ringmill import RequestError, SamplingParams
 from ringmill.chat import ChatTemplate
-from ringmill.families import read_model_config
+from ringmill.model_config import read_model_config
 from ringmill.model_files import find_model
 from ringmill.tokenizer import Tokenizer
 from support import checkpoints

@@ -26,9 +26,14 @@ def load(folder, **options):
             {"architectures": ["LlamaForSequenceClassification"]},
             "LlamaForSequenceClassification is not supported",
         ),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn", "mscale": 2}}, "mscale = 2 is not supported"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping = 30 is not supported"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types = 'linear_attention' is not supported"),
+        ({"model_type": "own", "architectures": ["Own"], "auto_map": {}}, "never a model's own code"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
-        ({"quantization_config": {}}, "quantized"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized by GPTQ.*--quantization int8"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized by AWQ.*--quantization int8"),
         ({"hidden_size": None}, "lacks the setting 'hidden_size'"),
         ({"num_key_value_heads": 4}, "multiple of KV heads"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
@@ -61,6 +66,9 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
         ({"kv_cache_memory_bytes": "lots"}, "like 2GiB"),
         ({"max_model_len": 513}, "limit is 512"),
         ({"max_num_seq": 1}, "Did you mean max_num_seqs"),
+        ({"backend": "triton", "device": "cpu", "dtype": "bfloat16"}, "--device cpu --dtype float32"),
+        ({"backend": "torch", "quantization": "int8"}, "Only the cpu backend"),
+        ({"gpu_memory_utilization": 90}, "at most 1"),
         ({"threads": 0}, "threads must be"),
         ({"tensor_parallel_size": 2}, "tensor parallelism"),
         ({"chat_template": "missing.jinja"}, "missing.jinja"),
@@ -71,10 +79,22 @@ def test_a_bad_option_is_refused(tiny, options, message):
         ringmill.LLM(tiny, **options)
 
 
+def test_gguf_and_pickles_are_refused_with_what_to_use(folder):
+    for path in folder.glob("model*"):
+        path.unlink()
+    (folder / "pytorch_model.bin").write_bytes(b"")
+    with pytest.raises(StartupError, match="never pickles"):
+        load(folder)
+    (folder / "model.gguf").write_bytes(b"GGUF")
+    for place in (folder, folder / "model.gguf"):
+        with pytest.raises(StartupError, match=r"GGUF.*--quantization int8"):
+            load(place)
+
+
 def test_harmless_vllm_options_get_one_warning(tiny, caplog):
-    load(tiny, enforce_eager=True, swap_space=4, tensor_parallel_size=1)
+    load(tiny, trust_remote_code=True, swap_space=4, tensor_parallel_size=1)
     assert caplog.messages == [
-        "Ignoring --enforce-eager, --swap-space, --tensor-parallel-size: no meaning in ringmill."
+        "Ignoring --trust-remote-code, --swap-space, --tensor-parallel-size: no meaning in ringmill."
     ]
 
 

@@ -61,8 +61,9 @@ def compare(
 
     run_trio(race_both)
     heading = (
-        f"{model} on {machine.usable_cores()} cores of {_processor()}, which read {limits.bytes_per_second / 1e9:.1f} GB/s "
-        f"and do {limits.flops / 1e9:.0f} GFLOP/s. Medians of {rounds} rounds."
+        f"{model} on {machine.usable_cores()} cores of {_processor()}, which read "
+        f"{limits.bytes_per_second / 1e9:.1f} GB/s and do {limits.flops / 1e9:.0f} GFLOP/s. "
+        f"Medians of {rounds} rounds."
     )
     print(report := "\n".join([heading, "", *_table(results), "", *_notes(results)]))
     (output / "compare.md").write_text(report + "\n")

@@ -15,7 +15,8 @@ _PROMPT = "The capital of France is"
 _WITH_TRANSFORMERS = """
 import sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
-tokenizer, model = AutoTokenizer.from_pretrained(sys.argv[1]), AutoModelForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 print(model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_tokens=1)[0, -1], flush=True)
 """
 

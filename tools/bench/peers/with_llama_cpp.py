@@ -1,4 +1,4 @@
-"""llama.cpp, through the C interface of llama-cpp-python, with a sequence for each prompt. It has no beams."""
+"""llama.cpp, through the C interface of llama-cpp-python, with a sequence for each prompt."""
 
 import functools
 import json

@@ -1,0 +1,131 @@
+"""Runs the decoder on a backend and on the reference side by side, and compares after every operation.
+
+The reference then goes on from the backend's result, so each error is that of one operation.
+"""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from ringmill.actors.checkpoint import Checkpoint
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.batch import Batch, fill
+from ringmill.actors.executor.models.decoder import Decoder
+from ringmill.actors.executor.models.operations import Norm
+from ringmill.actors.executor.models.parameters import Parameters
+from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.model_config import read_model_config
+from ringmill.shm.arrays import Array
+from ringmill.shm.records import PLAN
+from ringmill.shm.table import Table
+from ringmill.tools.check.subjects import SUBJECTS, TorchSubject
+
+# How many positions each slot computes in each step: prompts, then chunks beside decoding, then decoding.
+_STEPS = ([1, 2, 37, 0], [1, 19, 1, 0], [1, 1, 1, 1])
+_PARENT, _FORK, _CONTEXT = 2, 3, 1024
+
+
+@dataclass
+class _Pair:
+    tested: Any
+    exact: Any
+
+
+def _side(value: Any, name: str) -> Any:
+    if isinstance(value, _Pair):
+        return getattr(value, name)
+    if isinstance(value, Norm):
+        return Norm(_side(value.weight, name), _side(value.bias, name))
+    return [_side(each, name) for each in value] if isinstance(value, list) else value
+
+
+class _Twins:
+    """Both a storage and a set of operations."""
+
+    def __init__(self, tested: TorchSubject, exact: TorchSubject) -> None:
+        self._tested, self._exact = tested, exact
+        self.errors: defaultdict[str, float] = defaultdict(float)
+
+    def vector(self, values: Array) -> _Pair:
+        return _Pair(self._tested.storage.vector(values), self._exact.storage.vector(values))
+
+    def matrix(self, experts: Any, *, gated: bool = False) -> _Pair:
+        return _Pair(*(side.storage.matrix(experts, gated=gated) for side in (self._tested, self._exact)))
+
+    def __getattr__(self, name: str) -> Any:
+        def operation(*arguments: Any) -> _Pair:
+            tested, given = self._tested, list(arguments)
+            expected = getattr(self._exact.ops, name)(*_side(given, "exact"))
+            result = tested.run(lambda: getattr(tested.ops, name)(*_side(given, "tested")))
+            found = tested.read(result).view(expected.shape)
+            error = ((found - expected).abs().max() / expected.abs().max()).nan_to_num(math.inf)
+            self.errors[name] = max(self.errors[name], float(error))
+            return _Pair(result, found)
+
+        return operation
+
+
+def operation_errors(folder: Path, config: EngineConfig) -> dict[str, float]:
+    """For each operation, its largest error as a share of its largest result."""
+    sizes = {
+        "max_model_len": _CONTEXT,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 64,
+        "blocks": 4 * -(-64 // config.block_size),
+    }
+    config = replace(config, model=read_model_config(folder), **sizes)
+    exact = replace(config, backend="torch", device="cpu", dtype="float32", kv_cache_dtype="float32")
+    table, team = (
+        Table.private(config.slots, _CONTEXT, config.block_size),
+        Team(config.threads, np.zeros(64, np.int64)),
+    )
+    batch, space = Batch.create(config, table), Workspace.create(config, table)
+    with _poisoned_memory():
+        subjects = [SUBJECTS[each.backend](each, batch, space, team) for each in (config, exact)]
+        twins: Any = _Twins(*subjects)
+        decoder = Decoder[Any, Any](Parameters(config.model, Checkpoint.open(folder), twins), twins)
+        for plan in _plans(config, table):
+            fill(batch, plan, table.tokens, config.block_size)
+            for subject in subjects:
+                subject.begin(plan)
+            decoder.logits(*decoder.forward())
+    team.close()
+    return dict(twins.errors)
+
+
+def _plans(config: EngineConfig, table: Table) -> Iterator[Array]:
+    """Blocks are scattered, and in the last step one slot forks from another inside a block."""
+    random, done = np.random.default_rng(0), np.zeros(4, int)
+    table.tokens[:] = random.integers(config.model.vocab_size, size=table.tokens.shape)
+    table.blocks[:4, : config.blocks // 4] = random.permutation(config.blocks).reshape(4, -1)
+    for counts in map(np.array, _STEPS):
+        plan = np.zeros(4, PLAN)
+        plan["copy_from"] = -1
+        if counts[_FORK]:
+            done[_FORK], shared = done[_PARENT], done[_PARENT] // config.block_size
+            table.blocks[_FORK, :shared] = table.blocks[_PARENT, :shared]
+            plan["copy_from"][_FORK] = table.blocks[_PARENT, shared]
+        plan["slot"], plan["start"], plan["count"] = range(4), done, counts
+        yield plan[counts > 0]
+        done += counts
+
+
+@contextmanager
+def _poisoned_memory() -> Iterator[None]:
+    """In this mode torch fills new tensors with NaN, so a value that a kernel fails to write is seen."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)

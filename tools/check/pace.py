@@ -1,0 +1,47 @@
+"""Times one stream's step, beside the time that reading the weights once must take."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from ringmill.actors.config import EngineConfig
+from ringmill.blocking import LLM
+from ringmill.model_config import read_model_config
+from ringmill.params import SamplingParams
+from ringmill.tools.bench.limits import measure_bandwidth
+
+
+def _bandwidth(device: str) -> float:
+    if device == "cpu":
+        return measure_bandwidth()
+    import torch
+
+    values, times = torch.ones(1 << 28, device=device), []
+    for _ in range(10):
+        began = time.perf_counter()
+        values.sum().item()
+        times.append(time.perf_counter() - began)
+    size = values.nbytes
+    del values
+    torch.cuda.empty_cache()
+    return size / min(times)
+
+
+def describe_pace(folder: Path, config: EngineConfig, options: dict[str, Any], steps: int) -> str:
+    model, bandwidth = read_model_config(folder), _bandwidth(config.device)
+    read = model.active_parameters - model.vocab_size * model.hidden_size * (not model.tied_embeddings)
+    floor = read * (1 if config.quantization else 4 if config.dtype == "float32" else 2) / bandwidth
+    with LLM(folder, **options) as llm:
+
+        def seconds(count: int) -> float:
+            began = time.perf_counter()
+            llm.generate(
+                [[5]], SamplingParams(max_tokens=count, temperature=0, ignore_eos=True), progress=False
+            )
+            return time.perf_counter() - began
+
+        step = (min(seconds(1 + steps) for _ in range(3)) - min(seconds(1) for _ in range(3))) / steps
+    return (
+        f"A step of {read / 1e6:,.1f} million weights takes {1000 * step:,.2f} ms. "
+        f"At {bandwidth / 1e9:,.0f} GB/s the floor is {1000 * floor:.3g} ms, so that is {step / floor:,.2f}x."
+    )
