@@ -59,7 +59,7 @@ def open_runner(
 
 
 def prepare_triton(config: EngineConfig) -> None:
-    """Call before importing a kernel."""
+    """Call before anything imports Triton, as parts of torch do."""
     if not find_spec("triton"):
         raise StartupError(
             "The triton backend needs Triton: install ringmill's cuda extra, or use --backend torch."

@@ -23,6 +23,7 @@ from ringmill.actors.executor.models.decoder import Decoder
 from ringmill.actors.executor.models.operations import Norm
 from ringmill.actors.executor.models.parameters import Parameters
 from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.executor.runner import prepare_triton
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.model_config import read_model_config
 from ringmill.shm.arrays import Array
@@ -90,6 +91,8 @@ def operation_errors(folder: Path, config: EngineConfig) -> dict[str, float]:
         Team(config.threads, np.zeros(64, np.int64)),
     )
     batch, space = Batch.create(config, table), Workspace.create(config, table)
+    if config.backend == "triton":
+        prepare_triton(config)
     with _poisoned_memory():
         subjects = [SUBJECTS[each.backend](each, batch, space, team) for each in (config, exact)]
         twins: Any = _Twins(*subjects)

@@ -13,7 +13,6 @@ from ringmill.actors.executor.backends.cpu.backend import CpuBackend, CpuStorage
 from ringmill.actors.executor.backends.reference import TorchBackend
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.team import Team
-from ringmill.actors.executor.runner import prepare_triton
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.shm.arrays import Array
 
@@ -46,7 +45,6 @@ class TorchSubject:
 
 class TritonSubject(TorchSubject):
     def start(self) -> None:
-        prepare_triton(self.config)
         from ringmill.actors.executor.backends.gpu.cuda import Courier
         from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
 
