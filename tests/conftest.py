@@ -1,9 +1,14 @@
 import functools
+import os
 import signal
 
 import pytest
 import tokenizers
+import torch
 from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is first imported, which transformers may do.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 import ringmill
 from support import checkpoints, plugins

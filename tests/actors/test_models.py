@@ -22,11 +22,8 @@ def greedy_with_all_logprobs(count):
 
 def assert_matches_transformers(folder, prompts, results):
     for prompt, result in zip(prompts, results, strict=True):
-        (output,) = result.outputs
-        expected = oracle.next_logprobs(folder, prompt, output.token_ids)
-        assert output.token_ids.tolist() == expected.argmax(1).tolist()
-        listed = np.take_along_axis(expected, output.logprobs.top_ids.astype(np.int64), 1)
-        np.testing.assert_allclose(output.logprobs.top_logprobs, listed, atol=1e-3, rtol=0)
+        assert result.prompt_token_ids.tolist() == list(prompt)
+        oracle.assert_greedy(folder, result)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

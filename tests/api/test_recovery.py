@@ -11,7 +11,7 @@ import ringmill
 from ringmill import EngineError, SamplingParams
 from ringmill.shm.layout import clear_after_actors
 from support import oracle, plugins
-from support.live import fingerprint
+from support.live import fingerprint, until
 from support.rig import open_rig
 
 ACTORS = ("scheduler", "executor", "detokenizer")
@@ -23,12 +23,6 @@ def pid_of(engine, actor):
 
 def restarts(engine):
     return engine.front.ports.counters.totals["restarts"][0]
-
-
-async def until(condition):
-    with trio.fail_after(180):
-        while not condition():
-            await trio.sleep(0.002)
 
 
 @pytest.mark.parametrize("actor", ACTORS)

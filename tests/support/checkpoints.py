@@ -139,7 +139,7 @@ def byte_fallback_tokenizer():
     return tokenizer
 
 
-def save_checkpoint(folder, variant="llama", tokenizer=None, template=CHATML, **overrides):
+def save_checkpoint(folder, variant="llama", tokenizer=None, template=CHATML, seed=0, **overrides):
     family, dtype, shape = VARIANTS[variant]
     tokenizer = tokenizer or byte_level_tokenizer()
     settings = {
@@ -148,7 +148,7 @@ def save_checkpoint(folder, variant="llama", tokenizer=None, template=CHATML, **
         "max_position_embeddings": 512,
     }
     settings |= {"bos_token_id": BOS, "eos_token_id": EOS} | shape | overrides
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = getattr(transformers, f"{family}Config")(**copy.deepcopy(settings))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

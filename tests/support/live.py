@@ -15,6 +15,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
+import trio
 
 from ringmill.shm.segment import Segment
 from ringmill.shm.snapshot import snapshot
@@ -31,6 +32,12 @@ def wait_for(condition, seconds=180):
         assert time.monotonic() < deadline, "it never came about"
         time.sleep(0.005)
     return value
+
+
+async def until(condition):
+    with trio.fail_after(180):
+        while not condition():
+            await trio.sleep(0.002)
 
 
 def need(program):

@@ -38,3 +38,12 @@ def greedy(folder, prompt, count, **options):
 def random_prompts(lengths, seed=0, vocabulary=390):
     random = np.random.default_rng(seed)
     return [random.integers(3, vocabulary, length).tolist() for length in lengths]
+
+
+def assert_greedy(folder, result):
+    """Each output has transformers' greedy tokens, and its top logprobs within 1e-3."""
+    for output in result.outputs:
+        expected = next_logprobs(folder, result.prompt_token_ids, output.token_ids)
+        assert output.token_ids.tolist() == expected.argmax(1).tolist()
+        listed = np.take_along_axis(expected, output.logprobs.top_ids.astype(np.int64), 1)
+        np.testing.assert_allclose(output.logprobs.top_logprobs, listed, atol=1e-3, rtol=0)

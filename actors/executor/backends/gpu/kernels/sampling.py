@@ -70,7 +70,7 @@ def shape(
     mask = tl.load(order + MASK)
     for at in range(0, V, SPAN):
         tokens = at + tl.arange(0, SPAN)
-        bits = tl.load(masks + mask + tokens // 32, (tokens < V) & (mask >= 0), -1) >> (tokens % 32)
+        bits = tl.load(masks + mask + tokens // 32, tokens < tl.where(mask >= 0, V, 0), -1) >> (tokens % 32)
         values = (read(raw, tokens, V) - peak) - log_total
         tl.store(row + tokens, tl.where((bits & 1) != 0, values, -INFINITY), tokens < V)
     tl.debug_barrier()

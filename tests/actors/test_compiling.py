@@ -1,0 +1,100 @@
+"""Kernels for other CPUs, and the cache of kernels and packed weights."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ringmill import SamplingParams
+from ringmill.shm.cache import read_entry, write_entry
+from support import oracle
+from support.checkpoints import save_checkpoint
+from support.live import ENVIRONMENT, fingerprint
+from support.rig import open_rig
+
+PARAMS = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=3)
+AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx2,+fma,+f16c"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "multiply", "dot"),
+    [
+        ("x86_64-linux-gnu", "icelake-server", AVX512, "vfmadd231ps\t%zmm", "vpdpwssd"),
+        ("aarch64-linux-gnu", "neoverse-n1", "+fma,+f16c", "fmla\tv", "smull"),
+    ],
+    ids=["avx512", "aarch64"],
+)
+def test_the_kernels_compile_to_other_cpus_vectors(
+    checkpoint, tmp_path, triple, cpu, features, multiply, dot
+):
+    settings = {
+        "NUMBA_CPU_NAME": "x86-64",
+        "NUMBA_CPU_FEATURES": features,
+        "RINGMILL_CACHE_DIR": str(tmp_path),
+    }
+    command = [sys.executable, "-m", "support.compile_for_cpu", triple, cpu, checkpoint("qwen3-moe")]
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | settings)
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    assert {name for name, _ in kernels} >= {"linear", "attend", "rotate", "norm", "quantize", "draw", "mix"}
+    assert any(multiply in code for name, code in kernels if name == "attend")
+    assert any(dot in code for name, code in kernels if name == "linear")
+
+
+def generate(folder):
+    with open_rig(folder) as rig:
+        return rig.generate([[5, 6, 7]], PARAMS)[0]
+
+
+def test_packed_weights_are_reused_rebuilt_when_damaged_and_follow_the_contents(tiny, tmp_path, monkeypatch):
+    expected, folder = fingerprint(generate(tiny)), shutil.copytree(tiny, tmp_path / "model")
+    monkeypatch.setenv("RINGMILL_CACHE_DIR", str(tmp_path / "cache"))
+    assert fingerprint(generate(folder)) == expected
+    (entry,) = (tmp_path / "cache" / "weights").iterdir()
+    whole, written = entry.read_bytes(), entry.stat().st_ino
+    assert (fingerprint(generate(folder)), entry.stat().st_ino) == (expected, written)
+
+    for damaged in (b"", whole[:-1000], whole[:999] + bytes([whole[999] ^ 1]) + whole[1000:]):
+        entry.write_bytes(damaged)
+        assert fingerprint(generate(folder)) == expected
+        assert entry.read_bytes() == whole
+
+    # Other weights, under the same names, sizes and times.
+    other = save_checkpoint(tmp_path / "other", seed=1)
+    for path in folder.glob("*.safetensors"):
+        before = path.stat()
+        path.write_bytes((other / path.name).read_bytes())
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    oracle.assert_greedy(other, generate(folder))
+
+
+def test_a_damaged_kernel_is_compiled_again(tmp_path):
+    script = "from ringmill.shm.stops import build_automaton as build; print(build(['ab', 'b']).tolist())"
+
+    def run():
+        settings = ENVIRONMENT | {"RINGMILL_CACHE_DIR": str(tmp_path)}
+        return subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, env=settings)
+
+    expected, entries = run().stdout, list((tmp_path / "kernels").iterdir())
+    written = [entry.stat().st_ino for entry in entries]
+    assert entries
+    assert (run().stdout, [entry.stat().st_ino for entry in entries]) == (expected, written)
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:100] + b"damage" + entry.read_bytes()[106:])
+    assert run().stdout == expected
+    assert all(map(read_entry, entries))
+
+
+def test_an_entry_appears_whole_or_not_at_all(tmp_path):
+    def until_the_disk_is_full():
+        yield b"half"
+        raise OSError("no space")
+
+    write_entry(tmp_path / "entry", [b"old"])
+    write_entry(tmp_path / "entry", until_the_disk_is_full())
+    assert [read_entry(path) for path in tmp_path.iterdir()] == [b"old"]

@@ -1,0 +1,182 @@
+"""The triton backend: in Triton's interpreter, compiled for GPUs that are not here, and on one that is."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import ringmill
+from ringmill import SamplingParams, StartupError, devices
+from ringmill.actors.config import Survey
+from ringmill.actors.executor.backends.gpu import runner
+from ringmill.actors.executor.backends.gpu.cuda import Courier
+from ringmill.actors.executor.backends.gpu.kernels import layers
+from ringmill.model import Model
+from ringmill.options import EngineOptions
+from ringmill.tools.check import generations
+from ringmill.tools.check.command import MODELS, SPREAD
+from ringmill.tools.check.operations import operation_errors
+from ringmill.tools.random_models import write_random_model
+from support import oracle, plugins
+from support.checkpoints import VARIANTS
+from support.live import ENVIRONMENT, open_server, run_command
+from support.rig import open_rig
+
+GPU = torch.cuda.is_available()
+TRITON = {"backend": "triton", "device": "cuda" if GPU else "cpu", "dtype": "float32"}
+SMALL = TRITON | {"max_num_seqs": 16, "max_num_batched_tokens": 48, "max_model_len": 300}
+needs_a_gpu = pytest.mark.skipif(not GPU, reason="torch finds no CUDA device")
+needs_no_gpu = pytest.mark.skipif(GPU, reason="there is a CUDA device")
+
+
+def config_of(folder, **options):
+    return Model.load(str(folder), EngineOptions.checked(options), print).config
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_operation_equals_the_reference_on_ragged_steps_in_poisoned_memory(tmp_path, name):
+    write_random_model(folder := tmp_path / name, MODELS[name], SPREAD)
+    errors = operation_errors(folder, config_of(folder, **SMALL))
+    assert errors.keys() >= {"embed", "norm", "rotate", "attend", "linear"}
+    assert max(errors.values()) < 2e-5, errors
+
+
+def test_a_kernel_that_leaves_its_output_unwritten_is_caught(tmp_path, monkeypatch):
+    class Idle:
+        def __getitem__(self, grid):
+            return lambda *args: None
+
+    write_random_model(folder := tmp_path / "gpt2", MODELS["gpt2"], SPREAD)
+    monkeypatch.setattr(layers, "activate", Idle())
+    assert operation_errors(folder, config_of(folder, **SMALL))["activated_linear"] == np.inf
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempted(checkpoint, variant):
+    folder, prompts = checkpoint(variant), oracle.random_prompts([3, 39])
+    params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=20)
+    room = 45 * config_of(folder, **SMALL).kv_bytes_per_token
+    cramped = {"max_model_len": 45, "block_size": 3, "kv_cache_memory_bytes": room}
+    with open_rig(folder, **SMALL | cramped) as rig:
+        cold = rig.generate(prompts, params)
+        (warm,) = rig.generate(prompts[1:], replace(params, n=2, max_tokens=2))
+        assert rig.totals["preemptions"] > 0
+        assert warm.cached_tokens > 0
+    for result in [*cold, warm]:
+        oracle.assert_greedy(folder, result)
+
+
+def test_sampling_on_the_device_equals_the_hosts(tiny, llm):
+    with ringmill.LLM(tiny, logits_processors=plugins.ALL, **SMALL) as device:
+        found = generations.generate(device)
+        params = SamplingParams(
+            temperature=0, max_tokens=5, min_tokens=3, bad_words=["the wheel"], logprobs=1, ignore_eos=True
+        )
+        extra = [
+            replace(params, extra_args={"script": [9, 8, 7]}),
+            replace(params, structured_outputs={"choice": ["miller grinds", "the grain"]}, min_tokens=0),
+            replace(params, n=2, use_beam_search=True, repetition_penalty=1.5),
+        ]
+        more = device.generate([[5, 6]] * 3, extra, progress=False)
+    expected = [*generations.generate(llm).values(), *llm.generate([[5, 6]] * 3, extra, progress=False)]
+    differences = list(map(generations.difference, [*found.values(), *more], expected))
+    assert max(differences) < 1e-3, differences
+
+
+def test_a_server_gives_the_tokens_logprobs_and_beams_of_transformers(tiny):
+    flags = [word for name, value in SMALL.items() for word in (f"--{name}", value)]
+    (prompt,) = oracle.random_prompts([19])
+    asked = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True, "return_token_ids": True}
+    with open_server(tiny, *flags) as server:
+        assert server.figures()["backend"] == "triton"
+        (greedy,) = server.complete(**asked, temperature=0, logprobs=0)["choices"]
+        beams = server.complete(**asked, n=3, use_beam_search=True)["choices"]
+    assert greedy["token_ids"] == oracle.greedy(tiny, prompt, 5)
+    expected = oracle.next_logprobs(tiny, prompt, greedy["token_ids"]).max(1)
+    np.testing.assert_allclose(greedy["logprobs"]["token_logprobs"], expected, atol=1e-3)
+    search = oracle.generate(
+        tiny, prompt, max_new_tokens=5, num_beams=3, num_return_sequences=3, eos_token_id=None
+    )
+    assert [beam["token_ids"] for beam in beams] == search[:, len(prompt) :].tolist()
+
+
+def test_a_padded_step_is_launched_before_the_last_is_read_and_waits_for_nothing(tiny, monkeypatch):
+    events, prompts = [], oracle.random_prompts([2, 3, 4])
+    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=2, frequency_penalty=1)
+    with open_rig(tiny, **SMALL) as rig:
+        device, wait = rig.executor.runner, Courier.wait
+        for size, graph in device._graphs.items():
+            device._graphs[size] = lambda size=size, graph=graph: (events.append(size), graph())
+        monkeypatch.setattr(Courier, "wait", lambda *args: events.append("wait") or wait(*args))
+        results = rig.generate(prompts, params)
+    # Three rows are padded to four, and the first such step goes up before the prefill has come down.
+    assert 3 not in runner.BUCKETS
+    assert events[0] == 4
+    assert events.count(4) == 5
+    with open_rig(tiny) as rig:
+        assert max(map(generations.difference, results, rig.generate(prompts, params))) < 1e-3
+
+
+@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 99), (90, 227)])
+def test_every_kernel_compiles_in_bfloat16_within_shared_memory(capability, kibibytes):
+    """sm_80's code must also fit sm_86 and sm_89, which have the least."""
+    command = [sys.executable, "-m", "support.compile_for_gpu", str(capability)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=ENVIRONMENT | {"TRITON_INTERPRET": "0"}
+    )
+    assert done.returncode == 0, done.stderr
+    shared = json.loads(done.stdout)
+    layer_kernels = {"embed", "norm", "activate", "multiply_grouped", "rotate", "attend", "merge"}
+    assert shared.keys() == layer_kernels | {"copy_blocks", "shape", "draw", "rank_candidates"}
+    assert 0 < max(shared.values()) <= kibibytes * 1024
+
+
+@needs_no_gpu
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"device": "cuda"}, "torch finds no GPU"), ({"backend": "triton"}, "--device cpu --dtype float32")],
+)
+def test_asking_for_a_gpu_that_is_not_there_is_a_clear_error(tiny, options, message):
+    with pytest.raises(StartupError, match=message):
+        ringmill.LLM(tiny, **options)
+
+
+def test_a_missing_triton_is_a_clear_error(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(StartupError, match="cuda extra"), open_rig(tiny, **SMALL):
+        pass
+
+
+def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch, caplog):
+    gib = 1 << 30
+    survey = Survey(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
+    monkeypatch.setattr(devices, "may_have_a_gpu", lambda: True)
+    monkeypatch.setattr(devices, "survey_gpu", lambda config: survey)
+    config = config_of(tiny, gpu_memory_utilization=0.5, max_num_seqs=20_000)
+    assert (config.backend, config.dtype) == ("triton", "bfloat16")
+    assert config.blocks == gib // (config.block_size * config.kv_bytes_per_token)
+    assert "never run on a GPU" in caplog.text
+    with pytest.raises(StartupError, match=r"Too little GPU memory.*allows 2.0 GiB"):
+        config_of(tiny, gpu_memory_utilization=0.25)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_check_passes_on_a_gpu(dtype):
+    done = run_command("check", "--device", "cuda", "--dtype", dtype)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_a_gpu
+def test_a_decode_step_never_synchronises(tiny):
+    with open_rig(tiny, **SMALL) as rig:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            (result,) = rig.generate([[5, 6]], SamplingParams(temperature=0, ignore_eos=True, logprobs=20))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    oracle.assert_greedy(tiny, result)

@@ -1,0 +1,128 @@
+"""Workers and replicas on a local Ray, against one engine."""
+
+import json
+import socket
+import subprocess
+import tempfile
+
+import httpx
+import numpy as np
+import openai
+import psutil
+import pytest
+
+from ringmill import SamplingParams
+from support.live import ENVIRONMENT, RINGMILL, wait_for
+
+PARAMS = SamplingParams(n=2, seed=3, max_tokens=6, logprobs=2)
+OPTIONS = {"max_num_seqs": 8, "kv_cache_memory_bytes": "16MiB"}
+LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as scratch:
+        for name, value in LOCAL_ONLY.items():
+            patch.setenv(name, value)
+        import ray
+
+        ray.init(
+            "local",
+            num_cpus=2,
+            num_gpus=0,
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=scratch,
+        )
+        yield ray
+        ray.shutdown()
+
+
+def engines_in(title):
+    """This test's Ray workers that have an engine."""
+    workers = [each for each in psutil.Process().children(recursive=True) if title in " ".join(words(each))]
+    return [worker for worker in workers if len(worker.children()) == 3]
+
+
+def words(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def test_two_data_workers_give_one_engines_rows_though_one_is_killed(ray, tiny, llm):
+    import ringmill.ray
+
+    prompts = [f"the wheel {number}" for number in range(600)]
+    prompts[7] = ""
+    dataset = ray.data.from_items(
+        [{"id": id, "prompt": text} for id, text in enumerate(prompts)], override_num_blocks=60
+    )
+    rows = []
+    for row in ringmill.ray.generate(dataset, tiny, PARAMS, workers=2, batch_size=10, **OPTIONS).iter_rows():
+        rows.append(row)
+        if len(rows) == 1:
+            wait_for(lambda: engines_in("Generate"))[0].kill()
+    rows.sort(key=lambda row: (row["id"], row["sample"]))
+    assert (rows[14]["id"], "empty" in rows.pop(14)["error"]) == (7, True)
+    outputs = [
+        output for result in llm.generate(list(filter(None, prompts)), PARAMS) for output in result.outputs
+    ]
+    for row, output in zip(rows, outputs, strict=True):
+        assert (row["sample"], row["generated_text"]) == (output.index, output.text)
+        np.testing.assert_array_equal(row["token_ids"], output.token_ids, strict=True)
+        np.testing.assert_array_equal(row["top_logprobs"], output.logprobs.top_logprobs, strict=True)
+
+
+def test_a_batch_file_loses_and_doubles_no_row_when_a_worker_is_killed(ray, tiny, server, tmp_path):
+    bodies = [{"prompt": f"the {number}", "seed": number, "max_tokens": 20} for number in range(2000)]
+    lines = [{"custom_id": str(body["seed"]), "url": "/v1/completions", "body": body} for body in bodies]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(map(json.dumps, lines)))
+    address = ray.get_runtime_context().gcs_address
+    flags = ["-i", source, "-o", target, "--ray", address, "--ray-workers", "2", "--max-num-seqs", "4"]
+    with subprocess.Popen([*RINGMILL, "batch", tiny, *flags], env=ENVIRONMENT | LOCAL_ONLY) as run:
+        wait_for(lambda: run.poll() is not None or (target.exists() and target.stat().st_size))
+        engines_in("ray::Worker")[0].kill()
+        assert len(target.read_bytes().splitlines()) < len(lines)
+    assert run.returncode == 0
+    rows = [json.loads(line) for line in target.read_bytes().splitlines()]
+    assert [row["custom_id"] for row in rows] == [line["custom_id"] for line in lines]
+    for row, body in list(zip(rows, bodies, strict=True))[::20]:
+        assert row["response"]["body"]["choices"] == server.complete(**body)["choices"]
+
+
+def test_replicas_serve_the_openai_routes_and_their_streams(ray, tiny, server):
+    from ray import serve
+
+    from ringmill.web.replicas import build
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{free.getsockname()[1]}"
+    serve.start(http_options={"host": "127.0.0.1", "port": int(url.rpartition(":")[2])})
+    try:
+        serve.run(
+            build({"model": tiny, "replicas": "2", "served_model_name": "tiny", "api_key": "k"} | OPTIONS)
+        )
+        assert len(engines_in("ServeReplica")) == 2
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0)
+        for seed in range(4):
+            asked = {
+                "model": "tiny",
+                "messages": [{"role": "user", "content": "the"}],
+                "seed": seed,
+                "max_tokens": 40,
+            }
+            expected = server.client.chat.completions.create(**asked).choices[0].message.content
+            assert client.chat.completions.create(**asked).choices[0].message.content == expected
+            chunks = client.chat.completions.create(**asked, stream=True)
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+        with pytest.raises(openai.BadRequestError, match="empty"):
+            client.completions.create(model="tiny", prompt="")
+        assert httpx.get(f"{url}/v1/models", trust_env=False).status_code == 401
+    finally:
+        serve.shutdown()

@@ -1,0 +1,50 @@
+"""Compiles the vector kernels for another CPU, runs none, and prints their assembly as JSON.
+
+numba builds them for NUMBA_CPU_FEATURES, and LLVM's backend for the triple and the CPU given takes their IR.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import numba
+from llvmlite import binding
+from msgspec.structs import replace
+
+from ringmill.actors.checkpoint import Checkpoint
+from ringmill.actors.executor.backends.cpu.backend import CpuBackend
+from ringmill.actors.executor.batch import Batch
+from ringmill.actors.executor.host_runner import HostRunner
+from ringmill.actors.executor.parallel import team
+from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.model import Model
+from ringmill.options import EngineOptions
+from ringmill.shm.table import Table
+
+
+def compile_for(triple, cpu, folder):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine, assembly = binding.Target.from_triple(triple).create_target_machine(cpu, opt=2), {}
+
+    def compile_only(program, kernel, arguments, *_, **__):
+        function, _ = team._compile(kernel, numba.typeof(arguments))
+        if function not in assembly:
+            portable = re.sub(r"^target .*", "", function.inspect_llvm(), flags=re.M)
+            module = binding.parse_assembly(portable)
+            module.triple, module.data_layout = triple, str(machine.target_data)
+            assembly[function] = kernel.__name__, machine.emit_assembly(module)
+
+    team.Program.add, CpuBackend.begin = compile_only, lambda *_: None
+    plain = Model.load(folder, EngineOptions.checked({"max_num_seqs": 4}), lambda _: None).config
+    for config in (plain, replace(plain, quantization="int8")):
+        table = Table.private(config.slots, config.max_model_len, config.block_size)
+        batch, space = Batch.create(config, table), Workspace.create(config, table)
+        runner = HostRunner(config, batch, space, None, None, CpuBackend(config, batch, space.logits, None))
+        runner.load(Checkpoint.open(Path(folder)), lambda _: None)
+    return list(assembly.values())
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_for(*sys.argv[1:])))
