@@ -53,7 +53,7 @@ class Control:
 
     async def abort_all(self, request_ids: Collection[str] = ()) -> int:
         """End every open request, or those with these ids. Each caller gets what it has so far."""
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await self.front.catch_up()
         ids = set(request_ids)
         chosen = [request for request in self.front.open_requests if not ids or ids & set(request.ids)]
         for request in chosen:
@@ -130,9 +130,11 @@ class Control:
 
     async def _drain(self, mode: str) -> None:
         front = self.front
+        if mode == "abort":
+            await front.catch_up()
+            for request in front.running_requests():
+                front.abort(request)
         self._freeze(False)
-        for request in front.running_requests() if mode == "abort" else ():
-            front.abort(request)
         await front.until(lambda: not front.is_busy())
 
     def _freeze(self, frozen: bool) -> None:

@@ -21,9 +21,12 @@ from ringmill.request import Request
 from ringmill.seating import Seating
 from ringmill.shm.compiled import precompile
 from ringmill.shm.histograms import observe
+from ringmill.shm.layout import READ, WRITTEN
 from ringmill.shm.records import SUBMISSION, Ending
 from ringmill.shm.stops import build_automaton
 from ringmill.shm.table import Role, State
+
+_CATCH_UP_SECONDS = 1
 
 
 class Front:
@@ -67,6 +70,17 @@ class Front:
             await self.turned.park()
         if self.failure:
             raise copy.copy(self.failure)
+
+    async def catch_up(self) -> None:
+        """Take in the tokens made so far. Unless a caller streams, they lie on the rings unannounced."""
+        cursors = self.ports.segment.arrays["ring.tokens.cursors"]
+        written = cursors[WRITTEN]
+        self.ports.bells["detokenizer"].ring()
+        with trio.move_on_after(_CATCH_UP_SECONDS):
+            while cursors[READ] < written and not self.suspended:
+                await trio.sleep(0.001)
+        if not self.suspended:
+            self.turn()
 
     def close(self) -> None:
         if self.weights_file is not None:

@@ -33,6 +33,6 @@ class Detokenizer:
         read, written, urgent = spell(
             tokens, ports.table, ports.vocabulary, self._states, self._pieces, _BATCH
         )
-        self._tokens.release(read)
         await self._output.send(self._pieces[:written], wake=urgent)
+        self._tokens.release(read)
         return True

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import tempfile
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -12,7 +13,8 @@ import psutil
 import pytest
 
 from ringmill import SamplingParams
-from support.live import ENVIRONMENT, RINGMILL, wait_for
+from ringmill.shm.cache import cache_root
+from support.live import RINGMILL, wait_for
 
 PARAMS = SamplingParams(n=2, seed=3, max_tokens=6, logprobs=2)
 OPTIONS = {"max_num_seqs": 8, "kv_cache_memory_bytes": "16MiB"}
@@ -23,9 +25,20 @@ pytestmark = pytest.mark.xdist_group("ray")
 
 @pytest.fixture(scope="module")
 def ray():
+    def keep_to_loopback():
+        """Serve's replicas would listen on every interface, and have no setting for it."""
+        from ray._common import tls_utils
+
+        listen = tls_utils.add_port_to_grpc_server
+        tls_utils.add_port_to_grpc_server = lambda server, at: listen(server, at.replace("[::]", "127.0.0.1"))
+
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as scratch:
         for name, value in LOCAL_ONLY.items():
             patch.setenv(name, value)
+        # Even with its statistics off, Ray asks the clouds' metadata services, unless it finds this file.
+        patch.setenv("RINGMILL_CACHE_DIR", str(cache_root()))
+        patch.setenv("HOME", scratch)
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("max_workers: 0")
         import ray
 
         ray.init(
@@ -36,6 +49,7 @@ def ray():
             object_store_memory=100 << 20,
             _node_ip_address="127.0.0.1",
             _temp_dir=scratch,
+            runtime_env={"worker_process_setup_hook": keep_to_loopback},
         )
         yield ray
         ray.shutdown()
@@ -85,7 +99,7 @@ def test_a_batch_file_loses_and_doubles_no_row_when_a_worker_is_killed(ray, tiny
     source.write_text("\n".join(map(json.dumps, lines)))
     address = ray.get_runtime_context().gcs_address
     flags = ["-i", source, "-o", target, "--ray", address, "--ray-workers", "2", "--max-num-seqs", "4"]
-    with subprocess.Popen([*RINGMILL, "batch", tiny, *flags], env=ENVIRONMENT | LOCAL_ONLY) as run:
+    with subprocess.Popen([*RINGMILL, "batch", tiny, *flags]) as run:
         wait_for(lambda: run.poll() is not None or (target.exists() and target.stat().st_size))
         engines_in("ray::Worker")[0].kill()
         assert len(target.read_bytes().splitlines()) < len(lines)
@@ -108,7 +122,9 @@ def test_replicas_serve_the_openai_routes_and_their_streams(ray, tiny, server):
         serve.run(
             build({"model": tiny, "replicas": "2", "served_model_name": "tiny", "api_key": "k"} | OPTIONS)
         )
-        assert len(engines_in("ServeReplica")) == 2
+        assert len(replicas := engines_in("ServeReplica")) == 2
+        sockets = [each for replica in replicas for each in replica.net_connections()]
+        assert all(each.laddr.ip.endswith("127.0.0.1") for each in sockets)
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0)
         for seed in range(4):
             asked = {
