@@ -31,7 +31,7 @@ class Placement:
         """By default a worker for each GPU, or else for each machine, with that machine's cores."""
         if not ray.is_initialized():
             ray.init()
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         on_cpu = (
             options.get("device") == "cpu" or options.get("backend") == "cpu" or options.get("quantization")
         )

@@ -78,7 +78,7 @@ def view(function: Function) -> Function:
 
 def callback(function: Callable[..., None], signature: Any) -> Any:
     """Compile `function` now, as a C function whose `address` other kernels can call."""
-    kernel = CFunc(function, (signature.args, signature.return_type), locals={}, options=dict(_OPTIONS))
+    kernel: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=dict(_OPTIONS))
     kernel._cache = _KernelCache(function)
     kernel.compile()
     return kernel

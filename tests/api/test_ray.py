@@ -122,7 +122,8 @@ def test_replicas_serve_the_openai_routes_and_their_streams(ray, tiny, server):
         serve.run(
             build({"model": tiny, "replicas": "2", "served_model_name": "tiny", "api_key": "k"} | OPTIONS)
         )
-        assert len(replicas := engines_in("ServeReplica")) == 2
+        replicas = engines_in("ServeReplica")
+        assert len(replicas) == 2
         sockets = [each for replica in replicas for each in replica.net_connections()]
         assert all(each.laddr.ip.endswith("127.0.0.1") for each in sockets)
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0)

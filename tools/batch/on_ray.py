@@ -61,7 +61,8 @@ def answer_on_ray(
         **placement.resources,
     )(Worker)
     actors = [remote.remote(model, placement.options, *serving) for _ in range(placement.workers)]
-    pool, sent = ray.util.ActorPool(actors * _TASKS_A_WORKER), []
+    pool = ray.util.ActorPool(actors * _TASKS_A_WORKER)
+    sent: list[list[Line]] = []
     try:
         for task in _tasks(lines):
             if len(sent) >= 2 * _TASKS_A_WORKER * len(actors):

@@ -35,7 +35,7 @@ class Storage(Protocol[Tensor, Matrix]):  # type: ignore[misc]
         """A dense matrix is one expert. A gated one's columns are the gates, and then what they gate."""
 
 
-class Operations(Protocol[Tensor, Matrix]):
+class Operations(Protocol[Tensor, Matrix]):  # type: ignore[misc]
     """Activations have one row for each position. An `add_` may write into the residual's own memory."""
 
     def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor: ...

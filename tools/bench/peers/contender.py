@@ -18,7 +18,7 @@ from ringmill.tools.bench.contenders import Contender
 from ringmill.tools.bench.peers import environment
 from ringmill.tools.bench.workloads import Prompts, Timing, Workload
 
-_TRIALS = 2
+_FAR_BEHIND = 1.4
 
 
 class Peer(Contender):
@@ -28,15 +28,13 @@ class Peer(Contender):
         self.chosen: dict[Workload, str] = {}
 
     async def warm_up(self, workload: Workload, prompts: Prompts) -> bool:
-        seconds = {}
-        for way in self.ways:
-            if self._generate(way, replace(workload, tokens_out=min(4, workload.tokens_out)), prompts)[
-                "outputs"
-            ]:
-                trials = range(_TRIALS * (len(self.ways) > 1))
-                seconds[way] = min(
-                    (self._generate(way, workload, prompts)["seconds"] for _ in trials), default=0
-                )
+        """Every way gets a trial, and those that were not far behind a second, now that they are warm."""
+        trial = workload if len(self.ways) > 1 else replace(workload, tokens_out=min(4, workload.tokens_out))
+        first = {way: self._generate(way, trial, prompts) for way in self.ways}
+        seconds = {way: answer["seconds"] for way, answer in first.items() if answer["outputs"]}
+        close = [way for way in seconds if seconds[way] < _FAR_BEHIND * min(seconds.values())]
+        for way in close if len(close) > 1 else ():
+            seconds[way] = min(seconds[way], self._generate(way, workload, prompts)["seconds"])
         if seconds:
             self.chosen[workload] = min(seconds, key=seconds.__getitem__)
         return bool(seconds)

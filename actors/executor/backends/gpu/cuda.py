@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ class Courier:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._event = torch.cuda.Event() if device == "cuda" else None  # type: ignore[no-untyped-call]
+        self._event: Any = torch.cuda.Event() if device == "cuda" else None  # type: ignore[no-untyped-call]
         self._buffers, self._used = [self._pinned(_FIRST_BYTES)], 0
 
     def begin(self) -> None:
