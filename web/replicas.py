@@ -64,7 +64,9 @@ class Replica:
 def build(arguments: dict[str, Any]) -> Any:
     """Ray Serve's builder. It takes model, replicas, served_model_name, api_key and engine options."""
     # `serve run` gives every value as text.
-    options: dict[str, Any] = {name: int(value) if str(value).isdecimal() else value for name, value in arguments.items()}
+    options: dict[str, Any] = {
+        name: int(value) if str(value).isdecimal() else value for name, value in arguments.items()
+    }
     model, replicas = str(options.pop("model")), options.pop("replicas", None)
     names, keys = (
         [str(arguments[name])] if options.pop(name, None) else [] for name in ("served_model_name", "api_key")

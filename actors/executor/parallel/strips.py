@@ -149,6 +149,16 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     return types.void(array, types.int64), emit
 
 
+@intrinsic
+def fence(_: Any) -> Any:
+    """No load moves above this, and its loop is not unrolled. Where registers are full, either would spill."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.void(), emit
+
+
 def _lanewise(combine: Callable[..., Any], result: Any = strip_type) -> Callable[..., Any]:
     """Make an operation on two strips, either of which may be a number that stands for all lanes."""
 

@@ -84,7 +84,6 @@ class Attend(NamedTuple):
     out: Floats  # [rows, padded heads * head_dim]
     scores: Floats  # [threads, ...]
     sums: Floats  # [threads, queries, padded head_dim + RUN]
-    zeros: Floats  # [STRIP]
 
 
 @inlined
@@ -93,7 +92,7 @@ def _below(rows: Rows, row: int, column: int) -> Rows:
 
 
 @helper
-def _score(queries: Rows, height: int, keys: Rows, pages: Pages, zeros: Floats, scores: Rows) -> None:
+def _score(queries: Rows, height: int, keys: Rows, pages: Pages, scores: Rows) -> None:
     """scores = queries @ keys, with each block's scores taking whole runs. It writes past their end."""
     runs = -(-pages.size // RUN)
     last = (pages.end - 1) // pages.size * runs + (pages.end - 1) % pages.size // RUN
@@ -104,14 +103,12 @@ def _score(queries: Rows, height: int, keys: Rows, pages: Pages, zeros: Floats, 
 
     for run in range(pages.begin // pages.size * runs, last + 1, STRIP // RUN):
         strip = Rows(keys.array, (start(run), start(run + 1), start(run + 2), start(run + 3)), pages.size)
+        later = start(run + STRIP // RUN)
         for row in range(0, height, TILE_ROWS):
-            ahead = Rows(
-                keys.array, start(run + STRIP // RUN + row // TILE_ROWS % (STRIP // RUN)), 2 * pages.size
-            )
-            operands = _below(queries, row, 0), strip, queries.stride, ahead
-            multiply(
-                min(TILE_ROWS, height - row), Rows(zeros, 0, 0), _below(scores, row, run * RUN), operands
-            )
+            if STRIP > RUN:
+                later = start(run + STRIP // RUN + row // TILE_ROWS % (STRIP // RUN))
+            operands = _below(queries, row, 0), strip, queries.stride, Rows(keys.array, later, pages.size)
+            multiply(min(TILE_ROWS, height - row), _below(scores, row, run * RUN), operands)
 
 
 @helper
@@ -149,9 +146,15 @@ def _blend(weights: Rows, height: int, keys: Rows, pages: Pages, sums: Rows) -> 
             for row in range(0, height, TILE_ROWS):
                 out, operands = (
                     _below(sums, row, column),
-                    (_below(weights, row, 0), values, some, blocks if row else 1),
+                    (
+                        _below(weights, row, 0),
+                        values,
+                        some,
+                        blocks if row else 1,
+                        keys.at + size * (head_dim + column),
+                    ),
                 )
-                multiply_pages(min(TILE_ROWS, height - row), out, out, operands)
+                multiply_pages(min(TILE_ROWS, height - row), out, operands)
 
 
 def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
@@ -178,12 +181,12 @@ def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
     queries = Rows(job.queries, (kv_head * capacity + first) * group * head_dim, head_dim)
     scores, sums = Rows(own_scores, 0, stride), Rows(own_sums, 0, own_sums.shape[1])
 
-    _score(queries, count * group, keys, pages_of(0, begin, common), job.zeros, scores)
+    _score(queries, count * group, keys, pages_of(0, begin, common), scores)
     for member in range(count):
         row, length = member * group, batch.positions[first + member] + 1
         if length > common:
             own = pages_of(member, max(begin, common), length)
-            _score(_below(queries, row, 0), group, keys, own, job.zeros, _below(scores, row, 0))
+            _score(_below(queries, row, 0), group, keys, own, _below(scores, row, 0))
         for query in range(row, row + group):
             seen = range(max(0, length - window), length)
             own_sums[query, -1] = _weigh(own_scores[query * stride :], begin, seen, common, block_size)

@@ -12,10 +12,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ringmill.actors.executor.backends.cpu.linear import Linear, linear_with, tile_rows, to_fetch
-from ringmill.actors.executor.backends.cpu.matrices import GROUP
+from ringmill.actors.executor.backends.cpu.linear import SWEPT_PANELS, Linear, fetch_swept, linear_with
+from ringmill.actors.executor.backends.cpu.matrices import GROUP, Matrix
 from ringmill.actors.executor.backends.cpu.rowwise import rows_of
-from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, Rows, addresses, fetch, for_any_height
+from ringmill.actors.executor.backends.cpu.tiles import STRIDE, Rows, addresses, for_any_height, zeroed
 from ringmill.actors.executor.parallel.strips import (
     FEATURES,
     I32,
@@ -23,12 +23,13 @@ from ringmill.actors.executor.parallel.strips import (
     VECTOR,
     call,
     element,
-    fma,
+    fence,
     joined,
     lanes,
     largest,
     load,
     maximum,
+    prefetch,
     splat,
     store,
 )
@@ -89,11 +90,6 @@ def _add_scaled(_: Any, tile: Any, scales: Any, out: Any) -> Any:
 
 
 @intrinsic
-def _zeroed(_: Any, tile: Any) -> Any:
-    return tile(tile), lambda context, builder, _, args: context.get_constant_null(tile)
-
-
-@intrinsic
 def _store_rounded(_: Any, array: Any, offset: Any, strip: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         shorts = ir.VectorType(_I16, STRIP)
@@ -107,47 +103,54 @@ def _store_rounded(_: Any, array: Any, offset: Any, strip: Any) -> Any:
     return types.void(array, types.int64, strip), emit
 
 
+@for_any_height
 @inlined
-def _accumulate(tile: Any, out: Rows, operands: tuple[Rows, Rows, Rows, int, Rows]) -> None:
-    left, right, scales, groups, ahead = operands
+def _multiply(tile: Any, out: Rows, operands: tuple[Rows, Matrix, int, Rows]) -> None:
+    left, matrix, panel, ahead = operands
+    groups = matrix.scales.shape[1]
     for group in range(groups):
-        tile = _zeroed(tile)
+        tile = zeroed(tile)
+        # One pair at a time: given several, LLVM would add their products up first, and run out of registers.
         for pair in range(group * GROUP // 2, (group + 1) * GROUP // 2):
-            fetch(ahead, pair)
-            tile = _add_pairs(tile, left, 2 * pair, right.array, right.at + pair * 2 * STRIP)
-        _add_scaled(tile, load(scales.array, scales.at + group * STRIP), out)
+            fence()
+            for line in range(0, 2 * STRIP, 64):
+                prefetch(ahead.array, ahead.at + pair * ahead.stride + line)
+            tile = _add_pairs(
+                tile, left, 2 * pair, matrix.panels, (panel * groups * GROUP + 2 * pair) * STRIP
+            )
+        _add_scaled(tile, load(matrix.scales, (panel * groups + group) * STRIP), out)
 
 
-_multiply = for_any_height(_accumulate)
+@inlined
+def _tile(job: Linear, x: Rows, height: int, panel: int, out: Rows, ahead: Rows) -> None:
+    for row in range(height):
+        store(out.array, out.at + row * out.stride, splat(0.0))
+    _multiply(height, out, (x, job.matrix, panel, ahead))
 
 
 @helper
-def _multiply_panel(job: Linear, first: int, count: int, panel: int, upcoming: int, out: Rows) -> None:
-    panels, bias, width, groups = (
-        job.matrix.panels,
-        job.matrix.bias,
-        job.x.shape[1],
-        job.matrix.scales.shape[1],
-    )
-    weights = Rows(panels, panel * groups * GROUP * STRIP, 0)
-    scales = Rows(job.matrix.scales, panel * groups * STRIP, 0)
-    for row in range(count):
-        store(out.array, out.at + row * out.stride, splat(0.0))
-    for tile in range(-(-count // TILE_ROWS)):
-        row, height = tile_rows(count, tile)
-        x, ahead = Rows(job.x, (first + row) * width, width), to_fetch(panels, count, tile, panel, upcoming)
-        sums = Rows(out.array, out.at + row * out.stride, out.stride)
-        _multiply(height, sums, sums, (x, weights, scales, groups, ahead))
-    for row in range(count):
-        at = out.at + row * out.stride
-        store(
-            out.array,
-            at,
-            fma(load(out.array, at), job.x_scales[first + row], load(bias, panel * STRIP % len(bias))),
-        )
+def _sweep(job: Linear, row: int, panel: int, out: Rows) -> None:
+    matrix, x = job.matrix, Rows(job.x, row * job.x.shape[1], 0)
+    groups = matrix.scales.shape[1]
+    for each in range(SWEPT_PANELS):
+        store(out.array, out.at + each * out.stride, splat(0.0))
+    for group in range(groups):
+        a = b = c = d = (splat(0.0),)
+        for pair in range(group * GROUP // 2, (group + 1) * GROUP // 2):
+            at, size = (panel * groups * GROUP + 2 * pair) * STRIP, groups * GROUP * STRIP
+            if pair % STRIDE == 0:
+                fetch_swept(job, panel, pair)
+            a = _add_pairs(a, x, 2 * pair, matrix.panels, at)
+            b = _add_pairs(b, x, 2 * pair, matrix.panels, at + size)
+            c = _add_pairs(c, x, 2 * pair, matrix.panels, at + 2 * size)
+            d = _add_pairs(d, x, 2 * pair, matrix.panels, at + 3 * size)
+        for each, tile in enumerate((a, b, c, d)):
+            scales = ((panel + each) * groups + group) * STRIP
+            prefetch(matrix.scales, scales + len(job.scratch) * SWEPT_PANELS * groups * STRIP)
+            _add_scaled(tile, load(matrix.scales, scales), Rows(out.array, out.at + each * out.stride, 0))
 
 
-linear = linear_with(_multiply_panel)
+linear = linear_with(_sweep, _tile)
 
 
 class Quantize(NamedTuple):

@@ -1,20 +1,32 @@
-"""Linear layers. A piece of one is a span of rows times one strip of columns."""
+"""Linear layers. A piece of one is a span of rows times a band of columns."""
 
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
 from ringmill.actors.executor.backends.cpu.matrices import Matrix
-from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, Rows, multiply
-from ringmill.actors.executor.parallel.strips import STRIP, Strip, exp, fma, load, maximum, store
+from ringmill.actors.executor.backends.cpu.tiles import STRIDE, TILE_ROWS, Rows, fetch, multiply
+from ringmill.actors.executor.parallel.strips import (
+    STRIP,
+    Strip,
+    exp,
+    fma,
+    load,
+    load_from,
+    maximum,
+    splat,
+    store,
+)
 from ringmill.actors.executor.parallel.team import Job
 from ringmill.shm.arrays import Array, Floats, Ints, Longs
 from ringmill.shm.compiled import compiled, helper, inlined
 
 # The most rows in a span, which stay in the cache while the panels pass.
 SPAN_ROWS = 24 * TILE_ROWS
-# Room for two spans of sums.
-SCRATCH = 2 * SPAN_ROWS * STRIP
+# With this few rows, memory is the limit, and a core reads it a third faster from four places than from one.
+FEW_ROWS, SWEPT_PANELS = 2, 4
+SCRATCH = SWEPT_PANELS * SPAN_ROWS * STRIP
+_LEAD = 16  # how many of a panel's rows are on their way
 FIRST, COUNT, EXPERT = range(3)
 
 
@@ -29,10 +41,11 @@ class Finish(IntEnum):
 
 class Linear(NamedTuple):
     x: Array  # [rows, padded depth]: float32, or for int8 weights, int16
-    x_scales: Floats  # [rows], for int16
+    x_scales: Floats  # [rows]
     matrix: Matrix
     out: Floats  # [rows, padded columns]
     spans: Ints  # [spans, 3]
+    band: int  # the strips in a piece
     finish: int
     scratch: Floats  # [threads, SCRATCH]
 
@@ -54,32 +67,38 @@ def list_spans(spans: Ints, count: Longs, rows: int) -> None:
 
 
 @inlined
-def tile_rows(count: int, tile: int) -> tuple[int, int]:
-    """A tile's first row and its height. Heights are even: a last tile of one row would leave units idle."""
-    tiles = -(-count // TILE_ROWS)
-    return count * tile // tiles, count * (tile + 1) // tiles - count * tile // tiles
-
-
-@inlined
-def to_fetch(panels: Array, count: int, tile: int, panel: int, upcoming: int) -> Rows:
-    """A lone tile fetches just ahead of itself. Several share the panel that this thread will want next."""
-    _, depth, words = panels.shape
-    share = -(-words // -(-count // TILE_ROWS))
-    at = (panel * depth + 32) * words if share == words else (upcoming * words + tile * share) * depth
-    return Rows(panels, at, share)
+def fetch_swept(job: Linear, panel: int, k: int) -> None:
+    """Ask for the swept panels' rows a little after `k`, or for the first that this thread will want next."""
+    _, depth, words = job.matrix.panels.shape
+    row = k + _LEAD + (k + _LEAD >= depth) * (len(job.scratch) * SWEPT_PANELS - 1) * depth
+    for each in range(SWEPT_PANELS):
+        fetch(job.matrix.panels, ((panel + each) * depth + row) * words)
 
 
 @helper
-def _multiply_panel(job: Linear, first: int, count: int, panel: int, upcoming: int, out: Rows) -> None:
-    panels, bias, width = job.matrix.panels, job.matrix.bias, job.x.shape[1]
+def _sweep(job: Linear, row: int, panel: int, out: Rows) -> None:
+    """One row times four panels."""
+    panels, x = job.matrix.panels, job.x[row]
     _, depth, words = panels.shape
-    weights, start = Rows(panels, panel * depth * words, words), Rows(bias, panel * STRIP % len(bias), 0)
-    for tile in range(-(-count // TILE_ROWS)):
-        row, height = tile_rows(count, tile)
-        x, ahead = Rows(job.x, (first + row) * width, width), to_fetch(panels, count, tile, panel, upcoming)
-        multiply(
-            height, start, Rows(out.array, out.at + row * out.stride, out.stride), (x, weights, depth, ahead)
-        )
+    a = b = c = d = splat(0.0)
+    for k in range(depth):
+        if k % STRIDE == 0:
+            fetch_swept(job, panel, k)
+        a = fma(x[k], load_from(panels, panel * depth * words, k * words), a)
+        b = fma(x[k], load_from(panels, (panel + 1) * depth * words, k * words), b)
+        c = fma(x[k], load_from(panels, (panel + 2) * depth * words, k * words), c)
+        d = fma(x[k], load_from(panels, (panel + 3) * depth * words, k * words), d)
+    store(out.array, out.at, a)
+    store(out.array, out.at + out.stride, b)
+    store(out.array, out.at + 2 * out.stride, c)
+    store(out.array, out.at + 3 * out.stride, d)
+
+
+@inlined
+def _tile(job: Linear, x: Rows, height: int, panel: int, out: Rows, ahead: Rows) -> None:
+    """A few rows times one panel."""
+    _, depth, words = job.matrix.panels.shape
+    multiply(height, out, (x, Rows(job.matrix.panels, panel * depth * words, words), depth, ahead))
 
 
 @inlined
@@ -89,33 +108,67 @@ def _activate(x: Strip, finish: int) -> Strip:
     return x / (1.0 + exp(0.0 - maximum(-80.0, steep)))
 
 
-def linear_with(multiply_panel: Callable[..., None]) -> Callable[[Job[Linear], int, int], None]:
+@helper
+def _finish(job: Linear, first: int, count: int, strip: int, parts: int, sums: int) -> None:
+    """Take one strip from the scratch, where any that it gates comes next, to the output."""
+    bias, gate = job.matrix.bias, strip * parts * STRIP
+    for row in range(count):
+        at, scale = (first + row) * job.out.shape[1] + strip * STRIP, job.x_scales[first + row]
+        values = fma(load(job.scratch, sums + row * STRIP), scale, load(bias, gate))
+        if job.finish == Finish.ADD:
+            values = load(job.out, at) + values
+        elif job.finish != Finish.STORE:
+            values = _activate(values, job.finish)
+        if parts > 1:
+            values = values * fma(
+                load(job.scratch, sums + (count + row) * STRIP), scale, load(bias, gate + STRIP)
+            )
+        store(job.out, at, values)
+
+
+def linear_with(
+    sweep: Callable[..., None], tile: Callable[..., None]
+) -> Callable[[Job[Linear], int, int], None]:
+    @helper
+    def in_tiles(job: Linear, first: int, count: int, panels: range, sums: int) -> None:
+        """A lone tile fetches just ahead of itself. Several share what this thread will want next."""
+        _, depth, words = job.matrix.panels.shape
+        tiles, width = -(-count // TILE_ROWS), job.x.shape[1]
+        share, later = -(-words // tiles), len(job.scratch) * len(panels) * words
+        for number in range(tiles):
+            # Heights are even, since a last tile of one row would leave units idle.
+            row, end = count * number // tiles, count * (number + 1) // tiles
+            lead = 2 * _LEAD * words if tiles == 1 else (later + number * share) * depth
+            for panel in panels:
+                x = Rows(job.x, (first + row) * width, width)
+                out = Rows(job.scratch, sums + ((panel - panels.start) * count + row) * STRIP, STRIP)
+                tile(
+                    job,
+                    x,
+                    end - row,
+                    panel,
+                    out,
+                    Rows(job.matrix.panels, panel * depth * words + lead, share),
+                )
+
     def linear(jobs: Job[Linear], piece: int, thread: int) -> None:
-        job = jobs[0]
-        matrix, width, threads = job.matrix, job.out.shape[1], len(job.scratch)
-        span, strip = job.spans[piece // matrix.across], piece % matrix.across
-        first, count, gated = span[FIRST] + 0, span[COUNT] + 0, len(matrix.bias) > matrix.across * STRIP
-        panel, at = (span[EXPERT] * matrix.across + strip) * (1 + gated), first * width + strip * STRIP
-        if job.finish == Finish.STORE:
-            multiply_panel(job, first, count, panel, panel + threads, Rows(job.out, at, width))
-            return
-        sums, ups = thread * SCRATCH, thread * SCRATCH + SCRATCH // 2
-        multiply_panel(
-            job, first, count, panel, panel + (1 if gated else threads), Rows(job.scratch, sums, STRIP)
+        job, sums = jobs[0], thread * SCRATCH
+        across = job.matrix.across
+        parts, (number, band) = (
+            len(job.matrix.bias) // (across * STRIP),
+            divmod(piece, -(-across // job.band)),
         )
-        if gated:
-            multiply_panel(job, first, count, panel + 1, panel + 2 * threads, Rows(job.scratch, ups, STRIP))
-        for row in range(count):
-            values = load(job.scratch, sums + row * STRIP)
-            if job.finish == Finish.ADD:
-                values = load(job.out, at + row * width) + values
-            else:
-                values = _activate(values, job.finish)
-            if gated:
-                values = values * load(job.scratch, ups + row * STRIP)
-            store(job.out, at + row * width, values)
+        span, strips = job.spans[number], range(band * job.band, min(across, (band + 1) * job.band))
+        first, count, panel = span[FIRST] + 0, span[COUNT] + 0, (span[EXPERT] * across + strips.start) * parts
+        if count <= FEW_ROWS and len(strips) * parts == SWEPT_PANELS:
+            for row in range(count):
+                sweep(job, first + row, panel, Rows(job.scratch, sums + row * STRIP, count * STRIP))
+        elif count:
+            in_tiles(job, first, count, range(panel, panel + len(strips) * parts), sums)
+        for strip in strips:
+            _finish(job, first, count, strip, parts, sums + (strip - strips.start) * parts * count * STRIP)
 
     return linear
 
 
-linear = linear_with(_multiply_panel)
+linear = linear_with(_sweep, _tile)

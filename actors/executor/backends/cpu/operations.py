@@ -21,6 +21,7 @@ from ringmill.actors.executor.parallel.strips import STRIP, padded
 from ringmill.actors.executor.parallel.team import Program
 from ringmill.shm.arrays import Array, Floats, Ints, Longs
 
+_PIECES_A_THREAD = 4
 _NONE, _ONCE = np.zeros(0, np.float32), np.ones(1, np.int64)
 
 
@@ -38,11 +39,11 @@ class Extent(NamedTuple):
     capacity: int
     rows: Longs
     spans: Ints
-    span_count: Longs
+    span_count: Longs  # all of them; then as many again if the rows are many, and if they are few
 
     @classmethod
     def create(cls, capacity: int) -> Self:
-        return cls(capacity, np.zeros(1, np.int64), np.zeros((capacity, 3), np.int32), np.zeros(1, np.int64))
+        return cls(capacity, np.zeros(1, np.int64), np.zeros((capacity, 3), np.int32), np.zeros(3, np.int64))
 
 
 class CpuOperations:
@@ -72,7 +73,7 @@ class CpuOperations:
             self._visits.span_count,
             np.zeros(model.experts.count, np.int32),
         )
-        self._row_scales = zeros((self._visits.capacity,))
+        self._row_scales, self._ones = np.ones((2, self._visits.capacity), np.float32)
         self._spare: defaultdict[object, list[Array]] = defaultdict(list)
 
     def record(self, outputs: Sequence[tuple[Matrix, Floats]] = ()) -> Program:
@@ -87,6 +88,8 @@ class CpuOperations:
         linear.list_spans(extent.spans, extent.span_count, rows)
         # How the visits will fall is not known yet, so this is the most spans that they could take.
         visits.span_count[0] = min(visits.rows[0], mixture.count + visits.rows[0] // linear.SPAN_ROWS)
+        for count in (extent.span_count, visits.span_count):
+            count[1:] = (0, count[0]) if rows <= linear.FEW_ROWS else (count[0], 0)
 
     def pick(self, x: Tensor, entries: Ints) -> Tensor:
         out, rows = self._tensor(x.width), self._extent.rows
@@ -170,7 +173,6 @@ class CpuOperations:
             out.values,
             self._scores,
             self._sums,
-            np.zeros(STRIP, np.float32),
         )
         self._program.add(attention.attend, job, self.bundle_count, across=self._model.kv_heads)
         return out
@@ -184,15 +186,19 @@ class CpuOperations:
         return out
 
     def _multiply(self, x: Tensor, matrix: Matrix, finish: Finish, out: Tensor) -> Tensor:
-        extent, kernel = self._extent, linear.linear
+        extent, kernel, scales = self._extent, linear.linear, self._ones
         if len(matrix.scales):
             wide, x, kernel = x, self._tensor(-(-x.width // GROUP) * GROUP, np.int16), int8.linear
-            quantizing = int8.Quantize(wide.values, x.values, self._row_scales, extent.rows)
+            quantizing = int8.Quantize(wide.values, x.values, scales := self._row_scales, extent.rows)
             self._program.add(int8.quantize, quantizing, extent.rows, grain=ROW_GRAIN)
-        job = linear.Linear(
-            x.values, self._row_scales, matrix, out.values, extent.spans, finish.value, self._scratch
-        )
-        self._program.add(kernel, job, extent.span_count, across=matrix.across)
+        swept = linear.SWEPT_PANELS * matrix.across * STRIP // len(matrix.bias)
+        enough = matrix.across >= _PIECES_A_THREAD * swept * len(self._scratch)
+        # Only one of the two stages has pieces in any step.
+        for band, count in ((1, extent.span_count[1:]), (swept if enough else 1, extent.span_count[2:])):
+            job = linear.Linear(
+                x.values, scales, matrix, out.values, extent.spans, band, finish.value, self._scratch
+            )
+            self._program.add(kernel, job, count, across=-(-matrix.across // band))
         return out
 
     def _tensor(self, width: int, dtype: type = np.float32) -> Tensor:

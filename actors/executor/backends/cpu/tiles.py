@@ -13,19 +13,22 @@ from numba.core import cgutils
 
 from ringmill.actors.executor.parallel.strips import (
     F32,
+    I32,
     STRIP,
     VECTOR,
     call,
     element,
+    fence,
     load_from,
-    prefetch,
     spread,
     strip_type,
 )
 from ringmill.shm.arrays import Array, Ints
-from ringmill.shm.compiled import helper, inlined, intrinsic
+from ringmill.shm.compiled import inlined, intrinsic
 
 TILE_ROWS = 6
+# Loops take this many terms at a time, which spreads the cost of their counters and addresses.
+STRIDE = 4
 
 
 class Rows(NamedTuple):
@@ -81,29 +84,67 @@ def _add_outer(_: Any, tile: Any, left: Any, column: Any, strip: Any) -> Any:
     return tile(tile, left, types.int64, strip_type), emit
 
 
+@intrinsic
+def zeroed(_: Any, tile: Any) -> Any:
+    return tile(tile), lambda context, builder, _, args: context.get_constant_null(tile)
+
+
+@intrinsic
+def fetch(_: Any, array: Any, offset: Any) -> Any:
+    """Ask for as much memory as STRIDE strips take up in this array."""
+    size = STRIDE * STRIP * (4 if array.dtype == types.float32 else 2)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        first = element(context, builder, array, args[0], args[1], ir.IntType(8))
+        for at in range(0, size, 64):
+            call(
+                builder,
+                "llvm.prefetch.p0",
+                ir.VoidType(),
+                builder.gep(first, [I32(at)]),
+                I32(0),
+                I32(2),
+                I32(1),
+            )
+
+    return types.void(array, types.int64), emit
+
+
 @inlined
-def fetch(ahead: Rows, row: int) -> None:
-    prefetch(ahead.array, ahead.at + row * ahead.stride)
-    prefetch(ahead.array, ahead.at + row * ahead.stride + (ahead.stride >> 1))
+def _add_product(tile: Any, left: Rows, first: int, right: Rows, depth: int, ahead: Rows) -> Any:
+    """tile += left[:, first : first + depth] @ right[depth, STRIP], while `ahead` is fetched."""
+    for start in range(0, depth & -STRIDE, STRIDE):
+        fetch(ahead.array, ahead.at + start * ahead.stride)
+        for step in range(STRIDE):
+            fence()
+            k = start + step
+            tile = _add_outer(tile, left, first + k, load_from(right.array, right.at, k * right.stride))
+    for k in range(depth & -STRIDE, depth):
+        fence()
+        tile = _add_outer(tile, left, first + k, load_from(right.array, right.at, k * right.stride))
+    return tile
 
 
-def for_any_height(accumulate: Callable[..., None]) -> Callable[[int, Rows, Rows, Any], None]:
-    """Registers are not indexed, so `accumulate(tile, out, operands)` is compiled once for each height."""
+def for_any_height(accumulate: Callable[..., None]) -> Callable[[int, Rows, Any], None]:
+    """Registers are not indexed, so `accumulate(tile, out, operands)` is compiled once for each height.
 
-    @helper
-    def multiply(height: int, start: Rows, out: Rows, operands: Any) -> None:
+    The tile comes loaded from `out`.
+    """
+
+    @inlined
+    def multiply(height: int, out: Rows, operands: Any) -> None:
         if height == 6:
-            accumulate(_load_tile(6, start), out, operands)
+            accumulate(_load_tile(6, out), out, operands)
         elif height == 5:
-            accumulate(_load_tile(5, start), out, operands)
+            accumulate(_load_tile(5, out), out, operands)
         elif height == 4:
-            accumulate(_load_tile(4, start), out, operands)
+            accumulate(_load_tile(4, out), out, operands)
         elif height == 3:
-            accumulate(_load_tile(3, start), out, operands)
+            accumulate(_load_tile(3, out), out, operands)
         elif height == 2:
-            accumulate(_load_tile(2, start), out, operands)
+            accumulate(_load_tile(2, out), out, operands)
         else:
-            accumulate(_load_tile(1, start), out, operands)
+            accumulate(_load_tile(1, out), out, operands)
 
     return multiply
 
@@ -111,12 +152,9 @@ def for_any_height(accumulate: Callable[..., None]) -> Callable[[int, Rows, Rows
 @for_any_height
 @inlined
 def multiply(tile: Any, out: Rows, operands: tuple[Rows, Rows, int, Rows]) -> None:
-    """out[height, STRIP] = start + left[height, depth] @ right[depth, STRIP], while `ahead` is fetched."""
+    """out[height, STRIP] = left[height, depth] @ right[depth, STRIP], while `ahead` is fetched."""
     left, right, depth, ahead = operands
-    for k in range(depth):
-        fetch(ahead, k)
-        tile = _add_outer(tile, left, k, load_from(right.array, right.at, k * right.stride))
-    _store_tile(tile, out)
+    _store_tile(_add_product(zeroed(tile), left, 0, right, depth, ahead), out)
 
 
 class Pages(NamedTuple):
@@ -131,13 +169,12 @@ class Pages(NamedTuple):
 
 @for_any_height
 @inlined
-def multiply_pages(tile: Any, out: Rows, operands: tuple[Rows, Rows, Pages, int]) -> None:
-    """As `multiply`, with `right` in each of the pages. It fetches the block that is `lead` further on."""
-    left, right, pages, lead = operands
+def multiply_pages(tile: Any, out: Rows, operands: tuple[Rows, Rows, Pages, int, int]) -> None:
+    """As `multiply`, but adding to `out`, with `right` in the pages. It fetches from `ahead_at` in a later page."""
+    left, right, pages, lead, ahead_at = operands
     for index in range(pages.begin // pages.size, -(-pages.end // pages.size)):
         at, first = pages.blocks[index] * pages.stride + right.at, index * pages.size
-        later = pages.blocks[min(index + lead, len(pages.blocks) - 1)] * pages.stride + right.at
-        for k in range(min(pages.size, pages.end - first)):
-            fetch(Rows(right.array, later, right.stride), k)
-            tile = _add_outer(tile, left, first + k, load_from(right.array, at, k * right.stride))
+        later = pages.blocks[min(index + lead, len(pages.blocks) - 1)] * pages.stride + ahead_at
+        page, depth = Rows(right.array, at, right.stride), min(pages.size, pages.end - first)
+        tile = _add_product(tile, left, first, page, depth, Rows(right.array, later, STRIP))
     _store_tile(tile, out)
