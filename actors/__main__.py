@@ -30,7 +30,7 @@ def _prepare(
 ) -> Actor:
     from ringmill.actors.ports import Ports
 
-    ports = Ports(name, segment, bells)
+    ports = Ports(name, segment, bells, alone=True)
     actor: Actor
     if name == "scheduler":
         from ringmill.actors.scheduler.actor import Scheduler

@@ -18,18 +18,21 @@ from ringmill.shm.ring import Reader, Writer, compile_rings
 from ringmill.shm.segment import Segment
 from ringmill.shm.table import Table, Vocabulary
 
+_BETWEEN_STEPS_SECONDS = 0.05
+
 
 class Ports:
     """One actor's ring ends, its views of the tables, and its doorbell."""
 
-    def __init__(self, name: str, segment: Segment, bells: Mapping[str, Doorbell]) -> None:
+    def __init__(self, name: str, segment: Segment, bells: Mapping[str, Doorbell], *, alone: bool = False) -> None:
+        """An actor that is `alone` in its trio loop does not go back to the loop between steps."""
         self.config = msgspec.convert(segment.facts, EngineConfig)
         self.table = Table.view(segment)
         self.vocabulary = Vocabulary.view(segment)
         self.counters = Counters.view(segment)
         self.bells = bells
         self.gc_policy: GcPolicy | None = None
-        self._bell = bells[name]
+        self._bell, self._alone = bells[name], alone
         self.segment = segment
         self._recorder = Recorder(self.counters, name)
         self._figures = self._recorder.figures
@@ -60,6 +63,12 @@ class Ports:
         """Wait until some ring of this actor's may have news."""
         self.beat()
         self._figures["asleep"] = True
+        if not (self._alone and self._bell.block(_BETWEEN_STEPS_SECONDS)):
+            await self._idle()
+        self._figures["asleep"] = False
+        self._end_span(Span.WAIT)
+
+    async def _idle(self) -> None:
         if self.gc_policy and self.gc_policy.has_idle_work():
             with trio.move_on_after(IDLE_SECONDS) as quiet:
                 await self._bell.wait()
@@ -67,8 +76,6 @@ class Ports:
                 gc.collect()
         else:
             await self._bell.wait()
-        self._figures["asleep"] = False
-        self._end_span(Span.WAIT)
 
     def _end_span(self, kind: Span) -> float:
         began, self._since = self._since, time.monotonic()

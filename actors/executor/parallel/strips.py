@@ -151,7 +151,7 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def fence(_: Any) -> Any:
-    """No load moves above this, and its loop is not unrolled. Where registers are full, either would spill."""
+    """No load moves above this, and its loop is not unrolled. With full registers, either would spill."""
 
     def emit(context: Any, builder: Any, *_: Any) -> None:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)

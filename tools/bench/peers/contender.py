@@ -29,12 +29,16 @@ class Peer(Contender):
 
     async def warm_up(self, workload: Workload, prompts: Prompts) -> bool:
         """Every way gets a trial, and those that were not far behind a second, now that they are warm."""
-        trial = workload if len(self.ways) > 1 else replace(workload, tokens_out=min(4, workload.tokens_out))
+        if workload.prompts > 1:  # as many rows, in the same share of prefill, for a fraction of the time
+            trial = replace(workload, tokens_out=-(-workload.tokens_out // 8))
+            prompts = [prompt[: -(-len(prompt) // 8)] for prompt in prompts]
+        else:
+            trial = workload
         first = {way: self._generate(way, trial, prompts) for way in self.ways}
         seconds = {way: answer["seconds"] for way, answer in first.items() if answer["outputs"]}
         close = [way for way in seconds if seconds[way] < _FAR_BEHIND * min(seconds.values())]
         for way in close if len(close) > 1 else ():
-            seconds[way] = min(seconds[way], self._generate(way, workload, prompts)["seconds"])
+            seconds[way] = min(seconds[way], self._generate(way, trial, prompts)["seconds"])
         if seconds:
             self.chosen[workload] = min(seconds, key=seconds.__getitem__)
         return bool(seconds)

@@ -31,7 +31,7 @@ from ringmill.shm.compiled import compiled, helper, inlined
 # sequence's prompt, or the next tokens of sequences that share blocks. It is WANTED if any of them needs
 # logits; the last layer skips the others.
 FIRST, COUNT, COMMON, WANTED = range(4)
-BUNDLE_QUERIES = 8 * TILE_ROWS
+BUNDLE_QUERIES = 4 * TILE_ROWS
 _SHARED_BLOCKS_WORTH_A_BUNDLE = 2
 _VALUES_IN_THE_CACHE = 4096
 

@@ -170,7 +170,7 @@ class Pages(NamedTuple):
 @for_any_height
 @inlined
 def multiply_pages(tile: Any, out: Rows, operands: tuple[Rows, Rows, Pages, int, int]) -> None:
-    """As `multiply`, but adding to `out`, with `right` in the pages. It fetches from `ahead_at` in a later page."""
+    """As `multiply`, but adding to `out`, with `right` in the pages. It fetches `lead` pages on."""
     left, right, pages, lead, ahead_at = operands
     for index in range(pages.begin // pages.size, -(-pages.end // pages.size)):
         at, first = pages.blocks[index] * pages.stride + right.at, index * pages.size
