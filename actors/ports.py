@@ -24,7 +24,9 @@ _BETWEEN_STEPS_SECONDS = 0.05
 class Ports:
     """One actor's ring ends, its views of the tables, and its doorbell."""
 
-    def __init__(self, name: str, segment: Segment, bells: Mapping[str, Doorbell], *, alone: bool = False) -> None:
+    def __init__(
+        self, name: str, segment: Segment, bells: Mapping[str, Doorbell], *, alone: bool = False
+    ) -> None:
         """An actor that is `alone` in its trio loop does not go back to the loop between steps."""
         self.config = msgspec.convert(segment.facts, EngineConfig)
         self.table = Table.view(segment)
