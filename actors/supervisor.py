@@ -69,7 +69,8 @@ class Crew:
             for name in silences if is_busy() else ():
                 pulse = counters.team.tobytes() if name == "executor" else b""
                 sign = counters.actors["heartbeat"][ACTORS.index(name)], pulse
-                silences[name], signs[name] = silences[name] + 1 if sign == signs.get(name) else 0, sign
+                silences[name] = silences[name] + 1 if sign == signs.get(name) else 0
+                signs[name] = sign
                 if silences[name] >= patience:
                     self._end(EngineError(f"The {name} made no progress for {patience} s (--stall-timeout)."))
                 self._bells[name].ring()

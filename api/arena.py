@@ -33,7 +33,9 @@ class Arena:
         lease.holders -= 1
         if lease.holders > 0:
             return
-        start, end, index = lease.start, lease.end, bisect.bisect(self._free, (lease.start, lease.end))
+        start = lease.start
+        end = lease.end
+        index = bisect.bisect(self._free, (lease.start, lease.end))
         if index < len(self._free) and self._free[index][0] == end:
             end = self._free.pop(index)[1]
         if index and self._free[index - 1][1] == start:

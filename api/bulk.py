@@ -57,10 +57,8 @@ class Bulk:
                 while first < len(self._prompts):
                     await room.acquire()
                     params = self._params[first]
-                    end, limit = (
-                        first + 1,
-                        min(len(self._prompts), first + self._prompts_in_a_request(params)),
-                    )
+                    end = first + 1
+                    limit = min(len(self._prompts), first + self._prompts_in_a_request(params))
                     while end < limit and self._params[end] is params:
                         end += 1
                     request = await engine.prepare(self._prompts[first:end], params, chat=self._chat)

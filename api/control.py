@@ -111,7 +111,8 @@ class Control:
         front.ports.bells["executor"].ring()
         await front.until(lambda: front.suspended or orders["weights_loaded"] > front.weight_version)
         if front.suspended and not self.is_sleeping:
-            orders["weights_file"], orders["weight_version"] = front.weights_file or 0, front.weight_version
+            orders["weights_file"] = front.weights_file or 0
+            orders["weight_version"] = front.weight_version
             raise EngineError(
                 "The weights are unchanged: an actor died while the new ones were being loaded."
             )

@@ -77,4 +77,5 @@ def _follow_trail(table: Table, branches: Branches) -> None:
         count, taken = lane.tokens, whole[: lane.tokens]
         sources = table.settings["sample"][taken["slot"]], np.arange(count)
         lane.column_ids[:count], lane.column_values[:count] = ids[sources], values[sources]
-        lane.column_ids[:count, 0], lane.column_values[:count, 0] = taken["rank"], taken["logprob"]
+        lane.column_ids[:count, 0] = taken["rank"]
+        lane.column_values[:count, 0] = taken["logprob"]

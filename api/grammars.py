@@ -54,7 +54,11 @@ class Grammars:
         self._suspects.discard(key)
         assert entry.lease
         self._arena.release(entry.lease)
-        waiting, entry.waiting, entry.ready, entry.lease, entry.text = entry.waiting, [], True, None, ""
+        waiting = entry.waiting
+        entry.waiting = []
+        entry.ready = True
+        entry.lease = None
+        entry.text = ""
         return waiting
 
     def abandon(self) -> set[Request]:

@@ -48,10 +48,8 @@ def file_logprobs(records: Records, inboxes: Records) -> None:
         inbox = inboxes[item.slot]
         row = item.position - inbox.first_position
         if 0 <= row < inbox.capacity:
-            ids, values = (
-                _pointer(inbox.column_ids_at, item.ids),
-                _pointer(inbox.column_values_at, item.values),
-            )
+            ids = _pointer(inbox.column_ids_at, item.ids)
+            values = _pointer(inbox.column_values_at, item.values)
             at = row * inbox.columns + item.first_column
             for column in range(min(LOGPROB_COLUMNS, inbox.columns - item.first_column)):
                 ids[at + column], values[at + column] = item.ids[column], item.values[column]
@@ -70,12 +68,10 @@ def file_output(records: Records, inboxes: Records, news: Ints) -> int:
         if item.ending == Ending.RELEASED:
             inbox.released = True
         elif item.token >= 0 or item.ending != Ending.NONE:
-            inbox.whole, inbox.visible, inbox.ending, inbox.stop = (
-                inbox.written,
-                item.visible,
-                item.ending,
-                item.stop,
-            )
+            inbox.whole = inbox.written
+            inbox.visible = item.visible
+            inbox.ending = item.ending
+            inbox.stop = item.stop
         if item.token >= 0:
             _pointer(inbox.ids_at, news)[inbox.tokens] = item.token
             inbox.tokens += 1

@@ -113,7 +113,8 @@ def _interpret(config: Settings, family: Family) -> ModelConfig:
 
 
 def _rope(config: Settings, layer_type: str) -> Settings:
-    parameters, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    parameters = config.get("rope_parameters") or {}
+    scaling = config.get("rope_scaling") or {}
     theta, phi = config.get("rope_theta", 10000.0), config["model_type"] == "phi3"
     if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
         theta, scaling = config["rope_local_base_freq"], {}

@@ -55,7 +55,9 @@ class Request:
         self._waiters = trio.lowlevel.ParkingLot()
 
     def add_prompt(self, ids: Ints, seed: int, max_tokens: int, echo: str) -> None:
-        number, params, scored = len(self.prompts), self.params, self.rules.prompt_logprobs >= 0
+        number = len(self.prompts)
+        params = self.params
+        scored = self.rules.prompt_logprobs >= 0
         role = Role.BEAM if params.use_beam_search else Role.SAMPLE
         columns = int(self.settings["logprobs"][0]) + 1
         samples = [Sequence(number, sample, role, max_tokens, columns) for sample in range(params.n)]
@@ -169,7 +171,8 @@ class Request:
         return stem.logprobs(0, stem.capacity)
 
     def _unseat(self, branches: Branches) -> None:
-        stem, left = branches.stem, [sample for sample in branches.samples if sample.finish_reason is None]
+        stem = branches.stem
+        left = [sample for sample in branches.samples if sample.finish_reason is None]
         unscored = stem and stem.columns and stem.finish_reason is None
         forks = branches.max_tokens and not self.params.use_beam_search and branches.unstarted() > 1
         if stem and len(branches.ids) > 1 and (unscored or forks):
@@ -182,7 +185,9 @@ class Request:
         prefix = "" if sequence.begun else self.prompts[sequence.prompt].echo
         index = sequence.prompt * self.params.n + sequence.sample
         chunk = sequence.output(index, self.weight_version, prefix, sequence.tokens_read, sequence.bytes_read)
-        sequence.tokens_read, sequence.bytes_read, sequence.begun = sequence.tokens, sequence.visible, True
+        sequence.tokens_read = sequence.tokens
+        sequence.bytes_read = sequence.visible
+        sequence.begun = True
         return chunk
 
     def _raise_any_error(self) -> None:

@@ -56,13 +56,16 @@ class Rulebook:
             row[name] = 0 if name == "top_k" and value >= model.config.model.vocab_size else value
         if row["temperature"] < _COLDEST:
             row["temperature"] = 0
-        row["presence_penalty"], row["frequency_penalty"] = params.presence_penalty, params.frequency_penalty
+        row["presence_penalty"] = params.presence_penalty
+        row["frequency_penalty"] = params.frequency_penalty
         row["priority"], row["length_penalty"] = params.priority, params.length_penalty
         row["early_stopping"] = _EARLY_STOPPING[params.early_stopping]
         row["role"] = Role.BEAM if params.use_beam_search else Role.SAMPLE
-        row["logprobs"], row["prompt_logprobs"] = self._top_count(params.logprobs, "logprobs"), -1
+        row["logprobs"] = self._top_count(params.logprobs, "logprobs")
+        row["prompt_logprobs"] = -1
         row["logprobs_mode"] = LOGPROBS_MODES.index(params.logprobs_mode)
-        row["detokenize"], row["skip_special_tokens"] = params.detokenize, params.skip_special_tokens
+        row["detokenize"] = params.detokenize
+        row["skip_special_tokens"] = params.skip_special_tokens
         row["include_stop"] = params.include_stop_str_in_output
         if params.cache_salt is not None:
             row["salt"] = np.frombuffer(hashlib.sha256(params.cache_salt.encode()).digest(), np.uint64, 2)
@@ -145,10 +148,8 @@ class Rulebook:
         return count
 
     def _check_size(self, params: SamplingParams, name: str) -> None:
-        size, limit = (
-            sum(len(text.encode()) for text in getattr(params, name)),
-            self._model.options.max_stop_bytes,
-        )
+        size = sum(len(text.encode()) for text in getattr(params, name))
+        limit = self._model.options.max_stop_bytes
         if size > limit:
             raise RequestError(f"{name} has {size:,} bytes; the limit is {limit:,} (--max-stop-bytes).", name)
 

@@ -21,10 +21,8 @@ class Seating:
         self.inboxes = np.zeros(ports.config.slots, INBOX)
         self.seated: dict[int, tuple[Request, Sequence]] = {}
         count = ports.config.max_num_seqs
-        self._free_slots, self._free_stem_slots = (
-            list(range(count))[::-1],
-            list(range(count, 2 * count))[::-1],
-        )
+        self._free_slots = list(range(count))[::-1]
+        self._free_stem_slots = list(range(count, 2 * count))[::-1]
         self._resets = ports.counters.totals["cache_resets"].view(np.uint64)
         self._tickets = itertools.count(1)
         # Rows are copied as bytes, which numpy does ten times faster than records.
@@ -112,15 +110,16 @@ class Seating:
         length, stem = len(branches.ids), branches.stem
         self._settings_bytes[slot] = settings.view(np.uint8)
         row = table.settings[slot]
-        row["ticket"], row["seed"], row["sample"] = sequence.ticket, branches.seed, sequence.sample
+        row["ticket"] = sequence.ticket
+        row["seed"] = branches.seed
+        row["sample"] = sequence.sample
         row["salt"][1] ^= self._resets[0]  # blocks from before a reset may still be in use
         row["prompt_length"], row["length"] = length, length + sequence.tokens
-        row["min_length"], row["max_length"] = (
-            length + request.params.min_tokens,
-            length + branches.max_tokens,
-        )
+        row["min_length"] = length + request.params.min_tokens
+        row["max_length"] = length + branches.max_tokens
         # After a death, the front needs to see at once whether the request is getting anywhere.
-        row["streaming"], row["arrived_at"] = request.streaming or request.strikes > 0, request.arrived_at
+        row["streaming"] = request.streaming or request.strikes > 0
+        row["arrived_at"] = request.arrived_at
         if sequence.role == Role.STEM:
             row["role"], row["prompt_logprobs"] = Role.STEM, request.rules.prompt_logprobs
             forks = branches.max_tokens and not request.params.use_beam_search

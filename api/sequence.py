@@ -58,11 +58,9 @@ class Sequence:
     def catch_up(self) -> None:
         if self.inbox is not None and self.finish_reason is None:
             inbox = self.inbox
-            self.tokens, self.whole, self.visible = (
-                int(inbox["tokens"]),
-                int(inbox["whole"]),
-                int(inbox["visible"]),
-            )
+            self.tokens = int(inbox["tokens"])
+            self.whole = int(inbox["whole"])
+            self.visible = int(inbox["visible"])
             inbox["announced"] = False
 
     def standing_strikes(self) -> int:
@@ -84,7 +82,8 @@ class Sequence:
         self, index: int, version: int, prefix: str, first_token: int = 0, first_byte: int = 0
     ) -> Output:
         text = prefix + str(self.text[first_byte : self.visible].data, errors="replace")
-        ids, logprobs = _part(self.ids, first_token, self.tokens), self.logprobs(first_token, self.tokens)
+        ids = _part(self.ids, first_token, self.tokens)
+        logprobs = self.logprobs(first_token, self.tokens)
         return Output(index, text, ids, logprobs, self.finish_reason, self.stop_reason, self.score, version)
 
 

@@ -110,13 +110,9 @@ def _arithmetic(device: str, tensors: Mapping[str, Stored], options: EngineOptio
     if dtype == "auto" and backend != "cpu":
         half = any(tensor.dtype == "float16" for tensor in tensors.values())
         dtype = "float32" if not on_gpu else "float16" if half else "bfloat16"
-    kv_dtype = (
-        options.kv_cache_dtype
-        if options.kv_cache_dtype != "auto"
-        else "float32"
-        if backend == "cpu"
-        else dtype
-    )
+    kv_dtype = options.kv_cache_dtype
+    if kv_dtype == "auto":
+        kv_dtype = "float32" if backend == "cpu" else dtype
     return {
         "backend": backend,
         "dtype": dtype,
@@ -146,7 +142,8 @@ def _room_on_host(config: EngineConfig, tensors: Mapping[str, Stored]) -> tuple[
 
 
 def _room_on_gpu(survey: Survey, options: EngineOptions) -> tuple[int, int]:
-    allowed, spare = int(options.gpu_memory_utilization * survey.total), survey.free - _GPU_SLACK_BYTES
+    allowed = int(options.gpu_memory_utilization * survey.total)
+    spare = survey.free - _GPU_SLACK_BYTES
     if spare <= 0 or (allowed <= survey.taken and options.kv_cache_memory_bytes is None):
         raise StartupError(
             f"Too little GPU memory: the weights and one step take {format_size(survey.taken)}, which leaves "
@@ -161,7 +158,8 @@ def _sequence_bytes(config: EngineConfig) -> int:
 
 
 def _with_blocks(config: EngineConfig, usual: int, spare: int, options: EngineOptions) -> EngineConfig:
-    block_bytes, sequence_bytes = config.kv_bytes_per_token * config.block_size, _sequence_bytes(config)
+    block_bytes = config.kv_bytes_per_token * config.block_size
+    sequence_bytes = _sequence_bytes(config)
     if options.kv_cache_memory_bytes is None:
         size = min(usual, sequence_bytes * config.max_num_seqs)
     else:

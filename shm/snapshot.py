@@ -56,10 +56,8 @@ def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
 def ring_figures(segment: Segment) -> list[Figures]:
     rings = []
     for name, ring in RINGS.items():
-        cursors, capacity = (
-            segment.arrays[f"ring.{name}.cursors"],
-            len(segment.arrays[f"ring.{name}.records"]),
-        )
+        cursors = segment.arrays[f"ring.{name}.cursors"]
+        capacity = len(segment.arrays[f"ring.{name}.records"])
         called = int(cursors[CALLED])
         read = int(cursors[READ])  # after `called` and before `written`, so that neither is overstated
         written = int(cursors[WRITTEN])
@@ -82,7 +80,8 @@ def ring_figures(segment: Segment) -> list[Figures]:
 
 def last_records(segment: Segment, ring: str, most: int) -> tuple[int, Array]:
     """The position of the first of a ring's last records, and a copy of them, read or not."""
-    records, cursors = segment.arrays[f"ring.{ring}.records"], segment.arrays[f"ring.{ring}.cursors"]
+    records = segment.arrays[f"ring.{ring}.records"]
+    cursors = segment.arrays[f"ring.{ring}.cursors"]
     end = int(cursors[WRITTEN])
     first = max(0, end - min(most, len(records)))
     copied = records[np.arange(first, end) % len(records)]

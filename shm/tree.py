@@ -40,7 +40,8 @@ def _grow(tree: Ints, ranges: Longs, symbols: Ints, offsets: Longs, numbers: Int
                 continue
             symbol = symbols[offsets[index] + depth]
             if tree[at + CHILDREN] == 0 or tree[(count - 1) * NODE_WORDS + SYMBOL] != symbol:
-                tree[count * NODE_WORDS + SYMBOL], tree[count * NODE_WORDS + DEPTH] = symbol, depth + 1
+                tree[count * NODE_WORDS + SYMBOL] = symbol
+                tree[count * NODE_WORDS + DEPTH] = depth + 1
                 ranges[count, 0] = index
                 tree[at + CHILDREN] += 1
                 count += 1

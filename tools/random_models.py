@@ -72,12 +72,15 @@ def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.0
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _numbered_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
-    model, wishes, random = read_model_config(folder), _Wishes(config["dtype"], {}), np.random.default_rng(0)
+    model = read_model_config(folder)
+    wishes = _Wishes(config["dtype"], {})
+    random = np.random.default_rng(0)
     Parameters(model, wishes, Nowhere())
 
     def make(name: str) -> Array:
         tensor = wishes.taken[name]
-        count, gain = math.prod(tensor.shape), len(tensor.shape) == 1 and name.endswith(".weight")
+        count = math.prod(tensor.shape)
+        gain = len(tensor.shape) == 1 and name.endswith(".weight")
         values = spread * random.standard_normal(min(count, _DISTINCT_VALUES), np.float32)
         return np.resize(converted(values + gain * (1 - model.norm_offset), tensor.dtype), count)
 
@@ -89,5 +92,6 @@ def _numbered_tokenizer(size: int) -> Tokenizer:
     """The bytes, and then tokens that spell their own ids."""
     spellings = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"<{token}>" for token in range(256, size)]
     tokenizer = Tokenizer(models.BPE({spelling: token for token, spelling in enumerate(spellings)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

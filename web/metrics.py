@@ -49,7 +49,9 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        ports, config, totals = self._ports, self._ports.config, self._ports.counters.totals[0]
+        ports = self._ports
+        config = self._ports.config
+        totals = self._ports.counters.totals[0]
         running, waiting = count_requests(ports)
         yield self._family("vllm:num_requests_running", "Requests that are running.", running)
         yield self._family("vllm:num_requests_waiting", "Requests that are waiting.", waiting)

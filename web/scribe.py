@@ -63,7 +63,8 @@ class Scribe:
         return _raw(out, json_kernels.write_completion(out, scores, self._names[as_ids], offsets, unscored))
 
     def chat(self, scores: Scores, *, as_ids: bool, skip_special: bool) -> Raw:
-        out, hidden = self._room(scores.ids.size * self._entry_bytes), self._hidden[skip_special]
+        out = self._room(scores.ids.size * self._entry_bytes)
+        hidden = self._hidden[skip_special]
         return _raw(out, json_kernels.write_chat(out, scores, self._names[as_ids], self._byte_lists, hidden))
 
     def prompt(self, scores: Scores, *, as_ids: bool) -> Raw:

@@ -78,8 +78,10 @@ async def serve(engine: Engine, listener: socket.socket, settings: ServerSetting
 
     config = Config()
     config.bind, config.backlog = [f"fd://{listener.detach()}"], _BACKLOG
-    config.certfile, config.keyfile = settings.ssl_certfile, settings.ssl_keyfile or settings.ssl_certfile
-    config.graceful_timeout, config.keep_alive_timeout = _LAST_WORDS_SECONDS, _KEEP_ALIVE_SECONDS
+    config.certfile = settings.ssl_certfile
+    config.keyfile = settings.ssl_keyfile or settings.ssl_certfile
+    config.graceful_timeout = _LAST_WORDS_SECONDS
+    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
     config.errorlog = logging.getLogger("hypercorn")
     stopped = trio.Event()
 

@@ -38,7 +38,8 @@ class Service:
         self.names = list(names) or [engine.model.config.model_name]
         self._scribe = Scribe(engine.model.tokenizer)
         self._started = int(time.time())
-        template, tokenizer = engine.model.chat_template.source or "", engine.model.tokenizer
+        template = engine.model.chat_template.source or ""
+        tokenizer = engine.model.tokenizer
         guess = "llama3_json" if "ipython" in template and CALL not in template else "hermes"
         self._call_format = CALL_FORMATS[tool_call_parser or guess]
         self._thinks = END_THINK in template or END_THINK.encode() in tokenizer.spellings

@@ -100,6 +100,9 @@ def spell(
                 piece.text[index] = text[first + index]
             piece.token, piece.visible, piece.ending = -1, 0, Ending.NONE.value
         piece = pieces[written - 1]
-        piece.token, piece.visible, piece.stop, piece.ending = item.token, visible, stop, ending
+        piece.token = item.token
+        piece.visible = visible
+        piece.stop = stop
+        piece.ending = ending
         urgent |= settings.streaming or ending != Ending.NONE
     return read, written, urgent

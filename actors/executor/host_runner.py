@@ -42,7 +42,10 @@ class HostRunner:
         fill_masks: FillMasks,
         backend: HostBackend,
     ) -> None:
-        self._batch, self._space, self._team, self._fill_masks = batch, space, team, fill_masks
+        self._batch = batch
+        self._space = space
+        self._team = team
+        self._fill_masks = fill_masks
         self._processors = Processors(config, space)
         self.backend, self._scoring_rows = backend, scoring_rows(config)
 

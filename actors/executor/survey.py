@@ -28,7 +28,8 @@ _REFERENCE_STEP_BYTES = 4 << 30
 
 def rehearse(config: EngineConfig) -> object:
     """Take all the memory that the engine will, but for its KV blocks. Returns what holds it."""
-    checkpoint, storage = Checkpoint.open(Path(config.folder)), TorchStorage(config, blank=True)
+    checkpoint = Checkpoint.open(Path(config.folder))
+    storage = TorchStorage(config, blank=True)
     if config.backend == "torch":
         return Parameters(config.model, checkpoint, storage), storage.vector(
             np.zeros(_REFERENCE_STEP_BYTES // 4, np.float32)

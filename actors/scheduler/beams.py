@@ -59,7 +59,9 @@ def _keep_result(search: Search, index: int, score: float, length: int, ending: 
     while place > 0 and (results[place - 1].length == 0 or results[place - 1].score < score):
         results[place], search.last[place] = results[place - 1], search.last[place - 1]
         place -= 1
-    results[place].score, results[place].length, results[place].ending = score, length, ending
+    results[place].score = score
+    results[place].length = length
+    results[place].ending = ending
     search.last[place] = search.candidates[index]
 
 
@@ -67,7 +69,8 @@ def _keep_result(search: Search, index: int, score: float, length: int, ending: 
 def _sort_candidates(table: Table, vocabulary: Vocabulary, search: Search, position: int) -> int:
     """Split a step's candidates into results and survivors, and return the number of survivors."""
     settings, width, count = table.settings[search.lanes[0]], len(search.lanes), 0
-    automaton, length = span(table.arena, settings.stop_strings), position + 1 - settings.prompt_length
+    automaton = span(table.arena, settings.stop_strings)
+    length = position + 1 - settings.prompt_length
     for index in range(len(search.candidates)):
         candidate = search.candidates[index]
         if candidate.token < 0 or (count == width and index >= width):

@@ -76,7 +76,8 @@ def allocate(pool: Pool) -> int:
 def retain(pool: Pool, number: int) -> None:
     block = pool.blocks[number]
     if block.users == 0:
-        pool.blocks[block.older].newer, pool.blocks[block.newer].older = block.newer, block.older
+        pool.blocks[block.older].newer = block.newer
+        pool.blocks[block.newer].older = block.older
         pool.counts[IDLE] -= 1
     block.users += 1
 
@@ -125,11 +126,14 @@ def find(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
 @helper
 def remember(pool: Pool, number: int, parent: int, tokens: Ints, settings: Record) -> None:
     block = pool.blocks[number]
-    block.parent, block.salt[0], block.salt[1] = parent, settings.salt[0], settings.salt[1]
+    block.parent = parent
+    block.salt[0] = settings.salt[0]
+    block.salt[1] = settings.salt[1]
     for index in range(len(tokens)):
         pool.contents[number, index] = tokens[index]
     block.bucket = _bucket(pool, parent, tokens, settings)
-    block.next_in_bucket, pool.buckets[block.bucket] = pool.buckets[block.bucket], number
+    block.next_in_bucket = pool.buckets[block.bucket]
+    pool.buckets[block.bucket] = number
 
 
 @compiled

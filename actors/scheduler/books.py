@@ -115,7 +115,8 @@ def register_blocks(books: Books, slot: int, positions: int, settled: bool) -> N
         positions = min(positions, settings.prompt_length)
     while books.caching and private.registered < positions // size:
         index = private.registered
-        ours, parent = table.blocks[slot, index], table.blocks[slot, index - 1] if index else NONE
+        ours = table.blocks[slot, index]
+        parent = table.blocks[slot, index - 1] if index else NONE
         tokens = table.tokens[slot, index * size : (index + 1) * size]
         twin = find(books.pool, parent, tokens, settings)
         if twin == NONE:
@@ -198,7 +199,9 @@ def preempt(books: Books, lanes: Ints) -> None:
     table = books.table
     for slot in lanes:
         drop_blocks(books, slot, 0)
-        table.state[slot], table.computed[slot], table.planned[slot] = State.WAITING.value, 0, 0
+        table.state[slot] = State.WAITING.value
+        table.computed[slot] = 0
+        table.planned[slot] = 0
     books.totals[0].preemptions += 1
     prune_running(books)
 

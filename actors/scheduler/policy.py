@@ -140,7 +140,8 @@ class Policy:
     def _stem_of(self, slot: int) -> int | None:
         """The stem that `slot` is to fork from, unless that is gone or the slot has started before."""
         table = self._table
-        ticket, stem = table.settings["stem_ticket"][slot], int(table.settings["stem"][slot])
+        ticket = table.settings["stem_ticket"][slot]
+        stem = int(table.settings["stem"][slot])
         if not ticket or table.started_at[slot] or table.state[stem] not in (State.WAITING, State.RUNNING):
             return None
         return stem if table.settings["ticket"][stem] == ticket else None

@@ -74,7 +74,11 @@ def plan_rows(books: Books, first: int, plan: Records, rows: int, budget: int) -
         elif must_copy(books, slot):
             row.copy_from, table.blocks[slot, index] = table.blocks[slot, index], allocate(pool)
             release(pool, row.copy_from)
-        row.slot, row.start, row.count, row.parent, row.beams = slot, start, count, private.parent, 0
+        row.slot = slot
+        row.start = start
+        row.count = count
+        row.parent = private.parent
+        row.beams = 0
         row.samples = settings.role != Role.STEM and start + count >= table.known[slot]
         row.scores, row.recalls = settings.prompt_logprobs >= 0, private.recalls
         if settings.role == Role.BEAM and row.samples:

@@ -100,10 +100,8 @@ def run_batch(
             if left and ray_address:
                 from ringmill.tools.batch.on_ray import answer_on_ray
 
-                show, place = (
-                    _show_progress(batch, file, files),
-                    os.path.realpath(model) if os.path.isdir(model) else model,
-                )
+                show = _show_progress(batch, file, files)
+                place = os.path.realpath(model) if os.path.isdir(model) else model
                 for pair in answer_on_ray(
                     ray_address, ray_workers, left, place, options, names or [model], call_parser
                 ):
@@ -119,7 +117,9 @@ def run_batch(
 
 
 def _show_progress(batch: Batch, file: BinaryIO, shown: ExitStack) -> Callable[[], None]:
-    console, size, logged = Console(stderr=True), os.fstat(file.fileno()).st_size, time.monotonic()
+    console = Console(stderr=True)
+    size = os.fstat(file.fileno()).st_size
+    logged = time.monotonic()
     columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
     bar = shown.enter_context(
         Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

@@ -60,7 +60,8 @@ def measure_accuracy(model: str, options: dict[str, Any]) -> None:
 def _every_logprob(llm: LLM, ids: list[int]) -> Floats:
     (result,) = llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=-1), progress=False)
     assert result.prompt_logprobs is not None
-    order, values = result.prompt_logprobs.top_ids[1:], result.prompt_logprobs.top_logprobs[1:]
+    order = result.prompt_logprobs.top_ids[1:]
+    values = result.prompt_logprobs.top_logprobs[1:]
     by_id = np.empty_like(values)
     np.put_along_axis(by_id, order, values, 1)
     return by_id

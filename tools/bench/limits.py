@@ -38,12 +38,19 @@ def _multiply(jobs: Job[_Probe], piece: int, thread: int) -> None:
     x = load(jobs[0].values, 0)
     a, b, c, d, e, f = x, x + 1.0, x + 2.0, x + 3.0, x + 4.0, x + 5.0
     for _ in range(_STEPS):
-        a, b, c, d, e, f = fma(x, x, a), fma(x, x, b), fma(x, x, c), fma(x, x, d), fma(x, x, e), fma(x, x, f)
+        a = fma(x, x, a)
+        b = fma(x, x, b)
+        c = fma(x, x, c)
+        d = fma(x, x, d)
+        e = fma(x, x, e)
+        f = fma(x, x, f)
     store(jobs[0].out[thread], 0, a + b + c + d + e + f)
 
 
 def _best_seconds(kernel: Callable[[Job[_Probe], int, int], None], values: Floats) -> float:
-    team, program, times = Team(machine.usable_cores(), np.zeros(64, np.int64)), Program(), []
+    team = Team(machine.usable_cores(), np.zeros(64, np.int64))
+    program = Program()
+    times = []
     program.add(kernel, _Probe(values, zeros((team.size, STRIP))), np.array([_PIECES]))
     for _ in range(12):
         began = time.perf_counter()

@@ -91,10 +91,8 @@ class Field:
         """The share of a greedy reply that each gives before it first differs."""
         from tokenizers import Tokenizer
 
-        size, tokenizer = (
-            read_model_config(self.folder).vocab_size,
-            Tokenizer.from_file(str(self.folder / "tokenizer.json")),
-        )
+        size = read_model_config(self.folder).vocab_size
+        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         prompt = [token % size for token in tokenizer.encode(_GREEDY_PROMPT).ids]
         replies = {kind: await each.greedy(prompt, _GREEDY_TOKENS) for kind, each in self.contenders.items()}
         expected = next((ways[0] for ways in replies.values() if ways), [])
@@ -159,10 +157,8 @@ def _summarise(workload: Workload, runs: list[Timing]) -> Figures:
     values = [workload.figure(run.seconds, run.arrivals[0][0] if workload.decode_only else 0) for run in runs]
     figures = {"median": statistics.median(values), "unit": workload.unit, "runs": values}
     if streams := [stream for run in runs for stream in run.arrivals]:
-        firsts, gaps = (
-            [stream[0] for stream in streams],
-            np.concatenate([np.diff(stream) for stream in streams]),
-        )
+        firsts = [stream[0] for stream in streams]
+        gaps = np.concatenate([np.diff(stream) for stream in streams])
         for name, samples in (("ttft", firsts), ("gap", gaps)):
             for share in (50, 90, 99) if len(samples) else ():
                 figures[f"{name}_p{share}_ms"] = 1000 * float(np.percentile(samples, share))

@@ -82,7 +82,9 @@ def essence(exchange: Exchange, streamed: bool) -> Json:
 
 class Soak:
     def __init__(self, url: str, pid: int, seed: int) -> None:
-        self._client, self._front, self._segment = Client(url), psutil.Process(pid), attach(pid)
+        self._client = Client(url)
+        self._front = psutil.Process(pid)
+        self._segment = attach(pid)
         self._seed = seed
         self._cases: list[tuple[Json, Json]] = []
         self.counts: Counter[str] = Counter(compared=0, different=0, lost=0, kills=0)

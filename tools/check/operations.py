@@ -86,10 +86,8 @@ def operation_errors(folder: Path, config: EngineConfig) -> dict[str, float]:
     }
     config = replace(config, model=read_model_config(folder), **sizes)
     exact = replace(config, backend="torch", device="cpu", dtype="float32", kv_cache_dtype="float32")
-    table, team = (
-        Table.private(config.slots, _CONTEXT, config.block_size),
-        Team(config.threads, np.zeros(64, np.int64)),
-    )
+    table = Table.private(config.slots, _CONTEXT, config.block_size)
+    team = Team(config.threads, np.zeros(64, np.int64))
     batch, space = Batch.create(config, table), Workspace.create(config, table)
     if config.backend == "triton":
         prepare_triton(config)

@@ -59,7 +59,8 @@ class TritonSubject(TorchSubject):
 class CpuSubject(TorchSubject):
     def start(self) -> None:
         self._backend = CpuBackend(self.config, self.batch, self.space.logits, self.team)
-        self.ops, self.storage = self._backend.ops, CpuStorage(self.config, Checkpoint("", {}, updated=True))
+        self.ops = self._backend.ops
+        self.storage = CpuStorage(self.config, Checkpoint("", {}, updated=True))
 
     def begin(self, plan: Array) -> None:
         entries = np.arange(self.batch.size[0], dtype=np.int32)

@@ -36,7 +36,8 @@ def ring_lines(figures: Figures) -> list[str]:
         f"{ring['high_water'] / ring['capacity']:>12.0%}{ring['stalls']:>10,}"
         for ring in figures["rings"]
     ]
-    title, half = f"{'RING':9}{'FILL':>5}{'HIGH WATER':>12}{'STALLS':>10}", len(cells) // 2
+    title = f"{'RING':9}{'FILL':>5}{'HIGH WATER':>12}{'STALLS':>10}"
+    half = len(cells) // 2
     return [
         f"{left}   {right}"
         for left, right in zip([title, *cells[:half]], [title, *cells[half:]], strict=True)

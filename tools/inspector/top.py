@@ -84,7 +84,8 @@ def _screen(history: deque[tuple[float, Figures]], steps: Array, height: int) ->
 
 def _latency_line(before: Figures, now: Figures) -> str:
     """Each figure is the top of a histogram's bucket, over the last half minute or else since the start."""
-    tops, parts = [*(report.duration(bound).replace(" ", "") for bound in now["bounds"]), "more"], []
+    tops = [*(report.duration(bound).replace(" ", "") for bound in now["bounds"]), "more"]
+    parts = []
     for name, title in _LATENCIES.items():
         recent = np.subtract(now[name], before[name])
         counts = np.cumsum(recent if recent.any() else now[name])

@@ -74,7 +74,8 @@ def _judge(figures: Figures) -> str:
 
 
 def _why_waiting(figures: Figures) -> str:
-    kv, waiting = figures["kv"], any(sequence["state"] == "waiting" for sequence in figures["sequences"])
+    kv = figures["kv"]
+    waiting = any(sequence["state"] == "waiting" for sequence in figures["sequences"])
     if waiting and kv["blocks_used"] > 0.9 * kv["blocks_total"]:
         return " KV memory is full."
     return " Every slot is taken." if figures["counters"]["requests_queued"] else ""

@@ -30,15 +30,14 @@ class Run(NamedTuple):
 class TorchBackend:
     def __init__(self, config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> None:
         torch.set_num_threads(config.threads)
-        self._config, self._model, self._batch, self._logits, self._team = (
-            config,
-            config.model,
-            batch,
-            logits,
-            team,
-        )
+        self._config = config
+        self._model = config.model
+        self._batch = batch
+        self._logits = logits
+        self._team = team
         self.storage = TorchStorage(config)
-        self._rotary, self._kv = self.storage.rotary(), self.storage.kv_memory(config.blocks)
+        self._rotary = self.storage.rotary()
+        self._kv = self.storage.kv_memory(config.blocks)
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
         vars(self).pop("_decoder", None)  # there may be no room for two

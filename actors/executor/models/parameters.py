@@ -34,7 +34,10 @@ class Parameters(Generic[Tensor, Matrix]):
         storage: Storage[Tensor, Matrix],
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._model, self._checkpoint, self._storage, names = model, checkpoint, storage, model.names
+        self._model = model
+        self._checkpoint = checkpoint
+        self._storage = storage
+        names = model.names
         self.layers: list[Layer[Tensor, Matrix]] = []
         for number in range(model.layers):
             progress(f"Loading weights: layer {number + 1} of {model.layers}")

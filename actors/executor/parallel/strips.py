@@ -74,7 +74,8 @@ def _as_strip(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 def joined(builder: Any, parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
-    left, right = joined(builder, parts[: len(parts) // 2]), joined(builder, parts[len(parts) // 2 :])
+    left = joined(builder, parts[: len(parts) // 2])
+    right = joined(builder, parts[len(parts) // 2 :])
     return lanes(builder, left, right, range(2 * left.type.count))
 
 

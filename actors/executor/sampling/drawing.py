@@ -153,7 +153,9 @@ def draw(jobs: Job[Workspace], piece: int, thread: int) -> None:
 def choose_candidates(jobs: Job[Workspace], piece: int, thread: int) -> None:
     """List the best continuations of one search, over all its beams at once, as CANDIDATE records."""
     space = jobs[0]
-    first, count, width = space.groups[piece, 0], space.groups[piece, 1], space.shaped.shape[1]
+    first = space.groups[piece, 0]
+    count = space.groups[piece, 1]
+    width = space.shaped.shape[1]
     settings, keys = space.table.settings[space.rows[first].slot], space.keys[thread]
     words = span(space.table.arena, settings.candidates)
     scores = space.flat_shaped[first * width : (first + count) * width]

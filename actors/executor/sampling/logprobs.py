@@ -110,7 +110,8 @@ def score_prompt(jobs: Job[Workspace], piece: int, thread: int) -> None:
         )
         if entry.position < settings.prompt_length - 1:  # a stem has no block for the last token
             index, offset = divmod(entry.position, block_size)
-            memory, own = space.memory[table.blocks[entry.slot, index]][offset:], space.reports[entry.report]
+            memory = space.memory[table.blocks[entry.slot, index]][offset:]
+            own = space.reports[entry.report]
             _write(memory, entry.slot, entry.position, remembered, space.keys[thread], values, form)
             memory[0].ids[0], memory[0].values[0] = own.ids[0], own.values[0]
 

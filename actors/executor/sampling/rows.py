@@ -18,7 +18,8 @@ def list_rows(space: Workspace, batch: Batch, entries: Ints, scoring: bool) -> t
     reports, shaped = 0, False
     for row in range(len(entries)):
         entry = space.rows[row]
-        entry.slot, entry.position = batch.slots[entries[row]], batch.positions[entries[row]] + 1
+        entry.slot = batch.slots[entries[row]]
+        entry.position = batch.positions[entries[row]] + 1
         entry.token = space.table.tokens[entry.slot, entry.position] if scoring else 0
         entry.report = reports
         settings = space.table.settings[entry.slot]

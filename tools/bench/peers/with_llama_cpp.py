@@ -17,12 +17,11 @@ _POSITIONS, _SEQUENCES = 4096, 32
 
 class LlamaCpp:
     def __init__(self, path: Path, flash: bool) -> None:
-        self._model, self._flash = (
-            llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params()),
-            flash,
-        )
+        self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+        self._flash = flash
         self._size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
-        self._batch, self._contexts = llama.llama_batch_init(_POSITIONS, 0, 1), functools.cache(self._context)
+        self._batch = llama.llama_batch_init(_POSITIONS, 0, 1)
+        self._contexts = functools.cache(self._context)
 
     def generate(self, task: Task) -> list[list[int]] | None:
         if task.beams or task.temperature or task.logprobs is not None or len(task.prompts) > _SEQUENCES:
@@ -41,7 +40,9 @@ class LlamaCpp:
 
     def _context(self, sequences: int) -> Any:
         settings = llama.llama_context_default_params()
-        settings.n_ctx, settings.n_batch, settings.n_seq_max = 2 * _POSITIONS, _POSITIONS, sequences
+        settings.n_ctx = 2 * _POSITIONS
+        settings.n_batch = _POSITIONS
+        settings.n_seq_max = sequences
         settings.n_threads = settings.n_threads_batch = threads()
         settings.flash_attn_type = int(self._flash)
         return llama.llama_init_from_model(self._model, settings)
@@ -51,11 +52,9 @@ class LlamaCpp:
         batch, at = self._batch, 0
         for number, ids in enumerate(sequences):
             for offset, token in enumerate(ids):
-                batch.token[at], batch.pos[at], batch.logits[at] = (
-                    token,
-                    start + offset,
-                    offset >= len(ids) - wanted,
-                )
+                batch.token[at] = token
+                batch.pos[at] = start + offset
+                batch.logits[at] = offset >= len(ids) - wanted
                 batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
                 at += 1
         batch.n_tokens = at

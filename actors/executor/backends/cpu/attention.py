@@ -47,7 +47,10 @@ def scratch_shapes(
 
 @compiled
 def bundle(batch: Batch, scored: Ints, sampled: Ints, group: int, block_size: int, bundles: Ints) -> int:
-    slots, positions, tables, size = batch.slots, batch.positions, batch.block_tables, batch.size[0]
+    slots = batch.slots
+    positions = batch.positions
+    tables = batch.block_tables
+    size = batch.size[0]
     first = count = 0
     while first < size:
         limit, end = min(size, first + max(1, BUNDLE_QUERIES // group)), first + 1
@@ -63,7 +66,9 @@ def bundle(batch: Batch, scored: Ints, sampled: Ints, group: int, block_size: in
                 if same < _SHARED_BLOCKS_WORTH_A_BUNDLE or (end > first + 1 and 2 * same < shared):
                     break
                 shared, common, end = same, same * block_size, end + 1
-        bundles[count, FIRST], bundles[count, COUNT], bundles[count, COMMON] = first, end - first, common
+        bundles[count, FIRST] = first
+        bundles[count, COUNT] = end - first
+        bundles[count, COMMON] = common
         bundles[count, WANTED], first, count = False, end, count + 1
     for entries in (scored, sampled):
         number = 0
@@ -144,15 +149,13 @@ def _blend(weights: Rows, height: int, keys: Rows, pages: Pages, sums: Rows) -> 
         for column in range(0, head_dim, STRIP):
             values = Rows(keys.array, keys.at + size * head_dim + column, head_dim)
             for row in range(0, height, TILE_ROWS):
-                out, operands = (
-                    _below(sums, row, column),
-                    (
-                        _below(weights, row, 0),
-                        values,
-                        some,
-                        blocks if row else 1,
-                        keys.at + size * (head_dim + column),
-                    ),
+                out = _below(sums, row, column)
+                operands = (
+                    _below(weights, row, 0),
+                    values,
+                    some,
+                    blocks if row else 1,
+                    keys.at + size * (head_dim + column),
                 )
                 multiply_pages(min(TILE_ROWS, height - row), out, operands)
 
@@ -200,10 +203,8 @@ def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
             own = pages_of(member, max(begin, common), length)
             _blend(_below(scores, row, 0), group, keys, own, _below(sums, row, 0))
         for head in range(group):
-            blended, out = (
-                own_sums[row + head],
-                job.out[first + member, (kv_head * group + head) * head_dim :],
-            )
+            blended = own_sums[row + head]
+            out = job.out[first + member, (kv_head * group + head) * head_dim :]
             scale = np.float32(1) / blended[-1]
             for index in range(head_dim):
                 out[index] = blended[index] * scale

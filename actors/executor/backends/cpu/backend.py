@@ -32,16 +32,12 @@ class CpuStorage:
     def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> Matrix:
         """Sums are float32 in any case, so weights are widened only to make experts agree."""
         config, dtypes = self._config, {weights.dtype for weights in experts}
-        dtype = (
-            config.dtype
-            if config.dtype in ("bfloat16", "float16")
-            else "float32"
-            if len(dtypes) > 1
-            else min(dtypes)
-        )
-        return pack(
-            experts, dtype if experts[0].delicate else config.quantization or dtype, gated, self.shelf
-        )
+        dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+        if config.dtype in ("bfloat16", "float16"):
+            dtype = config.dtype
+        if config.quantization and not experts[0].delicate:
+            dtype = config.quantization
+        return pack(experts, dtype, gated, self.shelf)
 
 
 class CpuBackend:

@@ -45,10 +45,8 @@ def _turn(
         across, squares = len(weight) > size, 0.0
         for value in heads if across else head:
             squares += value * value
-        scale, own = (
-            np.float32(gain / math.sqrt(squares / len(weight) + job.epsilon)),
-            weight[across * number * size :],
-        )
+        scale = np.float32(gain / math.sqrt(squares / len(weight) + job.epsilon))
+        own = weight[across * number * size :]
         for index in range(size):
             out[index] = head[index] * scale * own[index]
     else:
@@ -65,9 +63,12 @@ def rotate(jobs: Job[Rotate], piece: int, thread: int) -> None:
     job = jobs[0]
     batch = job.batch
     kv_heads, _, group, size = job.queries.shape
-    block_size, kv_head, key = job.kv.shape[-1] // size, piece % kv_heads, job.scratch[thread, :size]
+    block_size = job.kv.shape[-1] // size
+    kv_head = piece % kv_heads
+    key = job.scratch[thread, :size]
     for row in rows_of(piece // kv_heads, batch.size[0]):
-        angles, queries = job.table[batch.positions[row]], job.qkv[row, : kv_heads * group * size]
+        angles = job.table[batch.positions[row]]
+        queries = job.qkv[row, : kv_heads * group * size]
         for member in range(group):
             out = job.queries[kv_head, row, member]
             _turn(job, queries, kv_head * group + member, job.query_norm, angles, job.query_scale, out)
@@ -75,7 +76,9 @@ def rotate(jobs: Job[Rotate], piece: int, thread: int) -> None:
         _turn(job, rest[: kv_heads * size], kv_head, job.key_norm, angles, 1.0, key)
         place, offset = divmod(batch.positions[row], block_size)
         block = job.kv[batch.block_tables[batch.slots[row], place], job.layer, kv_head]
-        keys, values, value = block[KEYS], block[VALUES], rest[(kv_heads + kv_head) * size :]
+        keys = block[KEYS]
+        values = block[VALUES]
+        value = rest[(kv_heads + kv_head) * size :]
         for index in range(size):
             put(keys, index * block_size + offset, key[index])
         for index in range(size):
@@ -94,6 +97,7 @@ def copy_blocks(jobs: Job[Copy], piece: int, thread: int) -> None:
     for layer in range(job.kv.shape[1]):
         for kv_head in range(job.kv.shape[2]):
             for part, count in ((KEYS, job.kv.shape[-1]), (VALUES, copy[2] * job.head_dim)):
-                source, target = job.kv[copy[0], layer, kv_head, part], job.kv[copy[1], layer, kv_head, part]
+                source = job.kv[copy[0], layer, kv_head, part]
+                target = job.kv[copy[1], layer, kv_head, part]
                 for index in range(count):
                     target[index] = source[index]

@@ -113,16 +113,16 @@ def _finish(job: Linear, first: int, count: int, strip: int, parts: int, sums: i
     """Take one strip from the scratch, where any that it gates comes next, to the output."""
     bias, gate = job.matrix.bias, strip * parts * STRIP
     for row in range(count):
-        at, scale = (first + row) * job.out.shape[1] + strip * STRIP, job.x_scales[first + row]
+        at = (first + row) * job.out.shape[1] + strip * STRIP
+        scale = job.x_scales[first + row]
         values = fma(load(job.scratch, sums + row * STRIP), scale, load(bias, gate))
         if job.finish == Finish.ADD:
             values = load(job.out, at) + values
         elif job.finish != Finish.STORE:
             values = _activate(values, job.finish)
         if parts > 1:
-            values = values * fma(
-                load(job.scratch, sums + (count + row) * STRIP), scale, load(bias, gate + STRIP)
-            )
+            gated = load(job.scratch, sums + (count + row) * STRIP)
+            values = values * fma(gated, scale, load(bias, gate + STRIP))
         store(job.out, at, values)
 
 
@@ -142,24 +142,19 @@ def linear_with(
             for panel in panels:
                 x = Rows(job.x, (first + row) * width, width)
                 out = Rows(job.scratch, sums + ((panel - panels.start) * count + row) * STRIP, STRIP)
-                tile(
-                    job,
-                    x,
-                    end - row,
-                    panel,
-                    out,
-                    Rows(job.matrix.panels, panel * depth * words + lead, share),
-                )
+                ahead = Rows(job.matrix.panels, panel * depth * words + lead, share)
+                tile(job, x, end - row, panel, out, ahead)
 
     def linear(jobs: Job[Linear], piece: int, thread: int) -> None:
         job, sums = jobs[0], thread * SCRATCH
         across = job.matrix.across
-        parts, (number, band) = (
-            len(job.matrix.bias) // (across * STRIP),
-            divmod(piece, -(-across // job.band)),
-        )
-        span, strips = job.spans[number], range(band * job.band, min(across, (band + 1) * job.band))
-        first, count, panel = span[FIRST] + 0, span[COUNT] + 0, (span[EXPERT] * across + strips.start) * parts
+        parts = len(job.matrix.bias) // (across * STRIP)
+        number, band = divmod(piece, -(-across // job.band))
+        span = job.spans[number]
+        strips = range(band * job.band, min(across, (band + 1) * job.band))
+        first = span[FIRST] + 0
+        count = span[COUNT] + 0
+        panel = (span[EXPERT] * across + strips.start) * parts
         if count <= FEW_ROWS and len(strips) * parts == SWEPT_PANELS:
             for row in range(count):
                 sweep(job, first + row, panel, Rows(job.scratch, sums + row * STRIP, count * STRIP))

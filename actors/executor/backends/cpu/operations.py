@@ -49,7 +49,9 @@ class Extent(NamedTuple):
 class CpuOperations:
     def __init__(self, config: EngineConfig, batch: Batch) -> None:
         model = self._model = config.model
-        self._batch, capacity, group = batch, config.max_step_tokens, model.heads // model.kv_heads
+        self._batch = batch
+        capacity = config.max_step_tokens
+        group = model.heads // model.kv_heads
         self.kv = zeros(
             (config.blocks, model.layers, model.kv_heads, 2, config.block_size * model.head_dim),
             np.uint16 if config.kv_cache_dtype == "float16" else np.float32,
@@ -61,10 +63,13 @@ class CpuOperations:
         scores, sums = attention.scratch_shapes(
             group, model.head_dim, config.max_model_len, config.block_size
         )
-        self._scores, self._sums = zeros((config.threads, scores)), zeros((config.threads, *sums))
-        self.bundles, self.bundle_count = np.zeros((capacity, 4), np.int32), np.zeros(1, np.int64)
+        self._scores = zeros((config.threads, scores))
+        self._sums = zeros((config.threads, *sums))
+        self.bundles = np.zeros((capacity, 4), np.int32)
+        self.bundle_count = np.zeros(1, np.int64)
         chosen = max(1, model.experts.chosen)
-        self._extent, self._visits = Extent.create(capacity), Extent.create(capacity * chosen)
+        self._extent = Extent.create(capacity)
+        self._visits = Extent.create(capacity * chosen)
         self._routes = experts.Routes(
             zeros((capacity, chosen), np.int32),
             zeros((capacity, chosen)),
@@ -188,7 +193,9 @@ class CpuOperations:
     def _multiply(self, x: Tensor, matrix: Matrix, finish: Finish, out: Tensor) -> Tensor:
         extent, kernel, scales = self._extent, linear.linear, self._ones
         if len(matrix.scales):
-            wide, x, kernel = x, self._tensor(-(-x.width // GROUP) * GROUP, np.int16), int8.linear
+            wide = x
+            x = self._tensor(-(-x.width // GROUP) * GROUP, np.int16)
+            kernel = int8.linear
             quantizing = int8.Quantize(wide.values, x.values, scales := self._row_scales, extent.rows)
             self._program.add(int8.quantize, quantizing, extent.rows, grain=ROW_GRAIN)
         swept = linear.SWEPT_PANELS * matrix.across * STRIP // len(matrix.bias)

@@ -175,6 +175,7 @@ def multiply_pages(tile: Any, out: Rows, operands: tuple[Rows, Rows, Pages, int,
     for index in range(pages.begin // pages.size, -(-pages.end // pages.size)):
         at, first = pages.blocks[index] * pages.stride + right.at, index * pages.size
         later = pages.blocks[min(index + lead, len(pages.blocks) - 1)] * pages.stride + ahead_at
-        page, depth = Rows(right.array, at, right.stride), min(pages.size, pages.end - first)
+        page = Rows(right.array, at, right.stride)
+        depth = min(pages.size, pages.end - first)
         tile = _add_product(tile, left, first, page, depth, Rows(right.array, later, STRIP))
     _store_tile(tile, out)

@@ -23,10 +23,8 @@ class TritonOperations:
         model = self._model = config.model
         self._config, self._parcel, self._newest = config, parcel, newest
         self._rotary, self.kv = storage.rotary(), storage.kv_memory(config.blocks + 1)
-        self._group, self._padded_head = (
-            model.heads // model.kv_heads,
-            max(16, next_power_of_2(model.head_dim)),
-        )
+        self._group = model.heads // model.kv_heads
+        self._padded_head = max(16, next_power_of_2(model.head_dim))
         # A program holds its queries and a few stages of keys and values in 99 KiB of shared memory.
         roomy = self._padded_head * storage.dtype.itemsize <= 256
         self._keys = 64 if roomy else 32 if self._padded_head * storage.dtype.itemsize <= 512 else 16

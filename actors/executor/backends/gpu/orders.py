@@ -87,10 +87,14 @@ def write_orders(
             LogprobsMode.RAW.value if scoring else settings.logprobs_mode if settings.logprobs >= 0 else -1
         )
         order.reported = order.shaped if order.mode == LogprobsMode.PROCESSED else row
-        order.top_k, order.top_p, order.min_p = settings.top_k, settings.top_p, settings.min_p
-        order.temperature, order.uniform = settings.temperature, uniform(settings, entry.position)
+        order.top_k = settings.top_k
+        order.top_p = settings.top_p
+        order.min_p = settings.min_p
+        order.temperature = settings.temperature
+        order.uniform = uniform(settings, entry.position)
         order.repetition, order.score = settings.repetition_penalty, table.score[entry.slot]
-        order.presence, order.frequency = settings.presence_penalty, settings.frequency_penalty
+        order.presence = settings.presence_penalty
+        order.frequency = settings.frequency_penalty
         k = top_count(settings, scoring, orders.vocabulary)
         if k > 0:
             orders.listed[listed] = order.reported
@@ -114,7 +118,8 @@ def _keep_only(mask: Ints, ids: Ints, count: int, step: int, saved: Ints) -> Non
 @helper
 def _write_mask(space: Workspace, row: int, generated: Ints, mask: Ints) -> None:
     settings, saved = space.table.settings[space.rows[row].slot], space.counts[0]
-    allowed, choices = span(space.table.arena, settings.allowed), span(space.table.arena, settings.choices)
+    allowed = span(space.table.arena, settings.allowed)
+    choices = span(space.table.arena, settings.choices)
     for word in range(len(mask)):
         mask[word] = space.masks[row, word] if settings.grammar else -1
     if len(allowed):
@@ -174,7 +179,9 @@ def _write_bans(banned: Ints, generated: Ints, words: Ints, end: int) -> int:
         for index in range(before - 1 if matches else 0):
             matches &= banned[at + 1 + index] == generated[len(generated) - before + index]
         if matches:
-            words[end], words[end + 1], end = banned[at + before], banned[at + before + 1], end + 2
+            words[end] = banned[at + before]
+            words[end + 1] = banned[at + before + 1]
+            end = end + 2
         at += before + 2
     return end
 

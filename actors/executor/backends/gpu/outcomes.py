@@ -36,7 +36,8 @@ def _write(out: Records, entry: Record, outcome: Record, k: int, values: Floats,
         for column in range(max(first, 1), min(first + LOGPROB_COLUMNS, k + 1)):
             item.ids[column - first] = ids[column - 1]
             item.values[column - first] = logprob(_form(outcome), values[column - 1])
-    out[0].ids[0], out[0].values[0] = outcome.rank, logprob(_form(outcome), outcome.value)
+    out[0].ids[0] = outcome.rank
+    out[0].values[0] = logprob(_form(outcome), outcome.value)
 
 
 @compiled
@@ -64,7 +65,8 @@ def write_reports(
     table, block_size, listed = space.table, space.memory.shape[1], 0
     for row in range(len(rows)):
         entry = rows[row]
-        settings, k = table.settings[entry.slot], top_count(table.settings[entry.slot], scoring, vocabulary)
+        settings = table.settings[entry.slot]
+        k = top_count(table.settings[entry.slot], scoring, vocabulary)
         if k < 0:
             continue
         own_values, own_ids = values[listed, :k], ids[listed, :k]
@@ -93,7 +95,9 @@ def write_candidates(
     while found < len(picks) and scores[found] > -np.inf:
         beam, token = divmod(picks[found], vocabulary)
         out = words[found * CANDIDATE_WORDS :]
-        out[0], out[1], out[2] = rows[beam].slot, token, np.float32(scores[found]).view(np.int32)
+        out[0] = rows[beam].slot
+        out[1] = token
+        out[2] = np.float32(scores[found]).view(np.int32)
         if len(ranked):
             value = np.int32(ranked[2 * found + 1]).view(np.float32)
             out[3] = np.float32(logprob(_form(outcomes[beam]), value)).view(np.int32)  # type: ignore[arg-type]

@@ -58,7 +58,8 @@ def pack(
         table = batch.block_tables[row.slot]
         for first in range(0, row.count, tile_size):
             at = 3 * (single if row.count == 1 else tile)
-            parcel.tiles[at], parcel.tiles[at + 1] = entry + first, min(tile_size, row.count - first)
+            parcel.tiles[at] = entry + first
+            parcel.tiles[at + 1] = min(tile_size, row.count - first)
             parcel.tiles[at + 2] = words
             single, tile = single + (row.count == 1), tile + (row.count > 1)
         for index in range(-(-(row.start + row.count) // block_size)):
@@ -75,12 +76,12 @@ def pack(
 
     parcel.tables[0] = spare_block
     for padding in range(entry, size):
-        parcel.ids[padding], parcel.positions[padding], parcel.places[padding] = (
-            0,
-            0,
-            spare_block * block_size,
-        )
-        parcel.tiles[3 * single], parcel.tiles[3 * single + 1], parcel.tiles[3 * single + 2] = padding, 1, 0
+        parcel.ids[padding] = 0
+        parcel.positions[padding] = 0
+        parcel.places[padding] = spare_block * block_size
+        parcel.tiles[3 * single] = padding
+        parcel.tiles[3 * single + 1] = 1
+        parcel.tiles[3 * single + 2] = 0
         single += 1
     for padding in range(sampled, size):
         parcel.sampled[padding] = 0

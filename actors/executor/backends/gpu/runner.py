@@ -53,10 +53,8 @@ class DeviceRunner:
         self._config, self._batch, self._space, self._team = config, batch, space, team
         self._host_words = np.zeros(sum(Parcel.sizes(config)), np.int32)
         self._device_words = torch.zeros(len(self._host_words), dtype=torch.int32, device=config.device)
-        self._host, self._device = (
-            Parcel.view(self._host_words, config),
-            Parcel.view(self._device_words, config),
-        )
+        self._host = Parcel.view(self._host_words, config)
+        self._device = Parcel.view(self._device_words, config)
         self.storage = TorchStorage(config)
         self.sampler = DeviceSampler(config, batch, space, self._host.ids, fill_masks)
         self.ops = TritonOperations(config, self.storage, self._device, self.sampler.newest)
@@ -71,10 +69,8 @@ class DeviceRunner:
         vars(self).pop("_decoder", None)  # there may be no room for two
         self._decoder = Decoder(Parameters(config.model, checkpoint, self.storage, progress), self.ops)
         progress("Preparing kernels (the first start compiles them, which takes a minute)")
-        graphs, on_gpu = (
-            Graphs(capture=config.device == "cuda" and not config.enforce_eager),
-            config.device == "cuda",
-        )
+        graphs = Graphs(capture=config.device == "cuda" and not config.enforce_eager)
+        on_gpu = config.device == "cuda"
         most = min(config.max_num_seqs, config.max_step_tokens)
         for size in reversed([] if config.enforce_eager else [size for size in BUCKETS if size <= most]):
             self._send_padding(size)

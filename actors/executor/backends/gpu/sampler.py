@@ -45,13 +45,11 @@ class DeviceSampler:
         self, config: EngineConfig, batch: Batch, space: Workspace, ids: Ints, fill_masks: FillMasks
     ) -> None:
         """`ids` are the parcel's, on the host."""
-        self._config, self._batch, self._space, self._ids, self._fill_masks = (
-            config,
-            batch,
-            space,
-            ids,
-            fill_masks,
-        )
+        self._config = config
+        self._batch = batch
+        self._space = space
+        self._ids = ids
+        self._fill_masks = fill_masks
         self._size, rows, device = config.model.vocab_size, len(space.rows), config.device
         self._fixed = {"V": self._size, "SPAN": min(_SPAN, next_power_of_2(self._size)), "num_warps": _WARPS}
         # The model's logits, and after them the same rows shaped.

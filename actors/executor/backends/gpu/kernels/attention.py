@@ -35,12 +35,18 @@ def attend(
     Unsplit, `out` is [entries, heads, HEAD]. Split, tiles have one entry, `out` is [tiles, heads, splits,
     HEAD], and `masses` gets the log of each split's share of the softmax.
     """
-    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     facts = tiles + 3 * (first_tile + tile)
-    first, count, table = tl.load(facts), tl.load(facts + 1), tables + tl.load(facts + 2)
+    first = tl.load(facts)
+    count = tl.load(facts + 1)
+    table = tables + tl.load(facts + 2)
     members, lanes = tl.arange(0, QUERIES) // GROUP, tl.arange(0, PADDED_HEAD)[None, :]
     heads = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
-    rows, live = (first + members).to(tl.int64) * (KV_HEADS * GROUP) + heads, members < count
+    rows = (first + members).to(tl.int64) * (KV_HEADS * GROUP) + heads
+    live = members < count
     own = tl.load(queries + rows[:, None] * HEAD + lanes, live[:, None] & (lanes < HEAD), 0.0)
 
     start = tl.load(positions + first)
@@ -49,7 +55,8 @@ def attend(
     begin += split * share
     end = tl.minimum(end, begin + share)
 
-    peaks, totals = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    peaks = tl.full((QUERIES,), -1e30, tl.float32)
+    totals = tl.zeros((QUERIES,), tl.float32)
     sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
     for at in range(begin, end, KEYS):
         seen = at + tl.arange(0, KEYS)

@@ -20,7 +20,8 @@ def _turn(
     PADDED_HEAD: constexpr,
 ) -> None:
     """Norm one position's heads, each alone or ACROSS all, and rotate their first 2 * HALF values."""
-    heads, lanes = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_HEAD)[None, :]
+    heads = tl.arange(0, PADDED_HEADS)[:, None]
+    lanes = tl.arange(0, PADDED_HEAD)[None, :]
     inside, turning = (heads < HEADS) & (lanes < HEAD), lanes < 2 * HALF
     partners = tl.where(lanes < HALF, lanes + HALF, lanes - HALF)
     own = tl.load(source + heads * HEAD + lanes, inside, 0.0).to(tl.float32)
@@ -32,7 +33,8 @@ def _turn(
         other *= scale * tl.load(weights + partners, inside & turning, 0.0)
     if HALF > 0:
         waves = tl.minimum(lanes, partners)
-        cos, sin = tl.load(angles + waves, turning, 1.0), tl.load(angles + HALF + waves, turning, 0.0)
+        cos = tl.load(angles + waves, turning, 1.0)
+        sin = tl.load(angles + HALF + waves, turning, 0.0)
         own = own * cos + other * tl.where(lanes < HALF, -sin, sin)
     tl.store(target + heads * HEAD + lanes, own, inside)
 
@@ -63,7 +65,8 @@ def rotate(
     source, angles = qkv + entry * ((HEADS + 2 * KV_HEADS) * HEAD), table
     if HALF > 0:
         angles += tl.load(positions + entry) * (2 * HALF)
-    place, target = tl.load(places + entry).to(tl.int64) * (KV_HEADS * HEAD), queries + entry * (HEADS * HEAD)
+    place = tl.load(places + entry).to(tl.int64) * (KV_HEADS * HEAD)
+    target = queries + entry * (HEADS * HEAD)
     _turn(source, target, query_norm, angles, epsilon, HEADS, HEAD, HALF, ACROSS, PADDED_HEADS, PADDED_HEAD)
     source += HEADS * HEAD
     _turn(
@@ -78,7 +81,8 @@ def copy_blocks(
     kv: tensor, copies: tensor, plane_size: int, BLOCK_SIZE: constexpr, WIDTH: constexpr, SPAN: constexpr
 ) -> None:
     """Make one of `copies` (from block, to block, positions) in one layer's keys or values."""
-    copy, plane = copies + 3 * tl.program_id(0), kv + tl.program_id(1).to(tl.int64) * plane_size
+    copy = copies + 3 * tl.program_id(0)
+    plane = kv + tl.program_id(1).to(tl.int64) * plane_size
     source = plane + tl.load(copy).to(tl.int64) * (BLOCK_SIZE * WIDTH)
     target = plane + tl.load(copy + 1).to(tl.int64) * (BLOCK_SIZE * WIDTH)
     size = tl.load(copy + 2) * WIDTH

@@ -57,7 +57,8 @@ def activate(
     x: tensor, out: tensor, GELU: constexpr, GATED: constexpr, WIDTH: constexpr, SPAN: constexpr
 ) -> None:
     """out[rows, WIDTH] from x[rows, WIDTH], or if GATED, from x[rows, 2 * WIDTH]."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     source, inside = x + row * (WIDTH * (1 + GATED)) + columns, columns < WIDTH
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     # GELU's tanh form is a sigmoid too.
@@ -80,7 +81,8 @@ def multiply_grouped(
     SPAN: constexpr,
 ) -> None:
     """out[r] = experts[e] @ x[r], for the rows r in [bounds[e], bounds[e + 1])."""
-    expert, columns = tl.program_id(0), tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
+    expert = tl.program_id(0)
+    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
     weights = experts + (expert.to(tl.int64) * COLUMNS + columns) * DEPTH
     first, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
     while first < end:

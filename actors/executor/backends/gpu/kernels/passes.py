@@ -54,14 +54,16 @@ def raise_floor(
         middle = low / 2 + high / 2
         middle = tl.where(middle > low, middle, high)
         sums = tl.zeros((SPAN,), tl.float32)
-        above, below = tl.full((SPAN,), INFINITY, tl.float32), tl.full((SPAN,), -INFINITY, tl.float32)
+        above = tl.full((SPAN,), INFINITY, tl.float32)
+        below = tl.full((SPAN,), -INFINITY, tl.float32)
         for at in range(0, V, SPAN):
             values = read(row, at + tl.arange(0, SPAN), V)
             sums += weigh(values, peak, scale, middle)
             above = tl.where(values >= middle, tl.minimum(values, above), above)
             below = tl.where(values >= middle, below, tl.maximum(values, below))
         enough = tl.sum(sums) >= mass
-        low, high = tl.where(enough, tl.min(above), low), tl.where(enough, high, tl.max(below))
+        low = tl.where(enough, tl.min(above), low)
+        high = tl.where(enough, high, tl.max(below))
     return low
 
 

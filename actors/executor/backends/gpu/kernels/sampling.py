@@ -25,7 +25,8 @@ ORDER_WORDS, OUTCOME_WORDS, EDIT = map(tl.constexpr, (ORDER.itemsize // 4, OUTCO
     tl.constexpr, range(13, 21)
 )
 TOKEN, RANK, VALUE, PEAK, SCALE, FLOOR, LOG_TOTAL = map(tl.constexpr, range(7))
-RAW, PROCESSED = tl.constexpr(LogprobsMode.RAW.value), tl.constexpr(LogprobsMode.PROCESSED.value)
+RAW = tl.constexpr(LogprobsMode.RAW.value)
+PROCESSED = tl.constexpr(LogprobsMode.PROCESSED.value)
 NO_TOKEN = tl.constexpr(records.NO_TOKEN)
 
 
@@ -60,7 +61,8 @@ def shape(
 ) -> None:
     """Fill row SHAPED from the program's own row, if that is another: masks, biases, penalties, bans."""
     order = orders + tl.program_id(0) * ORDER_WORDS
-    raw, row = logits + tl.program_id(0).to(tl.int64) * V, logits + tl.load(order + SHAPED).to(tl.int64) * V
+    raw = logits + tl.program_id(0).to(tl.int64) * V
+    row = logits + tl.load(order + SHAPED).to(tl.int64) * V
     if tl.load(order + SHAPED) == tl.program_id(0):
         return
     peak, log_total = 0.0, 0.0
@@ -78,15 +80,14 @@ def shape(
     # The host lists each token once, and leaves the last one, which it may not know yet, to be counted here.
     last = tl.load(order + LAST)
     last = tl.load(newest - 1 - last, last < 0, last)
-    generated, at, bans, listed = (
-        tl.load(order + LAST_GENERATED),
-        tl.load(order + EDITS),
-        tl.load(order + BANS),
-        0,
-    )
+    generated = tl.load(order + LAST_GENERATED)
+    at = tl.load(order + EDITS)
+    bans = tl.load(order + BANS)
+    listed = 0
     while at < bans:
         edits = at + EDIT * tl.arange(0, 256)
-        edited, seen = tl.load(words + edits, edits < bans, -1), tl.load(words + edits + 1, edits < bans, 0)
+        edited = tl.load(words + edits, edits < bans, -1)
+        seen = tl.load(words + edits + 1, edits < bans, 0)
         bias = tl.load(words + edits + 2, edits < bans, 0).to(tl.float32, bitcast=True)
         seen = tl.where(edited == last, tl.maximum(seen, 1) + generated, seen)
         tl.store(
@@ -112,7 +113,9 @@ def shape(
 @triton.jit
 def _narrow(row: tensor, peak: tensor, scale: tensor, order: tensor, V: constexpr, SPAN: constexpr) -> tensor:
     """The floor after min-p, top-k and top-p, in that order."""
-    floor, top_k, top_p = tl.full((), -INFINITY, tl.float32), tl.load(order + TOP_K), _real(order + TOP_P)
+    floor = tl.full((), -INFINITY, tl.float32)
+    top_k = tl.load(order + TOP_K)
+    top_p = _real(order + TOP_P)
     if _real(order + MIN_P) > 0:
         floor = peak + _real(order + TEMPERATURE) * tl.log(_real(order + MIN_P))
     if top_k > 0:
@@ -129,13 +132,15 @@ def draw(
     logits: tensor, orders: tensor, outcomes: tensor, newest: tensor, V: constexpr, SPAN: constexpr
 ) -> None:
     """Draw a row's token, or add a beam's score to its row. Then measure it, if logprobs are asked for."""
-    order, outcome = orders + tl.program_id(0) * ORDER_WORDS, outcomes + tl.program_id(0) * OUTCOME_WORDS
-    row, token, mode = (
-        logits + tl.load(order + SHAPED).to(tl.int64) * V,
-        tl.load(order + GIVEN),
-        tl.load(order + MODE),
-    )
-    peak, scale, floor, mass = _real(order + SCORE), 1.0, tl.full((), -INFINITY, tl.float32), 1.0
+    order = orders + tl.program_id(0) * ORDER_WORDS
+    outcome = outcomes + tl.program_id(0) * OUTCOME_WORDS
+    row = logits + tl.load(order + SHAPED).to(tl.int64) * V
+    token = tl.load(order + GIVEN)
+    mode = tl.load(order + MODE)
+    peak = _real(order + SCORE)
+    scale = 1.0
+    floor = tl.full((), -INFINITY, tl.float32)
+    mass = 1.0
     measured = False
     if tl.load(order + BEAM) != 0:
         for at in range(0, V, SPAN):
