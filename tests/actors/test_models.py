@@ -9,7 +9,7 @@ import torch
 import ringmill
 from ringmill import SamplingParams
 from support import oracle
-from support.checkpoints import SMOL, VARIANTS
+from support.checkpoints import SMOL, VARIANTS, save_checkpoint
 from support.live import figures, fingerprint
 from support.rig import open_rig
 
@@ -98,6 +98,17 @@ def test_narrow_numbers_stay_close_and_depend_on_the_request_alone(checkpoint, v
         )
         divergences += list(np.sum(np.exp(exact) * (exact - output.logprobs.top_logprobs), 1))
     assert 1e-7 < np.mean(divergences) < most
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_row_swept_alone_equals_the_same_row_in_a_tile(tmp_path, quantization):
+    """Only wide matrices are swept, and these end in a band that is not whole."""
+    folder = save_checkpoint(tmp_path, "qwen3-moe", vocab_size=1100, moe_intermediate_size=530)
+    prompts, params = oracle.random_prompts([1, 2, 3, 9]), greedy_with_all_logprobs(4)
+    with open_rig(folder, max_logprobs=-1, threads=1, quantization=quantization) as rig:
+        together = list(map(fingerprint, rig.generate(prompts, params)))
+        for count in (1, 2):
+            assert list(map(fingerprint, rig.generate(prompts[:count], params))) == together[:count]
 
 
 @pytest.mark.parametrize("model", [*VARIANTS, SMOL])

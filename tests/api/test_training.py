@@ -1,9 +1,13 @@
 """What a trainer does between rollouts."""
 
 import os
+import re
 import shutil
 import signal
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -206,3 +210,10 @@ def test_the_admin_routes_exist_only_when_asked_for(tiny, other, server):
         assert post("/wake_up").status_code == 200
         (choice,) = admin.complete(**asked, ignore_eos=True)["choices"]
     assert (choice["token_ids"], choice["weight_version"]) == (oracle.greedy(other, PROMPT, 16), 1)
+
+
+def test_the_example_runs_with_the_engine_and_the_trainer_in_step(tiny):
+    example = Path(__file__).parents[2] / "examples" / "policy_gradient.py"
+    said = subprocess.run([sys.executable, example, tiny, "2"], capture_output=True, check=True).stdout
+    rounds = re.findall(rb"version (\d): reward \S+, logprob gap (\S+)", said)
+    assert [(int(version), float(gap) < 1e-3) for version, gap in rounds] == [(0, True), (1, True)]

@@ -99,6 +99,24 @@ def test_bench_runs_each_kind_of_contender(tiny, server):
     assert all(row["median"] > 0 for row in rows)
 
 
+def test_compare_writes_a_table_and_a_chart_and_checks_the_peers_tokens(tiny, server, tmp_path):
+    arguments = ["single", "beams", "--against", "transformers", "--url", server.url, "--output", tmp_path]
+    done = run_command("bench", "compare", *arguments, "--model", tiny, "--rounds", 1)
+    assert done.returncode == 0, done.stderr
+    single = json.loads((tmp_path / "compare.json").read_text())["results"]["single"]
+    lead = single["http"]["median"] / max(single[peer]["median"] for peer in ("transformers", server.url))
+    assert f"**{lead:.2f}x**" in (tmp_path / "compare.md").read_text()
+    assert done.stdout.count("gave the same greedy tokens") == 2
+    assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_check_passes_on_this_machines_backend():
+    done = run_command("check", "--model", "toy")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(f"ok      {name} " in done.stdout for name in ("attend", "add_experts", "beams"))
+    assert "the floor is" in done.stdout
+
+
 def test_a_vllm_command_line_is_understood():
     words = "serve m --served_model_name a b --max-model-len 8K -pp 1 --port 1 --max-num-batched-tokens -1"
     options, rest = split_engine_flags(words.split())
