@@ -1,8 +1,11 @@
 """The triton backend: in Triton's interpreter, compiled for GPUs that are not here, and on one that is."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +26,7 @@ from ringmill.tools.check.operations import operation_errors
 from ringmill.tools.random_models import write_random_model
 from support import oracle, plugins
 from support.checkpoints import VARIANTS
-from support.live import ENVIRONMENT, open_server, run_command
+from support.live import ENVIRONMENT, open_server, run_command, wait_for
 from support.rig import open_rig
 
 GPU = torch.cuda.is_available()
@@ -87,13 +90,17 @@ def test_sampling_on_the_device_equals_the_hosts(tiny, llm):
     assert max(differences) < 1e-3, differences
 
 
-def test_a_server_gives_the_tokens_logprobs_and_beams_of_transformers(tiny):
+def test_a_server_gives_transformers_tokens_logprobs_and_beams_though_its_executor_dies(tiny):
     flags = [word for name, value in SMALL.items() for word in (f"--{name}", value)]
     (prompt,) = oracle.random_prompts([19])
     asked = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True, "return_token_ids": True}
     with open_server(tiny, *flags) as server:
         assert server.figures()["backend"] == "triton"
-        (greedy,) = server.complete(**asked, temperature=0, logprobs=0)["choices"]
+        with ThreadPoolExecutor() as pool:  # a CUDA fault would end the executor just so
+            reply = pool.submit(server.complete, **asked, temperature=0, logprobs=0)
+            wait_for(lambda: server.figures()["counters"]["tokens_generated"])
+            os.kill(server.pids()["executor"], signal.SIGKILL)
+            (greedy,) = reply.result()["choices"]
         beams = server.complete(**asked, n=3, use_beam_search=True)["choices"]
     assert greedy["token_ids"] == oracle.greedy(tiny, prompt, 5)
     expected = oracle.next_logprobs(tiny, prompt, greedy["token_ids"]).max(1)
@@ -104,7 +111,7 @@ def test_a_server_gives_the_tokens_logprobs_and_beams_of_transformers(tiny):
     assert [beam["token_ids"] for beam in beams] == search[:, len(prompt) :].tolist()
 
 
-def test_a_padded_step_is_launched_before_the_last_is_read_and_waits_for_nothing(tiny, monkeypatch):
+def test_a_padded_step_is_launched_before_the_last_is_read(tiny, monkeypatch):
     events, prompts = [], oracle.random_prompts([2, 3, 4])
     params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=2, frequency_penalty=1)
     with open_rig(tiny, **SMALL) as rig:

@@ -71,18 +71,19 @@ class Graphs:
 
     def __init__(self, *, capture: bool) -> None:
         self._pool = torch.cuda.graph_pool_handle() if capture else None
+        # One for all, since cuBLAS keeps a workspace for each stream that it meets.
+        self._side: Any = torch.cuda.Stream() if capture else None  # type: ignore[no-untyped-call]
 
     def add(self, function: Callable[[], None]) -> Callable[[], None]:
         """Add the largest first, so that the rest fit in its memory. No two may run at once."""
         if self._pool is None:
             return function
         # Triton compiles and cuBLAS allocates on a first call, which must therefore not be the captured one.
-        side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side):
             function()
-        torch.cuda.current_stream().wait_stream(side)
+        torch.cuda.current_stream().wait_stream(self._side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._side):
             function()
         return graph.replay
