@@ -150,14 +150,14 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
     return types.void(array, types.int64), emit
 
 
+def emit_fence(builder: Any) -> None:
+    """No load moves above this, and its loop is not unrolled. With full registers, either would spill."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
 @intrinsic
 def fence(_: Any) -> Any:
-    """No load moves above this, and its loop is not unrolled. With full registers, either would spill."""
-
-    def emit(context: Any, builder: Any, *_: Any) -> None:
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-
-    return types.void(), emit
+    return types.void(), lambda context, builder, *_: emit_fence(builder)
 
 
 def _lanewise(combine: Callable[..., Any], result: Any = strip_type) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from ringmill.actors.executor.backends.cpu.linear import SWEPT_PANELS, Linear, fetch_swept, linear_with
 from ringmill.actors.executor.backends.cpu.matrices import GROUP, Matrix
 from ringmill.actors.executor.backends.cpu.rowwise import rows_of
-from ringmill.actors.executor.backends.cpu.tiles import STRIDE, Rows, addresses, for_any_height, zeroed
+from ringmill.actors.executor.backends.cpu.tiles import STRIDE, Rows, addresses, fetch, for_any_height, zeroed
 from ringmill.actors.executor.parallel.strips import (
     FEATURES,
     I32,
@@ -23,7 +23,7 @@ from ringmill.actors.executor.parallel.strips import (
     VECTOR,
     call,
     element,
-    fence,
+    emit_fence,
     joined,
     lanes,
     largest,
@@ -37,8 +37,8 @@ from ringmill.actors.executor.parallel.team import Job
 from ringmill.shm.arrays import Array, Floats, Longs
 from ringmill.shm.compiled import helper, inlined, intrinsic
 
-_I16, _SUMS = ir.IntType(16), ir.VectorType(I32, STRIP)
-_PAIRS = ir.VectorType(_I16, 2 * STRIP)
+_I16, _I64, _SUMS = ir.IntType(16), ir.IntType(64), ir.VectorType(I32, STRIP)
+_BYTES, _PAIRS = ir.VectorType(ir.IntType(8), 2 * STRIP), ir.VectorType(_I16, 2 * STRIP)
 # The instruction that multiplies pairs and adds each up, and its width. With VNNI, LLVM fuses the next add.
 _PAIRWISE = (
     ("llvm.x86.avx512.pmaddw.d.512", 16)
@@ -61,19 +61,28 @@ def _dot_pairs(builder: Any, left: Any, right: Any) -> Any:
     return joined(builder, [call(builder, name, ir.VectorType(I32, count), *sides) for sides in parts])
 
 
+def _add_pair(builder: Any, strip: Any, factor: Any, weights: Any) -> Any:
+    pair = builder.load(factor, align=4)
+    pairs = builder.bitcast(lanes(builder, pair, pair, [0] * STRIP), _PAIRS)
+    sums = builder.add(builder.bitcast(strip, _SUMS), _dot_pairs(builder, pairs, weights))
+    # Left to itself, LLVM would add up several pairs' products first, and run out of registers.
+    return call(builder, f"llvm.arithmetic.fence.v{STRIP}f32", VECTOR, builder.bitcast(sums, VECTOR))
+
+
 @intrinsic
 def _add_pairs(_: Any, tile: Any, left: Any, column: Any, panels: Any, offset: Any) -> Any:
-    """tile[r] += left[r, column : column + 2] @ two rows of weights. The strips hold the bits of int32."""
+    """tile[r] += STRIDE pairs of left[r] @ twice as many rows of weights. The strips hold int32 bits."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        narrow = element(context, builder, panels, args[3], args[4], ir.VectorType(ir.IntType(8), 2 * STRIP))
-        weights, sums = builder.sext(builder.load(narrow, align=1), _PAIRS), []
-        factors = addresses(context, builder, left, args[1], len(tile), args[2], ir.VectorType(I32, 1))
-        for factor, old in zip(factors, cgutils.unpack_tuple(builder, args[0]), strict=True):
-            pair = builder.load(factor, align=4)
-            pairs = builder.bitcast(lanes(builder, pair, pair, [0] * STRIP), _PAIRS)
-            sums.append(builder.add(builder.bitcast(old, _SUMS), _dot_pairs(builder, pairs, weights)))
-        return context.make_tuple(builder, tile, [builder.bitcast(each, VECTOR) for each in sums])
+        strips = cgutils.unpack_tuple(builder, args[0])
+        for k in range(0, 2 * STRIDE, 2):
+            emit_fence(builder)
+            at, term = builder.add(args[4], _I64(k * STRIP)), builder.add(args[2], _I64(k))
+            narrow = builder.load(element(context, builder, panels, args[3], at, _BYTES), align=1)
+            factors = addresses(context, builder, left, args[1], len(tile), term, ir.VectorType(I32, 1))
+            weights = builder.sext(narrow, _PAIRS)
+            strips = [_add_pair(builder, *each, weights) for each in zip(strips, factors, strict=True)]
+        return context.make_tuple(builder, tile, strips)
 
     return tile(tile, left, types.int64, panels, types.int64), emit
 
@@ -110,11 +119,8 @@ def _multiply(tile: Any, out: Rows, operands: tuple[Rows, Matrix, int, Rows]) ->
     groups = matrix.scales.shape[1]
     for group in range(groups):
         tile = zeroed(tile)
-        # One pair at a time: given several, LLVM would add their products up first, and run out of registers.
-        for pair in range(group * GROUP // 2, (group + 1) * GROUP // 2):
-            fence()
-            for line in range(0, 2 * STRIP, 64):
-                prefetch(ahead.array, ahead.at + pair * ahead.stride + line)
+        for pair in range(group * GROUP // 2, (group + 1) * GROUP // 2, STRIDE):
+            fetch(ahead.array, ahead.at + pair * ahead.stride)
             tile = _add_pairs(
                 tile, left, 2 * pair, matrix.panels, (panel * groups * GROUP + 2 * pair) * STRIP
             )
@@ -136,10 +142,9 @@ def _sweep(job: Linear, row: int, panel: int, out: Rows) -> None:
         store(out.array, out.at + each * out.stride, splat(0.0))
     for group in range(groups):
         a = b = c = d = (splat(0.0),)
-        for pair in range(group * GROUP // 2, (group + 1) * GROUP // 2):
+        for pair in range(group * GROUP // 2, (group + 1) * GROUP // 2, STRIDE):
             at, size = (panel * groups * GROUP + 2 * pair) * STRIP, groups * GROUP * STRIP
-            if pair % STRIDE == 0:
-                fetch_swept(job, panel, pair)
+            fetch_swept(job, panel, pair)
             a = _add_pairs(a, x, 2 * pair, matrix.panels, at)
             b = _add_pairs(b, x, 2 * pair, matrix.panels, at + size)
             c = _add_pairs(c, x, 2 * pair, matrix.panels, at + 2 * size)
