@@ -8,8 +8,10 @@ BIN := $(VENV)/bin
 serve: $(VENV)/.serve
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
 
+# Tests start hundreds of processes, which need their bytecode kept and their idle threads asleep.
 test: lint
-	$(BIN)/pytest $(FLAGS)
+	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -n 2 --dist worksteal $(FLAGS)
 
 # mypy does not follow the package-dir mapping, so it reads a tree of links.
 lint: $(VENV)/.test
@@ -27,5 +29,5 @@ $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e '.[test]'
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e '.[test]'
 	touch $@

@@ -55,7 +55,7 @@ def test_a_row_that_asks_for_none_sends_none(llm):
 
 
 def test_long_prompts_are_scored_in_chunks_within_the_budget(tiny, monkeypatch):
-    monkeypatch.setattr(workspace, "SCORING_BYTES", 20_000)
+    monkeypatch.setitem(workspace.SCORING_BYTES, "cpu", 20_000)
     prompts = oracle.random_prompts([511] * 3)
     with open_rig(tiny, max_num_seqs=4) as rig:
         assert rig.executor._sampler._space.logits.nbytes <= 20_000

@@ -20,8 +20,6 @@ PARAMS = SamplingParams(n=2, seed=3, max_tokens=6, logprobs=2)
 OPTIONS = {"max_num_seqs": 8, "kv_cache_memory_bytes": "16MiB"}
 LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
-pytestmark = pytest.mark.xdist_group("ray")
-
 
 @pytest.fixture(scope="module")
 def ray():

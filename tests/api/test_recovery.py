@@ -59,6 +59,7 @@ async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp
             ["under a grammar"],
             ["in a search", "in prefill"],
         ):
+            await until(engine.front.seating.is_empty)
             gate.touch()
             before, at = restarts(engine), cases[names[0]][1]
             async with trio.open_nursery() as nursery:

@@ -92,21 +92,21 @@ def test_a_terminal_is_given_no_control_characters():
     assert printable("a\x1b[2J\r\x9b\té\n") == "a\\x1b[2J\\r\\x9b\té\n"
 
 
-def test_bench_runs_each_kind_of_contender(tiny, server):
-    arguments = ["single", "scored", "beams", "--against", "python,transformers", "--url", server.url]
+def test_bench_runs_in_process_and_over_http(tiny, server):
+    arguments = ["scored", "--against", "python", "--url", server.url]
     rows = json.loads(run_command("bench", *arguments, "--model", tiny, "--rounds", 1, "--json").stdout)
-    assert [row["contender"] for row in rows] == ["python", "transformers", server.url] * 3
-    assert all(row["median"] > 0 for row in rows)
+    assert [row["contender"] for row in rows] == ["python", server.url]
+    assert all(row["median"] > 0 and row["greedy_agreement"] == 1 for row in rows)
 
 
-def test_compare_writes_a_table_and_a_chart_and_checks_the_peers_tokens(tiny, server, tmp_path):
-    arguments = ["single", "beams", "--against", "transformers", "--url", server.url, "--output", tmp_path]
+def test_compare_writes_a_table_and_a_chart_and_checks_the_peers_tokens(tiny, tmp_path):
+    arguments = ["single", "beams", "--against", "transformers", "--output", tmp_path]
     done = run_command("bench", "compare", *arguments, "--model", tiny, "--rounds", 1)
     assert done.returncode == 0, done.stderr
     single = json.loads((tmp_path / "compare.json").read_text())["results"]["single"]
-    lead = single["http"]["median"] / max(single[peer]["median"] for peer in ("transformers", server.url))
+    lead = single["http"]["median"] / single["transformers"]["median"]
     assert f"**{lead:.2f}x**" in (tmp_path / "compare.md").read_text()
-    assert done.stdout.count("gave the same greedy tokens") == 2
+    assert "transformers gave the same greedy tokens" in done.stdout
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
