@@ -9,6 +9,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 
+def _interpreted_range(begin: tensor, end: tensor, step: int) -> range:
+    """Triton 3.6's interpreter cannot loop between tensors with numpy 2.4 or later."""
+    return range(begin.handle.data.item(), end.handle.data.item(), int(step))
+
+
+_range = _interpreted_range if triton.knobs.runtime.interpret else tl.range
+
+
 @triton.jit(do_not_specialize=["first_tile", "window"])
 def attend(
     queries: tensor,
@@ -58,7 +66,7 @@ def attend(
     peaks = tl.full((QUERIES,), -1e30, tl.float32)
     totals = tl.zeros((QUERIES,), tl.float32)
     sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
-    for at in range(begin, end, KEYS):
+    for at in _range(begin, end, KEYS):
         seen = at + tl.arange(0, KEYS)
         places = (
             tl.load(table + seen // BLOCK_SIZE, seen < end, 0).to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
