@@ -3,15 +3,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: serve test lint
+.PHONY: serve test check lint
 
 serve: $(VENV)/.serve
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
 
 # Tests start hundreds of processes, which need their bytecode kept and their idle threads asleep.
-test: lint
-	PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 \
-		$(BIN)/pytest -n 2 --dist worksteal $(FLAGS)
+test: export PYTHONDONTWRITEBYTECODE :=
+test: export OMP_WAIT_POLICY := passive
+test: export OMP_NUM_THREADS := 1
+test: $(VENV)/.test
+	$(MAKE) -j2 lint check
+	$(BIN)/pytest -n 3 --dist worksteal $(FLAGS)
+
+# It also compiles the kernels, which each of pytest's workers would otherwise do for itself.
+check: $(VENV)/.test
+	$(BIN)/ringmill check --model toy
 
 # mypy does not follow the package-dir mapping, so it reads a tree of links.
 lint: $(VENV)/.test

@@ -58,7 +58,7 @@ def test_long_prompts_are_scored_in_chunks_within_the_budget(tiny, monkeypatch):
     monkeypatch.setitem(workspace.SCORING_BYTES, "cpu", 20_000)
     prompts = oracle.random_prompts([511] * 3)
     with open_rig(tiny, max_num_seqs=4) as rig:
-        assert rig.executor._sampler._space.logits.nbytes <= 20_000
+        assert rig.executor._space.logits.nbytes <= 20_000
         results = rig.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=20))
     for prompt, result in zip(prompts, results, strict=True):
         expected = oracle.next_logprobs(tiny, prompt[:1], prompt[1:])

@@ -110,13 +110,6 @@ def test_compare_writes_a_table_and_a_chart_and_checks_the_peers_tokens(tiny, tm
     assert (tmp_path / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_check_passes_on_this_machines_backend():
-    done = run_command("check", "--model", "toy")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert all(f"ok      {name} " in done.stdout for name in ("attend", "add_experts", "beams"))
-    assert "the floor is" in done.stdout
-
-
 def test_a_vllm_command_line_is_understood():
     words = "serve m --served_model_name a b --max-model-len 8K -pp 1 --port 1 --max-num-batched-tokens -1"
     options, rest = split_engine_flags(words.split())
