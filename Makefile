@@ -26,7 +26,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	rm -rf build/types && mkdir -p build/types/ringmill
 	cd build/types/ringmill && ln -s ../../../api/*.py ../../../actors ../../../shm ../../../tools ../../../web .
-	MYPYPATH=build/types $(BIN)/mypy -p ringmill
+	PYTHONHASHSEED=0 MYPYPATH=build/types $(BIN)/mypy -p ringmill
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

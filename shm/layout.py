@@ -56,8 +56,8 @@ def create_segment(
     for name, array in vocabulary._asdict().items():
         specs[f"vocabulary.{name}"] = ArraySpec(array.dtype, array.shape)
     segment = Segment.create(specs, facts)
-    for shared, array in zip(Vocabulary.view(segment), vocabulary, strict=True):
-        shared[:] = array
+    for name, array in vocabulary._asdict().items():
+        segment.arrays[f"vocabulary.{name}"][:] = array
     return segment
 
 
