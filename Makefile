@@ -25,7 +25,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/types && mkdir -p build/types/ringmill
-	cd build/types/ringmill && ln -s ../../../api/*.py ../../../actors ../../../shm ../../../tools ../../../web .
+	cd build/types/ringmill && ln -s ../../../api/* ../../../actors ../../../shm ../../../tools ../../../web .
 	PYTHONHASHSEED=0 MYPYPATH=build/types $(BIN)/mypy -p ringmill
 
 $(BIN)/python:

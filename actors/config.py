@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from ringmill.actors.architecture import ModelConfig
+from ringmill.actors.model.config import ModelConfig
 
 MAX_BEAM_WIDTH = 512
 MAX_CANDIDATES_PER_BEAM = 32

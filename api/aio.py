@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 import trio
 
 from ringmill import engine as trio_face
-from ringmill.chat import Message
-from ringmill.control import Mode, PauseMode
+from ringmill.chat.template import Message
+from ringmill.front.controls import Mode, PauseMode
+from ringmill.inputs.prompts import Prompt
+from ringmill.loading.weights import Source
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
 from ringmill.portal import Portal
-from ringmill.prompts import Prompt
 from ringmill.shm.arrays import Floats
-from ringmill.weights import Source
 
 Value = TypeVar("Value")
 

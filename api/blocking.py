@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ringmill.bulk import Bulk
-from ringmill.chat import Message
-from ringmill.control import Mode, PauseMode
+from ringmill.chat.template import Message
+from ringmill.front.controls import Mode, PauseMode
+from ringmill.inputs.prompts import Prompt
+from ringmill.loading.progress import startup_progress
+from ringmill.loading.weights import Source
 from ringmill.outputs import Result
 from ringmill.params import SamplingParams
 from ringmill.portal import Portal
-from ringmill.progress import startup_progress
-from ringmill.prompts import Prompt
 from ringmill.shm.arrays import Floats
-from ringmill.weights import Source
 
 Value = TypeVar("Value")
 

@@ -6,10 +6,10 @@ import trio
 
 from ringmill.actors.errors import RequestError
 from ringmill.engine import Engine
+from ringmill.front.request import Request
+from ringmill.inputs.prompts import Prompt
 from ringmill.outputs import Result
 from ringmill.params import SamplingParams
-from ringmill.prompts import Prompt
-from ringmill.request import Request
 
 _SEQUENCES_IN_A_REQUEST = 512
 

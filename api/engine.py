@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from ringmill.actors.errors import RequestError
-from ringmill.admission import Admission
-from ringmill.chat import Message
-from ringmill.control import Control
-from ringmill.front import Front
-from ringmill.model import Model
+from ringmill.chat.template import Message
+from ringmill.front.actor import Front
+from ringmill.front.controls import Control
+from ringmill.front.request import Request
+from ringmill.inputs.processor import Admission
+from ringmill.inputs.prompts import Prompt, encode, prompt_ids, vocabulary_ids
+from ringmill.loading.model import Model
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
-from ringmill.prompts import Prompt, encode, prompt_ids, vocabulary_ids
-from ringmill.request import Request
 from ringmill.shm.arrays import Floats
 
 _DEFAULTS = SamplingParams()

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any, Self
 
 from ringmill.actors.errors import StartupError
-from ringmill.foreign_options import without_foreign
+from ringmill.vllm_options import without_foreign
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _UNITS = {"": 1} | {

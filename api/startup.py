@@ -13,10 +13,10 @@ from ringmill.actors.errors import EngineError
 from ringmill.actors.ports import Ports
 from ringmill.actors.supervisor import Crew
 from ringmill.engine import Engine
-from ringmill.front import Front
-from ringmill.model import Model
+from ringmill.front.actor import Front
+from ringmill.front.recovery import keep_running
+from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
-from ringmill.recovery import keep_running
 from ringmill.shm.counters import ACTORS, Counters
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.layout import create_segment

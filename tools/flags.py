@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from ringmill import foreign_options
+from ringmill import vllm_options
 from ringmill.actors.errors import StartupError
 from ringmill.options import EngineOptions
 
@@ -40,9 +40,9 @@ def split_engine_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]
         else:
             kind = int if option.type in (int, int | None) else float if option.type is float else str
             parser.add_argument(flag(option.name), *_SHORT_FLAGS.get(option.name, []), type=kind)
-    for name in (*foreign_options.HARMLESS_SWITCHES, *foreign_options.REFUSED_SWITCHES):
+    for name in (*vllm_options.HARMLESS_SWITCHES, *vllm_options.REFUSED_SWITCHES):
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction)
-    for name in (*foreign_options.HARMLESS_VALUES, *foreign_options.REFUSED_VALUES):
+    for name in (*vllm_options.HARMLESS_VALUES, *vllm_options.REFUSED_VALUES):
         parser.add_argument(flag(name), *_SHORT_FLAGS.get(name, []))
     options, rest = parser.parse_known_args(hyphenated)
     return {name: value for name, value in vars(options).items() if value is not None}, _one_name_each(

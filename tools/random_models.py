@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ringmill.actors.checkpoint import SINGLE_FILE, Checkpoint, Stored, converted, write_safetensors
-from ringmill.actors.executor.models.parameters import Nowhere, Parameters
-from ringmill.families import FAMILIES
-from ringmill.model_config import read_model_config
-from ringmill.model_files import find_model
+from ringmill.actors.model.checkpoint import SINGLE_FILE, Checkpoint, Stored, converted, write_safetensors
+from ringmill.actors.model.parameters import Nowhere, Parameters
+from ringmill.loading.config import read_model_config
+from ringmill.loading.families import FAMILIES
+from ringmill.loading.files import find_model
 from ringmill.shm.arrays import Array
 from ringmill.shm.cache import cache_root
 from ringmill.tools.bench.workloads import SMOL, TOY

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import trio
 
 from ringmill.engine import Engine
-from ringmill.progress import startup_progress
+from ringmill.loading.progress import startup_progress
 from ringmill.startup import open_engine
 
 Value = TypeVar("Value")

@@ -10,7 +10,7 @@ from quart_trio import QuartTrio
 
 from ringmill.engine import Engine
 from ringmill.web.bodies import read_body
-from ringmill.web.errors import HttpError
+from ringmill.web.openai.errors import HttpError
 
 Json = dict[str, Any]
 

@@ -19,12 +19,12 @@ from werkzeug.exceptions import HTTPException
 import ringmill
 from ringmill.actors.errors import RingmillError
 from ringmill.web.admin import add_admin_routes
-from ringmill.web.errors import HttpError, describe
 from ringmill.web.metrics import Metrics
-from ringmill.web.replies import Reply
-from ringmill.web.service import Service
+from ringmill.web.middleware import VISIT, Visit, Visits
+from ringmill.web.openai.errors import HttpError, describe
+from ringmill.web.openai.replies import Reply
+from ringmill.web.openai.service import Service
 from ringmill.web.settings import ServerSettings
-from ringmill.web.visits import VISIT, Visit, Visits
 
 logger = logging.getLogger("ringmill")
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from ringmill.actors.errors import RequestError
-from ringmill.json_shape import check_json_shape
+from ringmill.inputs.json_limits import check_json_shape
 from ringmill.options import EngineOptions
 
 Body = TypeVar("Body")

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from ringmill.portal import Portal
 from ringmill.ray import Placement
 from ringmill.web.app import create_app
-from ringmill.web.service import Service
+from ringmill.web.openai.service import Service
 from ringmill.web.settings import ServerSettings
 
 _OPEN_REQUESTS = 1024  # Ray's default of 5 would leave nothing to batch

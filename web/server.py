@@ -20,7 +20,7 @@ from ringmill.actors.ports import Ports
 from ringmill.engine import Engine
 from ringmill.web.app import create_app
 from ringmill.web.metrics import count_requests
-from ringmill.web.service import Service
+from ringmill.web.openai.service import Service
 from ringmill.web.settings import ServerSettings
 
 logger = logging.getLogger("ringmill")

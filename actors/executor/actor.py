@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringmill.actors.checkpoint import Checkpoint, read_header
 from ringmill.actors.executor.batch import Batch, fill
 from ringmill.actors.executor.matchers import Matchers
 from ringmill.actors.executor.parallel.team import Program, Team
 from ringmill.actors.executor.runner import open_runner
 from ringmill.actors.executor.sampling.rows import compile_rows, gather_results
 from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.model.checkpoint import Checkpoint, read_header
 from ringmill.actors.ports import Ports
 from ringmill.shm.arrays import Array
 from ringmill.shm.counters import FLIGHT_STEPS

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.team import Job, Program, Team
@@ -13,6 +12,7 @@ from ringmill.actors.executor.sampling.logprobs import score_prompt
 from ringmill.actors.executor.sampling.rows import list_groups, list_rows, recalled
 from ringmill.actors.executor.sampling.shaping import shape
 from ringmill.actors.executor.sampling.workspace import Workspace, scoring_rows
+from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.records import FAILED
 

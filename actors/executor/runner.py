@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Protocol
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import StartupError
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import FillMasks, HostRunner
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array, Ints
 
 

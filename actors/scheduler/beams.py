@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ringmill.actors.scheduler.books import Books, drop_blocks, share_blocks
+from ringmill.actors.scheduler.state import Books, drop_blocks, share_blocks
 from ringmill.actors.scheduler.steps import announce
 from ringmill.shm.arrays import Array, Ints, Record, Records
 from ringmill.shm.compiled import compiled, helper

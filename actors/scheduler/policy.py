@@ -9,7 +9,7 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.scheduler import beams
 from ringmill.actors.scheduler.beams import Search
 from ringmill.actors.scheduler.blocks import evict_all
-from ringmill.actors.scheduler.books import Books, admit, fork, preempt
+from ringmill.actors.scheduler.state import Books, admit, fork, preempt
 from ringmill.actors.scheduler.steps import has_room, plan_rows, settle, sweep
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile

@@ -1,7 +1,7 @@
 """The work of every step, as kernels over all running sequences: plan it, settle it, sweep up."""
 
 from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE, allocate, available, release
-from ringmill.actors.scheduler.books import (
+from ringmill.actors.scheduler.state import (
     Books,
     drop_blocks,
     goal,

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringmill.actors.detokenizer.text import TEXT_STATE, spell
-from ringmill.model_config import read_model_config
-from ringmill.model_files import find_model
+from ringmill.loading.config import read_model_config
+from ringmill.loading.files import find_model
+from ringmill.loading.tokenizer import Tokenizer
 from ringmill.shm.records import OUTPUT, TOKEN, Ending
 from ringmill.shm.stops import build_automaton
 from ringmill.shm.table import Table
-from ringmill.tokenizer import Tokenizer
 from support import checkpoints
 
 

@@ -146,7 +146,7 @@ def test_smollm2_matches_alone_ragged_chunked_and_preempted():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_dtype_rounds_weights_as_torch_does(checkpoint, dtype):
-    from ringmill.actors.checkpoint import converted, widened
+    from ringmill.actors.model.checkpoint import converted, widened
 
     weights = np.random.default_rng(0).normal(size=5000).astype(np.float32)
     assert (

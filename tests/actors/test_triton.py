@@ -13,12 +13,13 @@ import pytest
 import torch
 
 import ringmill
-from ringmill import SamplingParams, StartupError, devices
+from ringmill import SamplingParams, StartupError
 from ringmill.actors.config import Survey
 from ringmill.actors.executor.backends.gpu import runner
 from ringmill.actors.executor.backends.gpu.cuda import Courier
 from ringmill.actors.executor.backends.gpu.kernels import layers
-from ringmill.model import Model
+from ringmill.loading import devices
+from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.tools.check import generations
 from ringmill.tools.check.command import MODELS, SPREAD

@@ -4,10 +4,10 @@ import pytest
 import transformers
 
 from ringmill import RequestError, SamplingParams
-from ringmill.chat import ChatTemplate
-from ringmill.model_config import read_model_config
-from ringmill.model_files import find_model
-from ringmill.tokenizer import Tokenizer
+from ringmill.chat.template import ChatTemplate
+from ringmill.loading.config import read_model_config
+from ringmill.loading.files import find_model
+from ringmill.loading.tokenizer import Tokenizer
 from support import checkpoints
 from support.rig import open_rig
 

@@ -3,8 +3,9 @@ import shutil
 import pytest
 
 import ringmill
-from ringmill import StartupError, machine
-from ringmill.model import Model
+from ringmill import StartupError
+from ringmill.loading import machine
+from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from support.checkpoints import edit_json
 

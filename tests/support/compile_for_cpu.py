@@ -12,13 +12,13 @@ import numba
 from llvmlite import binding
 from msgspec.structs import replace
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.executor.backends.cpu.backend import CpuBackend
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import HostRunner
 from ringmill.actors.executor.parallel import team
 from ringmill.actors.executor.sampling.workspace import Workspace
-from ringmill.model import Model
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.shm.table import Table
 

@@ -10,8 +10,8 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from ringmill.actors.executor.survey import rehearse
-from ringmill.model import Model
+from ringmill.actors.executor.memory_profile import rehearse
+from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.tools.check.command import MODELS
 from ringmill.tools.random_models import shape, write_random_model

@@ -9,10 +9,10 @@ from ringmill.actors.executor.actor import Executor
 from ringmill.actors.ports import Ports
 from ringmill.actors.scheduler.actor import Scheduler
 from ringmill.engine import Engine
-from ringmill.front import Front
-from ringmill.model import Model
+from ringmill.front.actor import Front
+from ringmill.inputs.settings import Rulebook
+from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
-from ringmill.rules import Rulebook
 from ringmill.startup import open_shared_memory
 
 

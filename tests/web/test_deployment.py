@@ -10,8 +10,8 @@ from quart_trio import QuartTrio
 
 import ringmill
 from ringmill.web.app import create_app
+from ringmill.web.openai.service import Service
 from ringmill.web.server import claim_port
-from ringmill.web.service import Service
 from ringmill.web.settings import ServerSettings
 from support import plugins
 from support.live import open_server

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringmill.web.json_kernels import Scores, Spellings, write_completion
-from ringmill.web.parsing import Arguments, Call, Content, Parser
+from ringmill.chat.parser import Arguments, Call, Content, Parser
+from ringmill.web.openai.json_kernels import Scores, Spellings, write_completion
 
 F, G = '{"name": "f", "arguments": {"a": "}\\"</tool_call>"}}', '{"arguments": {"b": [1]}, "name": "g"}'
 CALL_F, CALL_G = ["f", '{"a": "}\\"</tool_call>"}'], ["g", '{"b": [1]}']

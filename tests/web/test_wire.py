@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from ringmill import SamplingParams
-from ringmill.web import wire
+from ringmill.web.openai import protocol
 from support import oracle
 from support.checkpoints import EOS
 from support.live import wait_for
@@ -136,7 +136,7 @@ JUNK = st.recursive(
     ),
     max_leaves=5,
 )
-NAMES = sorted({*wire.Chat.__struct_fields__, *wire.Tokenize.__struct_fields__, "tokens"})
+NAMES = sorted({*protocol.Chat.__struct_fields__, *protocol.Tokenize.__struct_fields__, "tokens"})
 
 
 @settings(max_examples=1500)
@@ -222,7 +222,7 @@ def test_the_older_guided_spellings_are_honoured(server):
 
 
 def test_null_means_the_default_and_unknown_fields_are_ignored(server):
-    nulls = dict.fromkeys(wire.Completion.__struct_fields__)
+    nulls = dict.fromkeys(protocol.Completion.__struct_fields__)
     reply = server.complete(
         **nulls | {"prompt": "the", "ignore_eos": True, "user": "u", "request_id": "mine"}
     )

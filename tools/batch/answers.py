@@ -9,8 +9,8 @@ from ringmill.actors.errors import RequestError, RingmillError
 from ringmill.options import EngineOptions
 from ringmill.tools.batch.lines import MAX_LINE_CHARACTERS, Line
 from ringmill.web.bodies import read_body
-from ringmill.web.errors import describe
-from ringmill.web.service import Service
+from ringmill.web.openai.errors import describe
+from ringmill.web.openai.service import Service
 
 
 class Answer(NamedTuple):

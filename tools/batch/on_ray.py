@@ -11,7 +11,7 @@ from ringmill.portal import Portal
 from ringmill.ray import Placement, ray  # type: ignore[attr-defined]
 from ringmill.tools.batch.answers import Answer, answer
 from ringmill.tools.batch.lines import Line
-from ringmill.web.service import Service
+from ringmill.web.openai.service import Service
 
 _LINES_IN_A_TASK, _CHARACTERS_IN_A_TASK = 128, 8 << 20
 _TASKS_A_WORKER = 2  # so that an engine is not left to wait for its slowest line

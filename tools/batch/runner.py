@@ -22,7 +22,7 @@ from ringmill.tools.batch.answers import Answer, answer
 from ringmill.tools.batch.lines import Line, read_lines
 from ringmill.tools.batch.output import open_output, row_start, skip_finished
 from ringmill.tools.running import run_with_engine
-from ringmill.web.service import Service
+from ringmill.web.openai.service import Service
 
 _WINDOW_CHARACTERS = 64 << 20
 _LOG_SECONDS = 10

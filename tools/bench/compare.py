@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ringmill import machine
 from ringmill.actors.errors import RingmillError
-from ringmill.model_config import read_model_config
+from ringmill.loading import machine
+from ringmill.loading.config import read_model_config
 from ringmill.tools.bench.limits import Limits
 from ringmill.tools.bench.measure import contenders_in
 from ringmill.tools.bench.peers.environment import PEERS, python_with

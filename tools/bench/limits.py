@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringmill import machine
-from ringmill.actors.architecture import ModelConfig
 from ringmill.actors.executor.parallel.memory import zeros
 from ringmill.actors.executor.parallel.strips import STRIP, fma, load, prefetch, splat, store
 from ringmill.actors.executor.parallel.team import Job, Program, Team
+from ringmill.actors.model.config import ModelConfig
+from ringmill.loading import machine
 from ringmill.shm.arrays import Floats
 from ringmill.tools.bench.workloads import Workload
 

@@ -15,8 +15,8 @@ import psutil
 import trio
 
 from ringmill.actors.errors import RingmillError
-from ringmill.model_config import read_model_config
-from ringmill.model_files import find_model
+from ringmill.loading.config import read_model_config
+from ringmill.loading.files import find_model
 from ringmill.shm.snapshot import snapshot
 from ringmill.startup import open_engine
 from ringmill.tools.bench.contenders import Contender, InProcess, OverHttp

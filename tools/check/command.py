@@ -7,7 +7,7 @@ from typing import Any
 
 from ringmill.actors.config import EngineConfig
 from ringmill.blocking import LLM
-from ringmill.model import Model
+from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.tools.bench.race import folder_of
 from ringmill.tools.check import generations

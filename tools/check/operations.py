@@ -16,16 +16,16 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.batch import Batch, fill
-from ringmill.actors.executor.models.decoder import Decoder
-from ringmill.actors.executor.models.operations import Norm
-from ringmill.actors.executor.models.parameters import Parameters
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.executor.runner import prepare_triton
 from ringmill.actors.executor.sampling.workspace import Workspace
-from ringmill.model_config import read_model_config
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.operations import Norm
+from ringmill.actors.model.parameters import Parameters
+from ringmill.loading.config import read_model_config
 from ringmill.shm.arrays import Array
 from ringmill.shm.records import PLAN
 from ringmill.shm.table import Table

@@ -6,7 +6,7 @@ from typing import Any
 
 from ringmill.actors.config import EngineConfig
 from ringmill.blocking import LLM
-from ringmill.model_config import read_model_config
+from ringmill.loading.config import read_model_config
 from ringmill.params import SamplingParams
 from ringmill.tools.bench.limits import measure_bandwidth
 

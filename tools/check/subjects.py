@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.cpu import kv
 from ringmill.actors.executor.backends.cpu.backend import CpuBackend, CpuStorage
@@ -14,6 +13,7 @@ from ringmill.actors.executor.backends.reference import TorchBackend
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array
 
 _PADDING = 3

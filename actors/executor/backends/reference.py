@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
 from ringmill.actors.executor.batch import Batch
-from ringmill.actors.executor.models.decoder import Decoder
-from ringmill.actors.executor.models.operations import Norm
-from ringmill.actors.executor.models.parameters import Parameters
 from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.operations import Norm
+from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Array, Floats, Ints
 
 

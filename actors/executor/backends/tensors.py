@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.models.operations import Weights
-from ringmill.actors.executor.models.rotary import rotary_tables
+from ringmill.actors.model.operations import Weights
+from ringmill.actors.model.rotary import rotary_tables
 from ringmill.shm.arrays import Floats
 
 

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from ringmill import machine
 from ringmill.actors.errors import RingmillError
+from ringmill.loading import machine
 from ringmill.shm.cache import cache_root
 
 # Each peer's package, as it is imported.

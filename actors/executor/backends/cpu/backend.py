@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.cpu import attention, kv
 from ringmill.actors.executor.backends.cpu.matrices import Matrix, pack
 from ringmill.actors.executor.backends.cpu.operations import CpuOperations, Tensor
-from ringmill.actors.executor.backends.cpu.shelf import Shelf
+from ringmill.actors.executor.backends.cpu.packed_weights import Shelf
 from ringmill.actors.executor.batch import Batch
-from ringmill.actors.executor.models.decoder import Decoder
-from ringmill.actors.executor.models.operations import Weights
-from ringmill.actors.executor.models.parameters import Parameters
 from ringmill.actors.executor.parallel.strips import STRIP
 from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.operations import Weights
+from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Floats, Ints
 from ringmill.shm.compiled import source_key
 

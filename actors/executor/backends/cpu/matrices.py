@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringmill.actors.checkpoint import converted, widened
-from ringmill.actors.executor.backends.cpu.shelf import Shelf
-from ringmill.actors.executor.models.operations import Weights
+from ringmill.actors.executor.backends.cpu.packed_weights import Shelf
 from ringmill.actors.executor.parallel.strips import STRIP, padded
+from ringmill.actors.model.checkpoint import converted, widened
+from ringmill.actors.model.operations import Weights
 from ringmill.shm.arrays import Array, Floats
 
 # In int8, this many weights along the depth share a scale.

@@ -14,11 +14,11 @@ from ringmill.actors.executor.backends.cpu.linear import Finish
 from ringmill.actors.executor.backends.cpu.matrices import GROUP, Matrix
 from ringmill.actors.executor.backends.cpu.rowwise import ROW_GRAIN
 from ringmill.actors.executor.batch import Batch
-from ringmill.actors.executor.models.operations import Norm
-from ringmill.actors.executor.models.rotary import rotary_tables
 from ringmill.actors.executor.parallel.memory import zeros
 from ringmill.actors.executor.parallel.strips import STRIP, padded
 from ringmill.actors.executor.parallel.team import Program
+from ringmill.actors.model.operations import Norm
+from ringmill.actors.model.rotary import rotary_tables
 from ringmill.shm.arrays import Array, Floats, Ints, Longs
 
 _PIECES_A_THREAD = 4

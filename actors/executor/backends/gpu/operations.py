@@ -11,7 +11,7 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.gpu.kernels import attention, kv, layers
 from ringmill.actors.executor.backends.gpu.parcel import Parcel
 from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
-from ringmill.actors.executor.models.operations import Norm
+from ringmill.actors.model.operations import Norm
 
 _SPAN = 1024
 _PROGRAMS_TO_FILL_A_GPU, _MOST_SPLITS, _KEYS_WORTH_A_SPLIT = 256, 16, 256

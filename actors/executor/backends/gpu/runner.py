@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringmill.actors.checkpoint import Checkpoint
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.gpu.cuda import Courier, Graphs
 from ringmill.actors.executor.backends.gpu.operations import TritonOperations
@@ -19,11 +18,12 @@ from ringmill.actors.executor.backends.gpu.sampler import DeviceSampler, Drawing
 from ringmill.actors.executor.backends.tensors import TorchStorage
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import FillMasks
-from ringmill.actors.executor.models.decoder import Decoder
-from ringmill.actors.executor.models.parameters import Parameters
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.executor.sampling.rows import recalled
 from ringmill.actors.executor.sampling.workspace import Workspace, scoring_rows
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.layout import STEPS_IN_FLIGHT
 from ringmill.shm.records import PLAN

@@ -1,0 +1,75 @@
+"""Measures how much of the GPU is left for KV blocks, in a process that ends before the actors start.
+
+The scheduler and the front need the number of blocks before they begin, and neither imports torch.
+It reads an EngineConfig as JSON, and prints a Survey.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ringmill.actors.config import EngineConfig, Survey
+from ringmill.actors.errors import StartupError
+from ringmill.actors.executor.backends.tensors import TorchStorage
+from ringmill.actors.executor.batch import Batch
+from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.executor.runner import prepare_triton
+from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.parameters import Parameters
+from ringmill.shm.table import Table
+
+_CONTEXT_BYTES = 512 << 20  # what CUDA has taken by the time that it can be asked
+_REFERENCE_STEP_BYTES = 4 << 30
+
+
+def rehearse(config: EngineConfig) -> object:
+    """Take all the memory that the engine will, but for its KV blocks. Returns what holds it."""
+    checkpoint = Checkpoint.open(Path(config.folder))
+    storage = TorchStorage(config, blank=True)
+    if config.backend == "torch":
+        return Parameters(config.model, checkpoint, storage), storage.vector(
+            np.zeros(_REFERENCE_STEP_BYTES // 4, np.float32)
+        )
+    prepare_triton(config)
+    from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
+
+    table = Table.private(config.slots, config.max_model_len, config.block_size)
+    batch, space = Batch.create(config, table), Workspace.create(config, table)
+    runner = DeviceRunner(config, batch, space, Team(1, np.zeros(64, np.int64)), lambda _: {})
+    runner.storage = storage
+    runner.load(checkpoint, lambda _: None)
+    return runner
+
+
+def survey(config: EngineConfig) -> Survey:
+    import torch
+
+    if not torch.cuda.is_available():
+        return Survey(found=False)
+    if config.dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
+        raise StartupError(f"The {torch.cuda.get_device_name()} has no bfloat16. Use --dtype float16.")
+    before, total = torch.cuda.mem_get_info()
+    try:
+        held = rehearse(config)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"Too little GPU memory: the weights and one step do not fit in the free {before / 2**30:.1f} "
+            "GiB. Use a smaller model, or lower --max-num-seqs or --max-num-batched-tokens."
+        ) from None
+    # torch's allocator keeps what the largest step took, so what is free now is what stays free.
+    free, _ = torch.cuda.mem_get_info()
+    del held
+    return Survey(found=True, total=total, free=free, taken=before - free + _CONTEXT_BYTES)
+
+
+if __name__ == "__main__":
+    try:
+        answer = survey(msgspec.json.decode(sys.stdin.buffer.read(), type=EngineConfig))
+    except StartupError as error:
+        answer = Survey(found=True, refusal=str(error))
+    print("\n" + msgspec.json.encode(answer).decode(), flush=True)
+    os._exit(0)

@@ -1,1 +1,0 @@
-"""Models, each defined once over the operations that every backend supplies."""

@@ -1,0 +1,157 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ringmill.actors.errors import RequestError, StartupError
+from ringmill.loading.tokenizer import Tokenizer, read_text
+
+Message = Mapping[str, Any]
+
+_CONTINUE_HERE = "\N{INVISIBLE SEPARATOR}ringmill continues here\N{INVISIBLE SEPARATOR}"
+_RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template"}
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's text for trainers, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    now: Callable[[str], str] = lambda pattern: datetime.now().strftime(pattern)  # noqa: E731
+    environment.globals.update(raise_exception=_refuse, strftime_now=now)
+    return environment
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None) -> None:
+        self._special_tokens = tokenizer.special_tokens
+        try:
+            sources = _find_sources(folder, tokenizer, override)
+            self._templates = {name: _environment().from_string(source) for name, source in sources.items()}
+        except (OSError, UnicodeError, jinja2.TemplateError) as error:
+            raise StartupError(f"The chat template cannot be used: {error}") from None
+        self.source = sources.get("default")
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        template = self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")
+        if template is None:
+            raise RequestError(
+                "This model has no chat template. "
+                "Start the engine with --chat-template FILE, or use completions.",
+                "messages",
+            )
+        if add_generation_prompt and continue_final_message:
+            raise RequestError("add_generation_prompt and continue_final_message cannot both be true.")
+        if reserved := _RESERVED.intersection(chat_template_kwargs or ()):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise RequestError("messages must be a list with at least one message.", "messages")
+
+        plain = [_plain_message(message, number) for number, message in enumerate(messages)]
+        if continue_final_message:
+            plain[-1]["content"] += _CONTINUE_HERE
+        variables = {**self._special_tokens, "documents": None, **(chat_template_kwargs or {})}
+        prompted = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        try:
+            text = template.render(
+                variables | {"messages": plain, "tools": tools or None, "add_generation_prompt": prompted}
+            )
+        except Exception as error:  # a template is a program, and may fail in any way on what it is given
+            raise RequestError(
+                f"The chat template refused these messages: {error!s:.500}", "messages"
+            ) from None
+        if not continue_final_message:
+            return text
+        if _CONTINUE_HERE not in text:
+            raise RequestError("The chat template leaves out the final message, so it cannot be continued.")
+        return text.rpartition(_CONTINUE_HERE)[0]
+
+
+def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
+    if override is not None:
+        literal = "{" in override and not os.path.isfile(override)
+        return {"default": override if literal else read_text(Path(override).expanduser())}
+    if (folder / "chat_template.jinja").exists():
+        return {"default": read_text(folder / "chat_template.jinja")}
+    found = tokenizer.config.get("chat_template") or []
+    return (
+        {"default": found}
+        if isinstance(found, str)
+        else {entry["name"]: entry["template"] for entry in found}
+    )
+
+
+def _plain_message(message: Message, number: int) -> dict[str, Any]:
+    """A message as templates expect it: content as one string, and tool arguments as objects."""
+    where = f"messages[{number}]"
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"{where} must be an object with a role.", "messages")
+    plain = {name: value for name, value in message.items() if value is not None}
+    content = plain.get("content", "")
+    if isinstance(content, list):
+        content = "\n".join(_part_text(part, where) for part in content)
+    if not isinstance(content, str):
+        raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
+    plain["content"] = content
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    try:
+        if calls := plain.pop("tool_calls", None):
+            plain["tool_calls"] = [
+                {**call, "function": _with_parsed_arguments(call["function"])} for call in calls
+            ]
+    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
+        raise RequestError(
+            f"{where}.tool_calls must hold functions whose arguments are JSON.", "messages"
+        ) from None
+    return plain
+
+
+def _with_parsed_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = function.get("arguments") or {}
+    return {**function, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+
+
+def _part_text(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
+    if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+        raise RequestError(f"{where} has a part of type {kind!r:.40}. Only text is supported.", "messages")
+    return str(part[kind])

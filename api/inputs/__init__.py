@@ -1,0 +1,1 @@
+"""Turns a caller's arguments into a checked request, or refuses them."""

@@ -1,0 +1,111 @@
+"""From what a caller gives as a prompt to ids that the model can take."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import partial
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+import trio
+
+from ringmill.actors.errors import RequestError
+from ringmill.loading.model import Model
+from ringmill.params import are_all, check_text
+from ringmill.shm.arrays import Array, Ints
+
+Prompt: TypeAlias = str | Sequence[int] | Array
+
+# Less text than this is tokenized sooner than a thread could be handed it.
+_WORTH_A_THREAD = 2000
+_SLICE_CHARACTERS = 1 << 18
+_LONG_TEXTS = trio.lowlevel.RunVar[trio.CapacityLimiter]("long texts")
+
+
+async def encode(
+    prompts: Sequence[Prompt], tokenize: Callable[[list[str]], list[list[int]]]
+) -> list[Sequence[int] | Array]:
+    """Tokenize the prompts that are text, without stalling the event loop."""
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    for text in texts:
+        check_text(text, "prompt")
+    size = sum(map(len, texts))
+    if size > _WORTH_A_THREAD:
+        limiter = _long_texts() if size > _SLICE_CHARACTERS // 4 else None
+        encoded = iter(
+            await trio.to_thread.run_sync(tokenize, texts, limiter=limiter, abandon_on_cancel=True)
+        )
+    else:
+        encoded = iter(tokenize(texts) if texts else ())
+    return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+
+async def prompt_ids(
+    model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool, keep_last: int | None = None
+) -> list[Ints]:
+    """It goes a slice at a time, so that a refusal comes early and other tasks get their turns."""
+    tokenize = partial(model.tokenizer.encode, add_special_tokens=add_special_tokens)
+    checked: list[Ints] = []
+    pending: list[Prompt] = []
+    size = 0
+    for number, prompt in enumerate(prompts, 1):
+        pending.append(_trimmed(model, prompt, keep_last))
+        size += len(pending[-1])
+        if size > _SLICE_CHARACTERS or number == len(prompts):
+            for encoded in await encode(pending, tokenize):
+                checked.append(vocabulary_ids(model, _trimmed(model, encoded, keep_last), "prompt"))
+            if number < len(prompts):
+                await trio.lowlevel.checkpoint()
+            pending, size = [], 0
+    return checked
+
+
+def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
+    """Cut to `keep_last` tokens, or to text that holds at least as many; refused if it cannot fit."""
+    limit, longest = model.config.max_model_len, model.tokenizer.longest_token
+    if not isinstance(prompt, Sequence) and not getattr(prompt, "ndim", 0):
+        raise RequestError("A prompt must be text or token ids.", "prompt")
+    if len(prompt) == 0:
+        raise RequestError("The prompt is empty.", "prompt")
+    if isinstance(prompt, str):
+        # Tokenizing takes a hundred times the text's size in memory, and here the answer is known already.
+        if len(prompt) > limit * longest and keep_last is None:
+            raise _too_long(f"at least {len(prompt) // longest:,}", limit)
+        return prompt[-limit * longest :]
+    kept = prompt if keep_last is None else prompt[-keep_last:]
+    if len(kept) >= limit:
+        raise _too_long(f"{len(kept):,}", limit)
+    return kept
+
+
+def _long_texts() -> trio.CapacityLimiter:
+    """Long texts are tokenized one at a time, for their memory's sake."""
+    with suppress(LookupError):
+        return _LONG_TEXTS.get()
+    _LONG_TEXTS.set(trio.CapacityLimiter(1))
+    return _LONG_TEXTS.get()
+
+
+def vocabulary_ids(model: Model, values: Collection[int] | Array, param: str) -> Ints:
+    """A copy of `values` as an array, if they are all the model's token ids."""
+    size = model.config.model.vocab_size
+    # numpy would make a list with one string in it into an array of strings, each as long as that one.
+    ids = np.asarray(values if hasattr(values, "ndim") or are_all(values, Integral) else None)
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        raise RequestError(
+            f"{param} must be {'text or ' * (param == 'prompt')}token ids from 0 to {size - 1:,}.", param
+        )
+    if len(ids) and not 0 <= ids.min() <= ids.max() < size:
+        stray = ids[(ids < 0) | (ids >= size)][0]
+        raise RequestError(
+            f"{param} has the token id {stray}, outside the vocabulary (0 to {size - 1}).", param
+        )
+    return ids.astype(np.int32)
+
+
+def _too_long(count: str, limit: int) -> RequestError:
+    return RequestError(
+        f"The prompt has {count} tokens; the context limit is {limit:,}, with room needed for one more. "
+        "Shorten it or raise --max-model-len.",
+        "prompt",
+    )

@@ -1,0 +1,124 @@
+"""Structured output: from a request's fields to a grammar for llguidance, or a list of choices."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ringmill.actors.errors import RequestError
+from ringmill.inputs.json_limits import check_json_shape
+from ringmill.options import EngineOptions
+from ringmill.params import SamplingParams, check_text
+
+_KINDS = ("json", "json_object", "regex", "choice", "grammar")
+_OPTIONS = ("disable_any_whitespace", "whitespace_pattern")
+_PARAM = "structured_outputs"
+# Some whitespace, for models that expect it, but not the endless run that a small model can fall into.
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
+
+
+class Structure(NamedTuple):
+    grammar: str = ""
+    choices: tuple[str, ...] = ()
+
+
+def read_structure(params: SamplingParams, limits: EngineOptions) -> Structure:
+    fields = {
+        name: value for name, value in (params.structured_outputs or {}).items() if value not in (None, False)
+    }
+    if unknown := fields.keys() - {*_KINDS, *_OPTIONS}:
+        raise RequestError(
+            f"structured_outputs.{min(unknown):.40} is not supported. It takes {', '.join(_KINDS)}.", _PARAM
+        )
+    wanted = [(kind, fields[kind]) for kind in _KINDS if kind in fields] + _from_response_format(
+        params.response_format
+    )
+    if not wanted:
+        return Structure()
+    if len(wanted) > 1:
+        raise RequestError(
+            "Give one of json, regex, choice, grammar and response_format, not several.", _PARAM
+        )
+
+    kind, value = wanted[0]
+    if kind == "choice":
+        if isinstance(value, str) or not isinstance(value, Sequence) or not value:
+            raise RequestError("choice must be a list of one or more strings.", _PARAM)
+        for choice in value:
+            check_text(choice, "choice")
+        _check_size(sum(map(len, value)) + len(value), limits.max_grammar_bytes)
+        return Structure(choices=tuple(dict.fromkeys(value)))
+    if kind in ("json", "json_object"):
+        value = _schema_text({"type": "object"} if kind == "json_object" else value, limits)
+    check_text(value, kind)
+    _check_size(len(value), limits.max_grammar_bytes)
+    return Structure(grammar=_grammar(kind, value, fields))
+
+
+def _grammar(kind: str, text: str, fields: Mapping[str, Any]) -> str:
+    from llguidance import LLMatcher, grammar_from
+
+    try:
+        if kind == "regex":
+            return LLMatcher.grammar_from_regex(text)
+        if kind == "grammar":
+            return grammar_from("gbnf" if "::=" in text else "lark", text)
+        settings: Any = {"whitespace_pattern": fields.get("whitespace_pattern", _WHITESPACE)}
+        if fields.get("disable_any_whitespace"):
+            settings = {"whitespace_flexible": False}
+        return LLMatcher.grammar_from_json_schema(text, settings | {"coerce_one_of": True})
+    except Exception as error:  # its GBNF converter raises bare Exceptions
+        raise RequestError(f"The {kind} cannot be used: {error!s:.500}", _PARAM) from None
+
+
+def _from_response_format(given: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    kind = given.get("type") if given else "text"
+    if not given or kind == "text":
+        return []
+    if kind == "json_object":
+        return [("json_object", True)]
+    if (
+        kind == "json_schema"
+        and isinstance(given.get("json_schema"), Mapping)
+        and "schema" in given["json_schema"]
+    ):
+        return [("json", given["json_schema"]["schema"] or {})]
+    raise RequestError(
+        "response_format must have the type text, json_object, or json_schema with json_schema.schema.",
+        "response_format",
+    )
+
+
+def _schema_text(schema: Any, limits: EngineOptions) -> str:
+    if isinstance(schema, str):
+        check_json_shape(schema.encode(errors="replace"), limits)
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        _check_nesting(schema, limits.max_schema_depth)
+        return json.dumps(schema, allow_nan=False)
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The JSON schema is not JSON: {error}", _PARAM) from None
+
+
+def _check_nesting(value: Any, deepest: int) -> None:
+    level = [value]
+    for _ in range(deepest + 1):
+        nests = [
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
+        if not nests:
+            return
+        level = [item for nest in nests for item in nest]
+    raise RequestError(f"The JSON schema is nested more than {deepest} deep (--max-schema-depth).", _PARAM)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(
+            f"The schema, grammar or choice has {size:,} characters; "
+            f"the limit is {limit:,} (--max-grammar-bytes).",
+            _PARAM,
+        )

@@ -1,0 +1,186 @@
+"""Fits the options to the model and the machine."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ringmill.actors.config import EngineConfig, Survey
+from ringmill.actors.errors import StartupError
+from ringmill.actors.model.checkpoint import Stored
+from ringmill.actors.model.config import ModelConfig
+from ringmill.loading import devices, machine
+from ringmill.options import EngineOptions, format_size, parse_size
+
+logger = logging.getLogger("ringmill")
+
+_PROCESSES_BYTES = 512 << 20  # four interpreters, and a step's activations
+_USUAL_KV_BYTES = 4 << 30
+_GPU_SLACK_BYTES = 512 << 20
+_MOST_SEQUENCES, _MOST_STEP_TOKENS, _MOST_THREADS = 1 << 16, 1 << 20, 1024
+_DEEPEST = 400  # well inside the recursion limit
+# The default token budget keeps a step near this many multiplications, so that prefill stalls no stream long.
+_STEP_MULTIPLICATIONS = 10**11
+_GPU_STEP_TOKENS = 4096
+
+
+def settle_config(
+    name: str,
+    folder: Path,
+    model: ModelConfig,
+    tensors: Mapping[str, Stored],
+    eos_ids: list[int],
+    processors: list[str],
+    options: EngineOptions,
+    progress: Callable[[str], None],
+) -> EngineConfig:
+    _check_bounds(model, options)
+    budget = 1 << (max(1, _STEP_MULTIPLICATIONS // model.active_parameters).bit_length() - 1)
+
+    def draft(device: str) -> EngineConfig:
+        tokens = _GPU_STEP_TOKENS if device == "cuda" else min(max(budget, 256), 2048)
+        return EngineConfig(
+            model_name=name,
+            folder=str(folder),
+            model=model,
+            eos_ids=eos_ids,
+            device=device,
+            **_arithmetic(device, tensors, options),
+            enforce_eager=bool(options.enforce_eager),
+            threads=options.threads or machine.usable_cores(),
+            max_model_len=options.max_model_len or model.max_positions,
+            max_num_seqs=options.max_num_seqs,
+            max_num_batched_tokens=options.max_num_batched_tokens or tokens,
+            block_size=options.block_size,
+            blocks=1,
+            prefix_caching=bool(options.enable_prefix_caching),
+            max_logprobs=min(options.max_logprobs, model.vocab_size)
+            if options.max_logprobs >= 0
+            else model.vocab_size,
+            logits_processors=processors,
+        )
+
+    could_be_gpu = options.backend != "cpu" and not options.quantization and devices.may_have_a_gpu()
+    if options.device == "cuda" or (options.device == "auto" and could_be_gpu):
+        progress("Measuring the GPU's memory (the first start compiles kernels, which takes a minute)")
+        config = draft("cuda")
+        if (survey := devices.survey_gpu(config)).found:
+            if config.backend == "triton":
+                logger.warning("The triton backend has never run on a GPU. If it fails, use --backend torch.")
+            return _with_blocks(config, *_room_on_gpu(survey, options), options)
+        if options.device == "cuda":
+            raise StartupError(
+                "The device is cuda, but torch finds no GPU. Check the driver and that torch is a CUDA "
+                "build, or use --device cpu."
+            )
+        logger.warning("There is an NVIDIA driver, but torch finds no GPU, so the model runs on the CPU.")
+    config = draft("cpu")
+    return _with_blocks(config, *_room_on_host(config, tensors), options)
+
+
+def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
+    for option, most in (
+        ("max_model_len", model.max_positions),
+        ("block_size", model.max_positions),
+        ("max_num_seqs", _MOST_SEQUENCES),
+        ("max_num_batched_tokens", _MOST_STEP_TOKENS),
+        ("threads", _MOST_THREADS),
+        ("max_json_depth", _DEEPEST),
+        ("max_schema_depth", _DEEPEST),
+    ):
+        if (getattr(options, option) or 0) > most:
+            raise StartupError(f"{option} is {getattr(options, option):,}; here the limit is {most:,}.")
+
+
+def _arithmetic(device: str, tensors: Mapping[str, Stored], options: EngineOptions) -> dict[str, Any]:
+    on_gpu, dtype = device == "cuda", options.dtype
+    backend = options.backend if options.backend != "auto" else "triton" if on_gpu else "cpu"
+    if backend == "cpu" and on_gpu:
+        raise StartupError("The cpu backend cannot run on the device cuda. Use --backend triton.")
+    if options.quantization and backend != "cpu":
+        raise StartupError("Only the cpu backend has --quantization int8. Use --device cpu, or leave it out.")
+    if backend == "triton" and not on_gpu and (options.device == "auto" or dtype == "bfloat16"):
+        raise StartupError(
+            "The triton backend finds no GPU. To try it in Triton's interpreter, which is slow and has no "
+            "bfloat16, use --device cpu --dtype float32."
+        )
+    if dtype == "auto" and backend != "cpu":
+        half = any(tensor.dtype == "float16" for tensor in tensors.values())
+        dtype = "float32" if not on_gpu else "float16" if half else "bfloat16"
+    kv_dtype = options.kv_cache_dtype
+    if kv_dtype == "auto":
+        kv_dtype = "float32" if backend == "cpu" else dtype
+    return {
+        "backend": backend,
+        "dtype": dtype,
+        "quantization": options.quantization,
+        "kv_cache_dtype": kv_dtype,
+    }
+
+
+def _room_on_host(config: EngineConfig, tensors: Mapping[str, Stored]) -> tuple[int, int]:
+    """The KV memory to take by default, and the most that could be taken."""
+    values = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    weights = sum(tensor.size for tensor in tensors.values())
+    if config.quantization:
+        weights = values * 17 // 16
+    elif config.dtype in ("bfloat16", "float16"):
+        weights = 2 * values
+    elif config.backend != "cpu":
+        weights = 4 * values
+    memory = machine.usable_memory()
+    spare = memory - weights - _PROCESSES_BYTES
+    if spare <= 0:
+        raise StartupError(
+            f"Too little memory: the weights take {format_size(weights)} and the engine "
+            f"{format_size(_PROCESSES_BYTES)}, but {format_size(memory)} is available. Use a smaller model."
+        )
+    return min(max(_USUAL_KV_BYTES, _sequence_bytes(config)), spare * 3 // 4), spare
+
+
+def _room_on_gpu(survey: Survey, options: EngineOptions) -> tuple[int, int]:
+    allowed = int(options.gpu_memory_utilization * survey.total)
+    spare = survey.free - _GPU_SLACK_BYTES
+    if spare <= 0 or (allowed <= survey.taken and options.kv_cache_memory_bytes is None):
+        raise StartupError(
+            f"Too little GPU memory: the weights and one step take {format_size(survey.taken)}, which leaves "
+            f"{format_size(survey.free)} free, and --gpu-memory-utilization allows {format_size(allowed)}. "
+            "Raise it, lower --max-num-seqs, or use a smaller model."
+        )
+    return min(allowed - survey.taken, spare), spare
+
+
+def _sequence_bytes(config: EngineConfig) -> int:
+    return -(-config.max_model_len // config.block_size) * config.block_size * config.kv_bytes_per_token
+
+
+def _with_blocks(config: EngineConfig, usual: int, spare: int, options: EngineOptions) -> EngineConfig:
+    block_bytes = config.kv_bytes_per_token * config.block_size
+    sequence_bytes = _sequence_bytes(config)
+    if options.kv_cache_memory_bytes is None:
+        size = min(usual, sequence_bytes * config.max_num_seqs)
+    else:
+        size = parse_size(options.kv_cache_memory_bytes, "kv_cache_memory_bytes")
+        if size > spare:
+            raise StartupError(
+                f"Too little memory: --kv-cache-memory-bytes is {format_size(size)}, "
+                f"but only {format_size(spare)} is available beside the weights. Lower it."
+            )
+    if size < block_bytes:
+        raise StartupError(
+            f"Too little KV memory: {format_size(size)} does not hold "
+            f"one block of {format_size(block_bytes)}. "
+            "Raise --kv-cache-memory-bytes."
+        )
+    if options.max_model_len and size < sequence_bytes:
+        raise StartupError(
+            f"Too little KV memory: {config.max_model_len:,} tokens take {format_size(sequence_bytes)}, and "
+            f"there is {format_size(size)}. Raise --kv-cache-memory-bytes or lower --max-model-len."
+        )
+    blocks = size // block_bytes
+    if (length := blocks * config.block_size) < config.max_model_len:
+        logger.warning("The KV memory holds %s tokens, so the context is cut to that.", f"{length:,}")
+    return replace(config, blocks=blocks, max_model_len=min(length, config.max_model_len))

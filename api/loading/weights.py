@@ -1,0 +1,104 @@
+"""Checks new weights, and copies them into shared memory, where they outlive the actors and their source."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from msgspec.structs import asdict
+
+from ringmill.actors.errors import RequestError, StartupError
+from ringmill.actors.model.checkpoint import (
+    STORAGE,
+    Checkpoint,
+    Stored,
+    by_usual_names,
+    read_header,
+    write_safetensors,
+)
+from ringmill.loading.config import read_model_config
+from ringmill.loading.model import Model
+from ringmill.shm.arrays import Array
+
+# A folder, or torch tensors or numpy arrays by name.
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
+_Named = dict[str, tuple[Stored, Callable[[], Array]]]
+
+
+def stage(model: Model, source: Source, current: int | None) -> int:
+    """Returns a new anonymous safetensors file with every tensor. What `source` lacks is as in `current`."""
+    try:
+        given = (
+            _from_folder(model, Path(source))
+            if isinstance(source, str | os.PathLike)
+            else _from_tensors(source)
+        )
+        given = _checked(model, given)
+        kept = model.tensors if current is None else dict(read_header(Path(f"/proc/self/fd/{current}")))
+        whole = {name: (tensor, tensor.read) for name, tensor in kept.items()} | given
+        with open(os.memfd_create("ringmill-weights"), "wb") as file:
+            write_safetensors(
+                file, {name: pair[0] for name, pair in whole.items()}, lambda name: whole[name][1]()
+            )
+            return os.dup(file.fileno())
+    except (StartupError, OSError, ValueError) as error:
+        raise RequestError(f"The weights are unchanged. {error}", "model_path") from None
+
+
+def _from_folder(model: Model, folder: Path) -> _Named:
+    if not (folder := folder.expanduser()).is_dir():
+        raise ValueError(f"There is no folder {folder}.")
+    checkpoint = Checkpoint.open(folder)
+    for name, tensor in model.tensors.items():
+        checkpoint.find(name, *tensor.shape)
+    if (folder / "config.json").exists():
+        served = asdict(model.config.model)
+        for name, value in asdict(read_model_config(folder)).items():
+            if value != served[name]:
+                raise ValueError(f"By its config.json, {folder} differs from the served model in {name}.")
+    return {name: (tensor, tensor.read) for name, tensor in checkpoint.tensors.items()}
+
+
+def _from_tensors(source: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> _Named:
+    try:
+        tensors = dict(source)
+    except (TypeError, ValueError):
+        raise ValueError("Give a folder, a state dict, or (name, tensor) pairs.") from None
+    return dict(pair for name, tensor in tensors.items() for pair in _pieces(str(name), tensor))
+
+
+def _pieces(name: str, tensor: Any) -> Iterator[tuple[str, tuple[Stored, Callable[[], Array]]]]:
+    if not (isinstance(tensor, np.ndarray) or hasattr(tensor, "detach")):
+        raise ValueError(f"{name} is a {type(tensor).__name__}, not a tensor.")
+    whole = Stored(Path(), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+    for usual, piece in by_usual_names(name, whole):
+
+        def read(piece: Stored = piece) -> Array:
+            values = tensor.reshape(-1, *piece.shape)[piece.offset // piece.size]
+            if isinstance(values, np.ndarray):
+                return values
+            import torch
+
+            return values.detach().cpu().contiguous().view(torch.uint8).numpy()  # type: ignore[no-any-return]
+
+        yield usual, (piece, read)
+
+
+def _checked(model: Model, given: _Named) -> _Named:
+    names, tensors = model.config.model.names, model.tensors
+    if model.config.model.tied_embeddings and (head := given.pop(f"{names.head}.weight", None)):
+        given.setdefault(f"{names.embeddings}.weight", head)
+    given = {name: pair for name, pair in given.items() if name not in model.unused_tensors}
+    if not given:
+        raise ValueError("No tensor was given.")
+    for name, (tensor, _) in given.items():
+        if name not in tensors:
+            hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name[:200], tensors, n=1))
+            raise ValueError(f"The model has no tensor {name:.200}.{hint}")
+        if tensor.shape != tensors[name].shape:
+            raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(tensors[name].shape)}.")
+        if tensor.dtype not in STORAGE:
+            raise ValueError(f"{name} is {tensor.dtype}. Use {', '.join(STORAGE)}.")
+    return given

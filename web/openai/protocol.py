@@ -1,0 +1,171 @@
+"""The bodies of requests. Unknown fields are ignored, and null means the default."""
+
+from dataclasses import fields
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ringmill.actors.errors import RequestError
+from ringmill.inputs.prompts import Prompt
+from ringmill.params import SamplingParams
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Generation(Struct, kw_only=True):
+    """The fields that both completion routes take."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    request_id: str | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    logprobs_format: Literal["json", "base64"] | None = None
+    max_completion_tokens: int | None = None
+    vllm_xargs: dict[str, Any] | None = None
+    best_of: int | None = None
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    # These pass to SamplingParams as they are.
+    n: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    prompt_logprobs: int | None = None
+    logprobs_mode: str | None = None
+    echo: bool | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    detokenize: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+
+    # Known elsewhere, and refused here.
+    suffix: Any = None
+    prompt_embeds: Any = None
+    logits_processors: Any = None
+    lora_request: Any = None
+    functions: Any = None
+    function_call: Any = None
+    audio: Any = None
+    modalities: list[str] | None = None
+    structural_tag: Any = None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def sampling_fields(self) -> dict[str, Any]:
+        for name, why in _REFUSED.items():
+            if getattr(self, name):
+                raise RequestError(f"{name} is not supported: {why}", name)
+        if self.modalities not in (None, ["text"]):
+            raise RequestError("Only text is generated.", "modalities")
+        if self.best_of not in (None, self.n or 1):
+            raise RequestError("best_of is not supported unless it equals n. Use use_beam_search.", "best_of")
+        if self.request_id and len(self.request_id) > _LONGEST_ID:
+            raise RequestError(f"request_id may have at most {_LONGEST_ID} characters.", "request_id")
+        given = {name: getattr(self, name) for name in _PASSED_ON}
+        guided = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDED}
+        if guided := {kind: value for kind, value in guided.items() if value is not None}:
+            if self.structured_outputs:
+                raise RequestError(
+                    "Give structured_outputs or the guided_* fields, not both.", "structured_outputs"
+                )
+            given["structured_outputs"] = guided
+        given |= {"max_tokens": self.token_limit, "extra_args": self.vllm_xargs, "stop": self.stop or None}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+_LONGEST_ID = 256
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
+_PASSED_ON = [field.name for field in fields(SamplingParams) if field.name in Generation.__struct_fields__]
+_REFUSED = {
+    "suffix": "text cannot be inserted.",
+    "prompt_embeds": "send text or token ids.",
+    "logits_processors": "they load with --logits-processors, and take their arguments from vllm_xargs.",
+    "lora_request": "ringmill has no LoRA.",
+    "functions": "use tools.",
+    "function_call": "use tool_choice.",
+    "audio": "only text is generated.",
+    "structural_tag": "use structured_outputs.",
+}
+
+
+class Completion(Generation, kw_only=True):
+    prompt: str | list[Any]
+    logprobs: int | None = None
+
+    def prompts(self) -> list[Prompt]:
+        if isinstance(self.prompt, str) or not self.prompt or not isinstance(self.prompt[0], str | list):
+            return [self.prompt]
+        return self.prompt
+
+
+class Conversation(Generation, kw_only=True):
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template: Any = None
+
+    def template_fields(self) -> dict[str, Any]:
+        if self.chat_template:
+            raise RequestError(
+                "A request cannot supply a template. Start the server with --chat-template.", "chat_template"
+            )
+        documents = {"documents": self.documents} if self.documents else {}
+        return {
+            "messages": self.messages or [],
+            "tools": self.tools,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": bool(self.continue_final_message),
+            "chat_template_kwargs": documents | (self.chat_template_kwargs or {}),
+        }
+
+
+class Chat(Conversation, kw_only=True):
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class Tokenize(Conversation, kw_only=True):
+    prompt: str | None = None
+    return_token_strs: bool | None = None
+
+
+class Detokenize(Struct):
+    tokens: list[int]
+    model: str | None = None
