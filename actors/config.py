@@ -53,7 +53,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
         return shared + width * (-(-(max_length - 1) // self.block_size) - shared)
 
 
-class Survey(msgspec.Struct, frozen=True):
+class MemoryProfile(msgspec.Struct, frozen=True):
     """A GPU's memory in bytes, with the weights loaded and the largest step run."""
 
     found: bool

@@ -11,6 +11,7 @@ import trio
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.gc_policy import IDLE_SECONDS, GcPolicy
 from ringmill.shm.arrays import Array, Longs
+from ringmill.shm.control import ControlWords
 from ringmill.shm.counters import Counters, Recorder, Span
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.layout import RINGS
@@ -32,6 +33,7 @@ class Ports:
         self.table = Table.view(segment)
         self.vocabulary = Vocabulary.view(segment)
         self.counters = Counters.view(segment)
+        self.control = ControlWords(self.counters.totals[0])
         self.bells = bells
         self.gc_policy: GcPolicy | None = None
         self._bell, self._alone = bells[name], alone
@@ -54,7 +56,7 @@ class Ports:
         self.gc_policy.start()
         return self.gc_policy
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Call between two pieces of work."""
         if self.gc_policy:
             self.gc_policy.collect_if_overdue()
@@ -63,7 +65,7 @@ class Ports:
 
     async def sleep(self) -> None:
         """Wait until some ring of this actor's may have news."""
-        self.beat()
+        self.heartbeat()
         self._figures["asleep"] = True
         if not (self._alone and self._bell.block(_BETWEEN_STEPS_SECONDS)):
             await self._idle()

@@ -16,7 +16,7 @@ from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.segment import Segment
 
 
-class Crew:
+class ActorProcesses:
     """One life of the three actors. When any of them ends, all do."""
 
     def __init__(

@@ -2,16 +2,19 @@
 
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Self
 
 import numpy as np
+import trio
 
-from ringmill.actors.errors import RequestError
+from ringmill.actors.errors import EngineError, RequestError, RingmillError
+from ringmill.actors.gc_policy import GcPolicy
 from ringmill.chat.template import Message
-from ringmill.front.actor import Front
+from ringmill.front.actor import Front, Status
 from ringmill.front.controls import Control
 from ringmill.front.request import Request
+from ringmill.front.statistics import Statistics, read_statistics
 from ringmill.inputs.processor import Admission
 from ringmill.inputs.prompts import Prompt, encode, prompt_ids, vocabulary_ids
 from ringmill.loading.model import Model
@@ -56,6 +59,54 @@ class Engine(Control):
     @property
     def max_model_len(self) -> int:
         return self.model.config.max_model_len
+
+    @property
+    def status(self) -> Status:
+        """`restarting` while dead actors are being replaced, and `stopping` once requests are refused."""
+        return self.front.status
+
+    @property
+    def failure(self) -> RingmillError | None:
+        """The error that a new request would get, once the engine is draining, has failed or is closed."""
+        return self.front.failure
+
+    @property
+    def open_request_count(self) -> int:
+        """How many requests have been submitted and have not ended."""
+        return len(self.front.open_requests)
+
+    def statistics(self) -> Statistics:
+        """A copy of the engine's counters and latency histograms."""
+        return read_statistics(self.front.ports)
+
+    async def drain(self, seconds: float, reason: str) -> None:
+        """Refuse new requests, and give the open ones `seconds` to finish. The engine serves none after.
+
+        Those that are refused or cut short get an EngineError that gives the `reason`.
+        """
+        error = EngineError(reason)
+        self.front.stop_admitting(error)
+        with trio.move_on_after(seconds):
+            for request in list(self.front.open_requests):
+                with suppress(RingmillError):  # Its own caller is told of that.
+                    await request.wait_until_done()
+        self.front.fail(error)
+
+    async def wait_until_stopped(self) -> None:
+        """Wait until the engine serves no more, because it gave up or was drained. `failure` says why."""
+        await self.front.failed.wait()
+
+    def take_over_gc(self) -> GcPolicy:
+        """Have the engine decide when this process collects garbage. Call it after warm-up.
+
+        It is for a process that does nothing but run the engine, since it turns automatic collection off.
+        """
+        return self.front.ports.take_over_gc()
+
+    @property
+    def gc_policy(self) -> GcPolicy | None:
+        """What `take_over_gc` made, if it has been called."""
+        return self.front.ports.gc_policy
 
     async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
         """Continue a prompt of text or token ids. Cancelling the call aborts the work."""

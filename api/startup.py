@@ -11,7 +11,7 @@ import trio
 
 from ringmill.actors.errors import EngineError
 from ringmill.actors.ports import Ports
-from ringmill.actors.supervisor import Crew
+from ringmill.actors.supervisor import ActorProcesses
 from ringmill.engine import Engine
 from ringmill.front.actor import Front
 from ringmill.front.recovery import keep_running
@@ -55,7 +55,7 @@ async def open_engine(
     error: BaseException | None = None
     with ExitStack() as resources:
         segment, bells = open_shared_memory(loaded, resources)
-        crew = Crew(segment, bells, progress)
+        crew = ActorProcesses(segment, bells, progress)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(crew.run)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ringmill.shm.arrays import Array, Records
+from ringmill.shm.control import CONTROL_FIELDS
 from ringmill.shm.records import record
 from ringmill.shm.segment import ArraySpec, Segment
 
@@ -34,7 +35,6 @@ COUNTERS = record(
     blocks_total="i8",
     blocks_used="i8",
     blocks_cached="i8",
-    cache_resets_done="i8",
     # Written by the front.
     restarts="i8",
     requests_queued="i8",
@@ -43,14 +43,7 @@ COUNTERS = record(
     finished_length="i8",
     finished_abort="i8",
     finished_error="i8",
-    # The front's orders. The actors look at them between steps.
-    frozen="i8",  # plan nothing
-    asleep="i8",  # there are no actors, on purpose
-    cache_resets="i8",
-    weight_version="i8",
-    weights_file="i8",  # past version 0, the front's descriptor of a safetensors file
-    # Written by the executor.
-    weights_loaded="i8",
+    **CONTROL_FIELDS,
 )
 
 # Latency histograms: a count for each bound, one for all above them, and then the sum of the seconds.

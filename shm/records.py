@@ -42,8 +42,8 @@ PLAN = record(
     parent="i4",  # the slot whose history a beam took over since its last step
     beams="i4",  # on the first row of a beam group, how many rows the group has
     samples="?",  # the last position is the sequence's last, so pick a token
-    scores="?",  # report the logprobs of the prompt tokens that these positions predict
-    recalls="?",  # and of those before them, which cached blocks remember
+    reports_prompt="?",  # report the logprobs of the prompt tokens that these positions predict
+    reports_cached="?",  # and of those before them, which cached blocks remember
 )
 
 # executor → scheduler, one for each plan record. The token may be NO_TOKEN or FAILED.

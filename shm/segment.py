@@ -27,6 +27,11 @@ from ringmill.shm.arrays import Array
 NAME = "ringmill-segment"
 LAYOUT_VERSION = 1
 
+# An inspector of another release looks for these fields of records under the names on the right. So those
+# are the names in the header and in snapshots, whatever the code calls them.
+PUBLISHED_NAMES = {"beam_slots": "lanes", "reports_prompt": "scores", "reports_cached": "recalls"}
+_OWN_NAMES = {published: own for own, published in PUBLISHED_NAMES.items()}
+
 _MAGIC = b"RINGMILL"
 _PREAMBLE = struct.Struct("<8sQQ")
 _PAGE = 4096
@@ -37,6 +42,8 @@ class SegmentError(Exception):
 
 
 class ArraySpec(NamedTuple):
+    """What a segment must make room for, for one array."""
+
     dtype: DTypeLike
     shape: tuple[int, ...]
 
@@ -60,22 +67,21 @@ class Segment:
         header = json.loads(memory[_PREAMBLE.size : _PREAMBLE.size + header_size])
         first = _whole_pages(_PREAMBLE.size + header_size)
         self.facts: dict[str, Any] = header["facts"]
-        self.arrays: dict[str, Array] = {
-            entry["name"]: np.frombuffer(
-                memory, descr_to_dtype(entry["dtype"]), math.prod(entry["shape"]), first + entry["offset"]
-            ).reshape(entry["shape"])
-            for entry in header["arrays"]
-        }
+        self.arrays: dict[str, Array] = {}
+        for entry in header["arrays"]:
+            dtype = descr_to_dtype(_renamed(entry["dtype"], _OWN_NAMES))
+            flat = np.frombuffer(memory, dtype, math.prod(entry["shape"]), first + entry["offset"])
+            self.arrays[entry["name"]] = flat.reshape(entry["shape"])
 
     @classmethod
     def create(cls, specs: Mapping[str, ArraySpec], facts: Mapping[str, Any]) -> Self:
         """Make a zero-filled segment. It has no name, so it vanishes with the last process that holds it."""
-        entries, size = [], 0
+        entries = []
+        size = 0
         for name, spec in specs.items():
             dtype = np.dtype(spec.dtype)
-            entries.append(
-                {"name": name, "dtype": dtype_to_descr(dtype), "shape": spec.shape, "offset": size}
-            )
+            description = _renamed(dtype_to_descr(dtype), PUBLISHED_NAMES)
+            entries.append({"name": name, "dtype": description, "shape": spec.shape, "offset": size})
             size += _whole_pages(dtype.itemsize * math.prod(spec.shape))
         header = json.dumps({"facts": facts, "arrays": entries}).encode()
         descriptor = _anonymous_file()
@@ -87,6 +93,13 @@ class Segment:
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+
+def _renamed(description: Any, names: Mapping[str, str]) -> Any:
+    """A dtype's description with its fields renamed. That of a plain number is a string, and has none."""
+    if isinstance(description, str):
+        return description
+    return [(names.get(name, name), *rest) for name, *rest in description]
 
 
 def _whole_pages(size: int) -> int:

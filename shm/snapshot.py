@@ -22,13 +22,16 @@ from ringmill.shm.layout import (
     STEPS_IN_FLIGHT,
     WRITTEN,
 )
-from ringmill.shm.segment import Segment
-from ringmill.shm.table import Role, State, Table, Vocabulary
+from ringmill.shm.segment import PUBLISHED_NAMES, Segment
+from ringmill.shm.table import State, Table, Vocabulary
+from ringmill.shm.traits import Role
 
 Figures = dict[str, Any]
 
 # Fields of records that tell of what users wrote or were given.
 PRIVATE_FIELDS = ("token", "token_ids", "text", "ids", "values", "message")
+# Snapshot format 1 has "stem" for a shared prefill.
+_ROLE_NAMES = {Role.SAMPLE: "sample", Role.SHARED_PREFILL: "stem", Role.BEAM: "beam"}
 
 
 def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
@@ -97,7 +100,7 @@ def ring_tail(segment: Segment, ring: str, most: int, *, show_tokens: bool) -> l
         if name != "spare" and (show_tokens or name not in PRIVATE_FIELDS)
     ]
     return [
-        {"record": position} | {name: _plain(record, name) for name in names}
+        {"record": position} | {PUBLISHED_NAMES.get(name, name): _plain(record, name) for name in names}
         for position, record in enumerate(records, first)
     ]
 
@@ -142,11 +145,11 @@ def _live_sequences(segment: Segment, show_tokens: bool) -> list[Figures]:
     }
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
     sequences = [dict(zip(columns, row, strict=True)) for row in rows]
-    groups = table.arena[settings["lanes"][:, 0]].tolist()
+    groups = table.arena[settings["beam_slots"][:, 0]].tolist()
     for sequence, state, role, group in zip(
         sequences, states.tolist(), settings["role"].tolist(), groups, strict=True
     ):
-        sequence |= {"state": State(state).name.lower(), "role": Role(role).name.lower()}
+        sequence |= {"state": State(state).name.lower(), "role": _ROLE_NAMES[role]}
         sequence["beam_group"] = group if role == Role.BEAM else None
         if show_tokens:
             sequence |= _tokens(segment, table.tokens[sequence["slot"], : sequence["known"]].tolist())

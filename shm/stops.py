@@ -30,11 +30,6 @@ def build_automaton(stops: Sequence[str]) -> Ints:
     return tree
 
 
-@view
-def span(arena: Ints, bounds: Ints) -> Ints:
-    return arena[bounds[0] : bounds[1]]
-
-
 @helper
 def is_stop_id(arena: Ints, settings: Record, token: int) -> bool:
     low, high = settings.stop_ids[0] + 0, settings.stop_ids[1] + 0

@@ -4,6 +4,7 @@ The front fills a free slot's row and submits it. The row is then the actors' un
 slot's RELEASED record. That record follows all others down the same rings, so none can arrive late.
 """
 
+import math
 from enum import IntEnum
 from typing import NamedTuple, Self
 
@@ -13,49 +14,53 @@ from numpy.typing import DTypeLike
 from ringmill.shm.arrays import Array, Bytes, Floats, Ints, Longs, Records
 from ringmill.shm.records import record
 from ringmill.shm.segment import ArraySpec, Segment
-
-
-class Role(IntEnum):
-    SAMPLE = 0  # generates tokens
-    STEM = 1  # computes a prompt short of its last token, to score it or for samples to fork from
-    BEAM = 2  # one lane of a beam search
+from ringmill.shm.traits import TRAIT_FIELDS
 
 
 class State(IntEnum):
+    """Where a slot's sequence is in the scheduler."""
+
     FREE = 0
     WAITING = 1
     RUNNING = 2
-    ENDING = 3  # over, but a step in flight still uses its blocks
+    ENDING = 3  # It is over, but a step in flight still uses its blocks.
 
 
 class LogprobsMode(IntEnum):
-    RAW = 0
-    TEMPERATURE = 1
-    PROCESSED = 2
+    """Which distribution the reported logprobs describe."""
+
+    RAW = 0  # the model's own
+    TEMPERATURE = 1  # after temperature alone
+    PROCESSED = 2  # the one that was sampled from
 
 
 class EarlyStopping(IntEnum):
+    """When a beam search that has enough results stops: transformers' False, True and "never"."""
+
     HEURISTIC = 0
     AT_ONCE = 1
     NEVER = 2
 
 
-SPAN = ("i4", (2,))  # [start, end) in the arena
+ARENA_RANGE = ("i4", (2,))  # [start, end) in the arena
 
+# All that the actors know of a sequence's request. api/inputs/settings.py fills in what comes from
+# SamplingParams, and api/front/slots.py what is the sequence's own. The widest fields come first, so that
+# each is aligned.
 SETTINGS = record(
-    ticket="i8",  # rises with every submission
+    ticket="i8",  # rises with every submission, so it tells a sequence from the slot's earlier ones
     priority="i8",
     seed="u8",
-    salt=("u8", (2,)),
+    salt=("u8", (2,)),  # only sequences with the same salt share cached blocks
     grammar="i8",  # the key of a compiled grammar; 0 for none
-    stem_ticket="i8",  # with `stem`, the sequence to fork from; 0 for none
+    prefill_ticket="i8",  # with `prefill_slot`, the shared prefill to fork from; 0 for none
     arrived_at="f8",
     length_penalty="f8",
-    stem="i4",
-    forks="i4",  # how many samples will fork from this stem
-    sample="i4",
+    prefill_slot="i4",
+    forks="i4",  # for a shared prefill, how many samples will fork from it
+    sample_index="i4",  # which of its prompt's `n` samples or beams it is
     prompt_length="i4",
-    length="i4",  # ids in the table at submission: the prompt, then any that were generated before
+    length="i4",  # ids in the table at submission: the prompt, then any that were generated before a restart
     min_length="i4",
     max_length="i4",
     temperature="f4",
@@ -66,25 +71,25 @@ SETTINGS = record(
     frequency_penalty="f4",
     repetition_penalty="f4",
     logprobs="i4",  # how many top tokens to report; -1 for no logprobs at all
-    prompt_logprobs="i4",
-    stop_ids=SPAN,  # sorted
-    stop_strings=SPAN,  # an automaton; see stops.py
-    bias=SPAN,  # ids, then as many float32
-    allowed=SPAN,
-    banned=SPAN,  # id sequences, each after its length
-    choices=SPAN,  # a tree of id sequences; see tree.py
-    processors=SPAN,  # JSON: the processors that this request uses, and its arguments
-    lanes=SPAN,  # the slots of a beam search
-    candidates=SPAN,  # room for a beam step's CANDIDATE records
-    trail=SPAN,  # room for the CANDIDATE behind each token of each finished beam
-    role="u1",
+    prompt_logprobs="i4",  # likewise, for the prompt's tokens
+    stop_ids=ARENA_RANGE,  # sorted
+    stop_strings=ARENA_RANGE,  # an automaton; see stops.py
+    bias=ARENA_RANGE,  # ids, then as many float32
+    allowed=ARENA_RANGE,  # ids
+    banned=ARENA_RANGE,  # id sequences, each after its length
+    choices=ARENA_RANGE,  # a tree of id sequences; see tree.py
+    processors=ARENA_RANGE,  # JSON: the logits processors that this request uses, and its arguments
+    beam_slots=ARENA_RANGE,  # the slots of a beam search
+    candidates=ARENA_RANGE,  # room for a beam step's CANDIDATE records
+    beam_paths=ARENA_RANGE,  # room for the CANDIDATE behind each token of each finished beam
     logprobs_mode="u1",
     early_stopping="u1",
-    shaped="?",  # something above changes the logits before they are sampled
+    adjusts_logits="?",  # a penalty, bias, mask or processor changes its logits, or it is a beam
     detokenize="?",
     skip_special_tokens="?",
     include_stop="?",
     streaming="?",
+    **TRAIT_FIELDS,
 )
 
 # One way to continue a beam. A negative token ends a list of them.
@@ -93,7 +98,7 @@ CANDIDATE_WORDS = CANDIDATE.itemsize // 4
 
 
 class Table(NamedTuple):
-    """Token counts of a running sequence:
+    """The table's columns, each with one row for each slot. Four of them count a sequence's tokens:
 
     0 ──── cached ──── computed ──── planned ──── known
       from the cache   KV is written   in flight   ids are in the table
@@ -104,8 +109,8 @@ class Table(NamedTuple):
     # Written by the front.
     settings: Records
     aborted: Array
-    arena: Ints  # what does not fit a column, shared by the sequences of a request
-    # The prompt by the front, sampled ids by the executor, a beam's ids by the scheduler.
+    arena: Ints  # Not a column: what does not fit one, shared by the sequences of a request.
+    # The front writes the prompt, the executor the ids that it draws, and the scheduler a beam's ids.
     tokens: Ints  # [slots, max_model_len]
     # Written by the scheduler.
     state: Bytes
@@ -114,26 +119,33 @@ class Table(NamedTuple):
     planned: Ints
     known: Ints
     held: Ints  # how many entries of `blocks` are in use
-    blocks: Ints  # [slots, blocks in max_model_len]
-    score: Floats  # of a beam
+    blocks: Ints  # [slots, blocks in max_model_len]: each sequence's block table
+    score: Floats  # a beam's score
     started_at: Array
     last_token_at: Array
     # Written by the detokenizer.
-    stopped: Array
+    stopped: Array  # it has met a stop string
 
     @classmethod
     def specs(cls, slots: int, max_model_len: int, block_size: int, arena_words: int) -> dict[str, ArraySpec]:
-        dtypes: dict[str, DTypeLike] = {"settings": SETTINGS, "aborted": "?", "stopped": "?", "state": "u1"}
-        dtypes |= {"score": "f4", "started_at": "f8", "last_token_at": "f8"}
+        dtypes: dict[str, DTypeLike] = {
+            "settings": SETTINGS,
+            "aborted": "?",
+            "stopped": "?",
+            "state": "u1",
+            "score": "f4",
+            "started_at": "f8",
+            "last_token_at": "f8",
+        }
         specs = {name: ArraySpec(dtypes.get(name, "i4"), (slots,)) for name in cls._fields}
         specs["arena"] = ArraySpec("i4", (arena_words,))
         specs["tokens"] = ArraySpec("i4", (slots, max_model_len))
-        specs["blocks"] = ArraySpec("i4", (slots, -(-max_model_len // block_size)))
+        specs["blocks"] = ArraySpec("i4", (slots, math.ceil(max_model_len / block_size)))
         return {f"table.{name}": spec for name, spec in specs.items()}
 
     @classmethod
     def private(cls, slots: int, max_model_len: int, block_size: int) -> Self:
-        """One that is in no segment, for running a backend by itself."""
+        """A table that is in no segment, for running a backend by itself."""
         specs = cls.specs(slots, max_model_len, block_size, 1).values()
         return cls(*(np.zeros(spec.shape, spec.dtype) for spec in specs))
 
@@ -143,7 +155,7 @@ class Table(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
-    """Token `t` is spelled text[offsets[t]:offsets[t + 1]]. Written once, before the actors start."""
+    """Every token's bytes, written before the actors start. Token t is text[offsets[t]:offsets[t + 1]]."""
 
     offsets: Longs
     text: Bytes

@@ -20,7 +20,7 @@ import ringmill
 from ringmill.actors.errors import RingmillError
 from ringmill.web.admin import add_admin_routes
 from ringmill.web.metrics import Metrics
-from ringmill.web.middleware import VISIT, Visit, Visits
+from ringmill.web.middleware import VISIT, RequestMiddleware, Visit
 from ringmill.web.openai.errors import HttpError, describe
 from ringmill.web.openai.replies import Reply
 from ringmill.web.openai.service import Service
@@ -45,7 +45,7 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
     app = QuartTrio("ringmill", static_folder=None)
     app.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=settings.max_body_bytes)
     front = service.engine.front
-    app.asgi_app = Visits(app.asgi_app, front.ports)  # type: ignore[method-assign]
+    app.asgi_app = RequestMiddleware(app.asgi_app, front.ports)  # type: ignore[method-assign]
     metrics, version = Metrics(front.ports, service.names[0]), ringmill.__version__
     if settings.allowed_origins:
         cors(app, allow_origin=list(settings.allowed_origins), expose_headers=["Retry-After"])

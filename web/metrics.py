@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 from ringmill.actors.ports import Ports
 from ringmill.shm import counters
 from ringmill.shm.snapshot import ring_figures
-from ringmill.shm.table import Role, State
+from ringmill.shm.table import State
+from ringmill.shm.traits import Role
 
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens of requests that have ended."),
@@ -32,7 +33,7 @@ _HISTOGRAMS = {
 def count_requests(ports: Ports) -> tuple[int, int]:
     """Running and waiting. A sample counts as a request, as in vLLM, and so does a whole beam search."""
     settings, state = ports.table.settings, ports.table.state
-    counted = (settings["role"] == Role.SAMPLE) | ((settings["sample"] == 0) & (settings["forks"] == 0))
+    counted = (settings["role"] == Role.SAMPLE) | ((settings["sample_index"] == 0) & (settings["forks"] == 0))
     running, waiting = (
         int(np.count_nonzero(counted & (state == each))) for each in (State.RUNNING, State.WAITING)
     )

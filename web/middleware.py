@@ -28,7 +28,7 @@ class Visit:
     reply: Reply | None = None
 
 
-class Visits:
+class RequestMiddleware:
     """ASGI middleware. A body's generator cannot clean up: if its client has left, it is never started."""
 
     def __init__(self, app: Any, ports: Ports) -> None:

@@ -21,10 +21,10 @@ class Detokenizer:
 
     async def run(self) -> None:
         while True:
-            if not await self.turn():
+            if not await self.run_once():
                 await self._ports.sleep()
 
-    async def turn(self) -> bool:
+    async def run_once(self) -> bool:
         """Spell the tokens that have come, and tell whether there were any."""
         tokens = self._tokens.peek()
         if not len(tokens):

@@ -8,10 +8,11 @@ Every token's bytes are passed on at once, with a count of how many of the seque
 So nothing is buffered here, and a sequence's state is three numbers that its ids can rebuild.
 """
 
+from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Record, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.records import TEXT_BYTES, Ending, record
-from ringmill.shm.stops import scan, span, spelling
+from ringmill.shm.stops import scan, spelling
 from ringmill.shm.table import Table, Vocabulary
 from ringmill.shm.tree import DEPTH, field
 
@@ -64,7 +65,7 @@ def spell(
         item = tokens[read]
         read += 1
         state, settings = states[item.slot], table.settings[item.slot]
-        automaton = span(table.arena, settings.stop_strings)
+        automaton = arena_slice(table.arena, settings.stop_strings)
         ending, stop, visible = item.ending + 0, -1, 0
         silent = not settings.detokenize or (ending == Ending.STOP_ID and not settings.include_stop)
         text = spelling(vocabulary, settings, -1 if silent else item.token)

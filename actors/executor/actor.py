@@ -33,7 +33,8 @@ class Executor:
 
     def __init__(self, ports: Ports, progress: Callable[[str], None]) -> None:
         config = ports.config
-        self._ports, self._totals = ports, ports.counters.totals[0]
+        self._ports = ports
+        self._control = ports.control
         self._plans, self._results = ports.reader("plan"), ports.writer("result")
         self._logprobs, self._notices = ports.writer("logprobs"), ports.writer("notices")
         self.team = Team(config.threads, ports.counters.team)
@@ -43,7 +44,7 @@ class Executor:
         self.runner = open_runner(config, self._batch, self._space, self.team, self._matchers.fill_masks)
         self._launched: deque[_Launched] = deque()
         self._outcomes = np.zeros(config.slots, RESULT)
-        self._steps, self._ended = int(self._totals["steps"]), 0.0
+        self._steps, self._ended = int(ports.counters.totals["steps"][0]), 0.0
         self._load(progress)
         compile_rows(self._space, self._batch)
         fill(self._batch, self._plans.peek()[:0], ports.table.tokens, config.block_size)
@@ -51,16 +52,16 @@ class Executor:
 
     async def run(self) -> None:
         while True:
-            if await self.turn():
-                self._ports.beat()
+            if await self.run_once():
+                self._ports.heartbeat()
             else:
                 await self._ports.sleep()
 
-    async def turn(self) -> bool:
+    async def run_once(self) -> bool:
         """Launch what is planned and finish the oldest step. Tells whether there was anything to do."""
         for grammar, message in self._matchers.poll():
             await self._notify(message, grammar=grammar)
-        if self._totals["weights_loaded"] != self._totals["weight_version"]:
+        if self._control.weights_loaded != self._control.weight_version:
             self._load(lambda _: self.team.pulse())
         while self._can_launch():
             self._launch()
@@ -96,14 +97,14 @@ class Executor:
 
     def _load(self, progress: Callable[[str], None]) -> None:
         """Take up the weights that the front has named. It does so only while no sequence is running."""
-        version = int(self._totals["weight_version"])
+        version = self._control.weight_version
         if version:
-            file = f"/proc/{self._ports.counters.actors['pid'][0]}/fd/{self._totals['weights_file']}"
+            file = f"/proc/{self._ports.counters.actors['pid'][0]}/fd/{self._control.weights_file}"
             checkpoint = Checkpoint(f"update {version}", dict(read_header(Path(file))), updated=True)
         else:
             checkpoint = Checkpoint.open(Path(self._ports.config.folder))
         self.runner.load(checkpoint, progress)
-        self._totals["weights_loaded"] = version
+        self._control.weights_loaded = version
         self._ports.bells["front"].ring()
 
     async def _notify(self, message: str, *, slot: int = -1, grammar: int = 0) -> None:

@@ -47,7 +47,7 @@ def fill(batch: Batch, plan: Records, tokens: Ints, block_size: int) -> tuple[in
         for position in range(row.start, row.start + row.count):
             batch.token_ids[size], batch.positions[size] = tokens[row.slot, position], position
             batch.slots[size] = row.slot
-            if row.scores:
+            if row.reports_prompt:
                 batch.scored[scored] = size
                 scored += 1
             size += 1

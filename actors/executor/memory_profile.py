@@ -1,7 +1,7 @@
 """Measures how much of the GPU is left for KV blocks, in a process that ends before the actors start.
 
 The scheduler and the front need the number of blocks before they begin, and neither imports torch.
-It reads an EngineConfig as JSON, and prints a Survey.
+It reads an EngineConfig as JSON, and prints a MemoryProfile.
 """
 
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ringmill.actors.config import EngineConfig, Survey
+from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
 from ringmill.actors.executor.backends.tensors import TorchStorage
 from ringmill.actors.executor.batch import Batch
@@ -45,11 +45,11 @@ def rehearse(config: EngineConfig) -> object:
     return runner
 
 
-def survey(config: EngineConfig) -> Survey:
+def survey(config: EngineConfig) -> MemoryProfile:
     import torch
 
     if not torch.cuda.is_available():
-        return Survey(found=False)
+        return MemoryProfile(found=False)
     if config.dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
         raise StartupError(f"The {torch.cuda.get_device_name()} has no bfloat16. Use --dtype float16.")
     before, total = torch.cuda.mem_get_info()
@@ -63,13 +63,13 @@ def survey(config: EngineConfig) -> Survey:
     # torch's allocator keeps what the largest step took, so what is free now is what stays free.
     free, _ = torch.cuda.mem_get_info()
     del held
-    return Survey(found=True, total=total, free=free, taken=before - free + _CONTEXT_BYTES)
+    return MemoryProfile(found=True, total=total, free=free, taken=before - free + _CONTEXT_BYTES)
 
 
 if __name__ == "__main__":
     try:
         answer = survey(msgspec.json.decode(sys.stdin.buffer.read(), type=EngineConfig))
     except StartupError as error:
-        answer = Survey(found=True, refusal=str(error))
+        answer = MemoryProfile(found=True, refusal=str(error))
     print("\n" + msgspec.json.encode(answer).decode(), flush=True)
     os._exit(0)

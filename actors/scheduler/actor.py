@@ -20,12 +20,12 @@ class Scheduler:
 
     async def run(self) -> None:
         while True:
-            if await self.turn():
-                self._ports.beat()
+            if await self.run_once():
+                self._ports.heartbeat()
             else:
                 await self._ports.sleep()
 
-    async def turn(self) -> bool:
+    async def run_once(self) -> bool:
         """Do what can be done now, and tell whether that was anything."""
         policy = self._policy
         submissions = self._submissions.receive_nowait()

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ringmill.actors.scheduler.state import Books, drop_blocks, share_blocks
+from ringmill.actors.scheduler.state import SchedulerState, drop_blocks, share_blocks
 from ringmill.actors.scheduler.steps import announce
+from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Array, Ints, Record, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.records import NO_TOKEN, Ending, record
-from ringmill.shm.stops import is_stop_id, scan, span, spelling
+from ringmill.shm.stops import is_stop_id, scan, spelling
 from ringmill.shm.table import CANDIDATE, EarlyStopping, State, Table, Vocabulary
 
 RESULT = record(score="f4", length="i4", ending="i4")  # a length of 0 marks an empty place
@@ -35,7 +36,9 @@ class Search(NamedTuple):
     @classmethod
     def create(cls, table: Table, slot: int) -> Self:
         settings = table.settings[slot]
-        lanes, candidates, trail = (table.arena[slice(*settings[name])] for name in cls._fields[:3])
+        lanes, candidates, trail = (
+            table.arena[slice(*settings[name])] for name in ("beam_slots", "candidates", "beam_paths")
+        )
         width, steps = len(lanes), settings["max_length"] - settings["prompt_length"]
         return cls(
             lanes.copy(),
@@ -69,14 +72,16 @@ def _keep_result(search: Search, index: int, score: float, length: int, ending: 
 def _sort_candidates(table: Table, vocabulary: Vocabulary, search: Search, position: int) -> int:
     """Split a step's candidates into results and survivors, and return the number of survivors."""
     settings, width, count = table.settings[search.lanes[0]], len(search.lanes), 0
-    automaton = span(table.arena, settings.stop_strings)
+    automaton = arena_slice(table.arena, settings.stop_strings)
     length = position + 1 - settings.prompt_length
     for index in range(len(search.candidates)):
         candidate = search.candidates[index]
         if candidate.token < 0 or (count == width and index >= width):
             break
         text = spelling(vocabulary, settings, candidate.token)
-        state, stop, _, _ = scan(automaton, search.automata[table.settings[candidate.slot].sample], text)
+        state, stop, _, _ = scan(
+            automaton, search.automata[table.settings[candidate.slot].sample_index], text
+        )
         stop_id = is_stop_id(table.arena, settings, candidate.token)
         if stop_id or (stop >= 0 and position >= settings.min_length) or position + 1 >= settings.max_length:
             if index < width:
@@ -103,14 +108,14 @@ def _can_improve(table: Table, search: Search, position: int) -> bool:
 
 
 @helper
-def _reorder(books: Books, search: Search, count: int, position: int) -> None:
+def _reorder(books: SchedulerState, search: Search, count: int, position: int) -> None:
     table, width = books.table, len(search.lanes)
     prompt_length = table.settings[search.lanes[0]].prompt_length
     for lane in range(width):
         search.taken[lane] = False
     for index in range(count):
         survivor = search.survivors[index]
-        lane = table.settings[search.candidates[survivor.candidate].slot].sample
+        lane = table.settings[search.candidates[survivor.candidate].slot].sample_index
         survivor.lane = -1 if search.taken[lane] else lane
         search.taken[lane] = True
     vacant = 0
@@ -135,7 +140,7 @@ def _reorder(books: Books, search: Search, count: int, position: int) -> None:
 
 
 @compiled
-def advance(books: Books, vocabulary: Vocabulary, search: Search, position: int) -> bool:
+def advance(books: SchedulerState, vocabulary: Vocabulary, search: Search, position: int) -> bool:
     """Give each beam its token at `position`. Returns False when the search is over."""
     count = _sort_candidates(books.table, vocabulary, search, position)
     if count == 0 or not _can_improve(books.table, search, position):
@@ -145,7 +150,7 @@ def advance(books: Books, vocabulary: Vocabulary, search: Search, position: int)
 
 
 @compiled
-def conclude(books: Books, search: Search, failed: bool, out: Records) -> int:
+def conclude(books: SchedulerState, search: Search, failed: bool, out: Records) -> int:
     """Announce result i as the tokens of lane i, and return how many TOKEN records that took."""
     table, steps, count = books.table, len(search.history), 0
     for lane in range(len(search.lanes)):
@@ -160,7 +165,7 @@ def conclude(books: Books, search: Search, failed: bool, out: Records) -> int:
         trail = search.trail[lane * steps : lane * steps + result.length]
         trail[-1] = search.last[lane]
         for step in range(result.length - 2, -1, -1):
-            trail[step] = search.history[step, table.settings[trail[step + 1].slot].sample]
+            trail[step] = search.history[step, table.settings[trail[step + 1].slot].sample_index]
         for step in range(result.length):
             ending = result.ending if step == result.length - 1 else Ending.NONE.value
             count = announce(out, count, slot, trail[step].token, first + step, ending)

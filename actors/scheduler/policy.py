@@ -9,13 +9,14 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.scheduler import beams
 from ringmill.actors.scheduler.beams import Search
 from ringmill.actors.scheduler.blocks import evict_all
-from ringmill.actors.scheduler.state import Books, admit, fork, preempt
+from ringmill.actors.scheduler.state import SchedulerState, admit, fork, preempt
 from ringmill.actors.scheduler.steps import has_room, plan_rows, settle, sweep
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
 from ringmill.shm.counters import Counters
 from ringmill.shm.records import FAILED, PLAN, RESULT, TOKEN
-from ringmill.shm.table import Role, State, Table, Vocabulary
+from ringmill.shm.table import State, Table, Vocabulary
+from ringmill.shm.traits import Role
 
 # When steps are shorter than this, streams are woken for several at once, as waking costs more than a step.
 _FLUSH_SECONDS = 0.004
@@ -31,7 +32,7 @@ class Policy:
     def __init__(
         self, config: EngineConfig, table: Table, vocabulary: Vocabulary, counters: Counters
     ) -> None:
-        self.books = Books.create(config, table, counters)
+        self.books = SchedulerState.create(config, table, counters)
         self._config, self._table, self._vocabulary = config, table, vocabulary
         self._waiting: list[tuple[int, int, int]] = []  # a heap of (priority, ticket, slot)
         self._searches: dict[int, Search] = {}  # by first lane
@@ -140,8 +141,8 @@ class Policy:
     def _stem_of(self, slot: int) -> int | None:
         """The stem that `slot` is to fork from, unless that is gone or the slot has started before."""
         table = self._table
-        ticket = table.settings["stem_ticket"][slot]
-        stem = int(table.settings["stem"][slot])
+        ticket = table.settings["prefill_ticket"][slot]
+        stem = int(table.settings["prefill_slot"][slot])
         if not ticket or table.started_at[slot] or table.state[stem] not in (State.WAITING, State.RUNNING):
             return None
         return stem if table.settings["ticket"][stem] == ticket else None
@@ -157,7 +158,7 @@ class Policy:
         """Take back the blocks of a stem that only waits for forks, which then compute their own prompt."""
         table, running = self._table, self._running()
         done = table.computed[running] == table.known[running] - 1
-        stems = running[done & (table.settings["role"][running] == Role.STEM)][-1:]
+        stems = running[done & (table.settings["role"][running] == Role.SHARED_PREFILL)][-1:]
         if len(stems):
             preempt(self.books, stems)
             table.state[stems] = State.ENDING
@@ -184,7 +185,7 @@ class Policy:
         return tokens[: beams.conclude(self.books, search, failed, tokens)]
 
     def _lanes(self, slot: int) -> Ints:
-        start, end = self._table.settings["lanes"][slot]
+        start, end = self._table.settings["beam_slots"][slot]
         return self._table.arena[start:end] if end > start else np.array([slot], np.int32)
 
     def _running(self) -> Ints:

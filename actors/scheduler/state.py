@@ -21,7 +21,8 @@ from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.counters import QUEUE, Counters
 from ringmill.shm.histograms import observe
 from ringmill.shm.records import record
-from ringmill.shm.table import Role, State, Table
+from ringmill.shm.table import State, Table
+from ringmill.shm.traits import Role
 
 PRIVATE = record(
     in_flight="i4",  # how many launched steps have a row for it
@@ -32,7 +33,7 @@ PRIVATE = record(
 )
 
 
-class Books(NamedTuple):
+class SchedulerState(NamedTuple):
     table: Table
     pool: Pool
     private: Records  # [slots]
@@ -59,13 +60,13 @@ class Books(NamedTuple):
 
 
 @helper
-def goal(books: Books, slot: int) -> int:
+def goal(books: SchedulerState, slot: int) -> int:
     """How many positions must be computed before anything new can come of this sequence."""
-    return int(books.table.known[slot] - (books.table.settings[slot].role == Role.STEM))
+    return int(books.table.known[slot] - (books.table.settings[slot].role == Role.SHARED_PREFILL))
 
 
 @helper
-def must_copy(books: Books, slot: int) -> bool:
+def must_copy(books: SchedulerState, slot: int) -> bool:
     """Whether the next position lies in a partial block that others hold too.
 
     A cached block needs no copy: it is full, so a position in it can only be given the value that it has.
@@ -79,14 +80,14 @@ def must_copy(books: Books, slot: int) -> bool:
 
 
 @helper
-def drop_blocks(books: Books, slot: int, keep: int) -> None:
+def drop_blocks(books: SchedulerState, slot: int, keep: int) -> None:
     for index in range(books.table.held[slot] - 1, keep - 1, -1):
         release(books.pool, books.table.blocks[slot, index])
     books.table.held[slot] = keep
 
 
 @helper
-def share_blocks(books: Books, slot: int, source: int) -> None:
+def share_blocks(books: SchedulerState, slot: int, source: int) -> None:
     """Make `slot` a fork of `source`: the same blocks, and the same positions done."""
     table = books.table
     common, most = 0, min(table.held[slot], table.held[source])
@@ -102,7 +103,7 @@ def share_blocks(books: Books, slot: int, source: int) -> None:
 
 
 @helper
-def register_blocks(books: Books, slot: int, positions: int, settled: bool) -> None:
+def register_blocks(books: SchedulerState, slot: int, positions: int, settled: bool) -> None:
     """Enter the full blocks among the first `positions` in the prefix cache.
 
     Blocks are entered as soon as they are planned: steps run in order, and each layer writes all its keys
@@ -131,7 +132,7 @@ def register_blocks(books: Books, slot: int, positions: int, settled: bool) -> N
 
 
 @helper
-def _start_running(books: Books, slot: int, now: float) -> None:
+def _start_running(books: SchedulerState, slot: int, now: float) -> None:
     books.table.state[slot] = State.RUNNING.value
     books.private[slot].parent = slot
     books.running[books.running_count[0]] = slot
@@ -139,12 +140,16 @@ def _start_running(books: Books, slot: int, now: float) -> None:
     if books.table.started_at[slot] == 0:
         books.table.started_at[slot] = now
         settings = books.table.settings[slot]
-        if settings.role != Role.STEM and settings.sample == 0 and settings.length == settings.prompt_length:
+        if (
+            settings.role != Role.SHARED_PREFILL
+            and settings.sample_index == 0
+            and settings.length == settings.prompt_length
+        ):
             observe(books.latencies, QUEUE, now - settings.arrived_at)
 
 
 @compiled
-def admit(books: Books, lanes: Ints, headroom: int, now: float) -> bool:
+def admit(books: SchedulerState, lanes: Ints, headroom: int, now: float) -> bool:
     """Start a sequence, or a beam search in its first lane, if its blocks and `headroom` more can be had."""
     table, pool, size, slot = books.table, books.pool, books.block_size, lanes[0]
     settings, end = table.settings[slot], goal(books, slot)
@@ -184,7 +189,7 @@ def admit(books: Books, lanes: Ints, headroom: int, now: float) -> bool:
 
 
 @compiled
-def fork(books: Books, slot: int, stem: int, now: float) -> bool:
+def fork(books: SchedulerState, slot: int, stem: int, now: float) -> bool:
     """Start a sample where its stem left off, if there is a block for it to write to."""
     if available(books.pool) < 1:
         return False
@@ -194,7 +199,7 @@ def fork(books: Books, slot: int, stem: int, now: float) -> bool:
 
 
 @compiled
-def preempt(books: Books, lanes: Ints) -> None:
+def preempt(books: SchedulerState, lanes: Ints) -> None:
     """Take the blocks of running sequences, which will compute them again. No step may be in flight."""
     table = books.table
     for slot in lanes:
@@ -207,7 +212,7 @@ def preempt(books: Books, lanes: Ints) -> None:
 
 
 @helper
-def prune_running(books: Books) -> None:
+def prune_running(books: SchedulerState) -> None:
     kept = 0
     for slot in books.running[: books.running_count[0]]:
         books.running[kept] = slot

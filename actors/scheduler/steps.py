@@ -2,24 +2,26 @@
 
 from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE, allocate, available, release
 from ringmill.actors.scheduler.state import (
-    Books,
+    SchedulerState,
     drop_blocks,
     goal,
     must_copy,
     prune_running,
     register_blocks,
 )
+from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.counters import BETWEEN_TOKENS, FIRST_TOKEN
 from ringmill.shm.histograms import observe
 from ringmill.shm.records import FAILED, NO_TOKEN, Ending
-from ringmill.shm.stops import is_stop_id, span
-from ringmill.shm.table import Role, State
+from ringmill.shm.stops import is_stop_id
+from ringmill.shm.table import State
+from ringmill.shm.traits import Role
 
 
 @helper
-def _wanted(books: Books, slot: int) -> int:
+def _wanted(books: SchedulerState, slot: int) -> int:
     """How many positions this sequence could compute in the next step."""
     table = books.table
     settings, planned = table.settings[slot], table.planned[slot]
@@ -32,7 +34,7 @@ def _wanted(books: Books, slot: int) -> int:
 
 
 @compiled
-def has_room(books: Books) -> bool:
+def has_room(books: SchedulerState) -> bool:
     """Whether every running sequence can have the block that its next position goes in."""
     table, needed = books.table, 0
     running = books.running[: books.running_count[0]]
@@ -52,13 +54,13 @@ def has_room(books: Books) -> bool:
 
 
 @compiled
-def plan_rows(books: Books, first: int, plan: Records, rows: int, budget: int) -> tuple[int, int]:
+def plan_rows(books: SchedulerState, first: int, plan: Records, rows: int, budget: int) -> tuple[int, int]:
     """Add rows to `plan` for running[first:], oldest first. Returns the rows and the budget now left."""
     table, pool, size = books.table, books.pool, books.block_size
     group = NONE  # the first row of the beam group at hand
     for slot in books.running[first : books.running_count[0]]:
         settings, private = table.settings[slot], books.private[slot]
-        if settings.role != Role.BEAM or settings.sample == 0:
+        if settings.role != Role.BEAM or settings.sample_index == 0:
             group = NONE
         if budget <= 0 and group == NONE:
             break
@@ -79,12 +81,12 @@ def plan_rows(books: Books, first: int, plan: Records, rows: int, budget: int) -
         row.count = count
         row.parent = private.parent
         row.beams = 0
-        row.samples = settings.role != Role.STEM and start + count >= table.known[slot]
-        row.scores, row.recalls = settings.prompt_logprobs >= 0, private.recalls
+        row.samples = settings.role != Role.SHARED_PREFILL and start + count >= table.known[slot]
+        row.reports_prompt, row.reports_cached = settings.prompt_logprobs >= 0, private.recalls
         if settings.role == Role.BEAM and row.samples:
             group = rows if group == NONE else group
             plan[group].beams += 1
-        if row.scores:
+        if row.reports_prompt:
             for number in table.blocks[slot, index : (start + count) // size]:
                 pool.blocks[number].scored = True
 
@@ -104,7 +106,7 @@ def announce(out: Records, count: int, slot: int, token: int, position: int, end
 
 
 @helper
-def _time_token(books: Books, slot: int, position: int, now: float) -> None:
+def _time_token(books: SchedulerState, slot: int, position: int, now: float) -> None:
     settings, last = books.table.settings[slot], books.table.last_token_at[slot]
     if position > settings.prompt_length and last:
         observe(books.latencies, BETWEEN_TOKENS, now - last)
@@ -115,7 +117,7 @@ def _time_token(books: Books, slot: int, position: int, now: float) -> None:
 
 @compiled
 def settle(
-    books: Books, plan: Records, results: Records, out: Records, now: float, flush: bool
+    books: SchedulerState, plan: Records, results: Records, out: Records, now: float, flush: bool
 ) -> tuple[int, bool]:
     """Take in a step's results. Returns how many TOKEN records it wrote, and whether any cannot wait."""
     table, totals = books.table, books.totals[0]
@@ -133,7 +135,7 @@ def settle(
         if row.samples and (settings.role == Role.SAMPLE or position == settings.prompt_length):
             _time_token(books, slot, position, now)
 
-        if settings.role == Role.STEM and position == goal(books, slot):
+        if settings.role == Role.SHARED_PREFILL and position == goal(books, slot):
             count = announce(out, count, slot, NO_TOKEN, position, Ending.LENGTH.value)
         if settings.role != Role.SAMPLE or not row.samples:
             continue
@@ -157,21 +159,21 @@ def settle(
 
 
 @compiled
-def sweep(books: Books, out: Records) -> int:
+def sweep(books: SchedulerState, out: Records) -> int:
     """End what was aborted or stopped, and release what has ended. Returns how many records it wrote."""
     table, count = books.table, 0
     for slot in range(len(table.state)):
         if table.state[slot] != State.WAITING and table.state[slot] != State.RUNNING:
             continue
         settings = table.settings[slot]
-        spent = settings.role == Role.STEM and books.private[slot].forks_left <= 0
+        spent = settings.role == Role.SHARED_PREFILL and books.private[slot].forks_left <= 0
         if (
             table.aborted[slot]
             or table.stopped[slot]
             or (spent and table.computed[slot] == goal(books, slot))
         ):
             table.state[slot] = State.ENDING.value
-            for lane in span(table.arena, settings.lanes):
+            for lane in arena_slice(table.arena, settings.beam_slots):
                 table.state[lane] = State.ENDING.value
     for slot in range(len(table.state)):
         if table.state[slot] == State.ENDING and books.private[slot].in_flight == 0:

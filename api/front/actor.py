@@ -11,20 +11,23 @@ import trio
 
 from ringmill.actors.errors import EngineError, OverloadedError, RequestError, RingmillError
 from ringmill.actors.ports import Ports
-from ringmill.actors.supervisor import Crew
+from ringmill.actors.supervisor import ActorProcesses
 from ringmill.front.endings import conclude, count_request
 from ringmill.front.grammars import Grammars
 from ringmill.front.inbox import file_logprobs, file_output
 from ringmill.front.queue import GUILTY, Line
 from ringmill.front.request import Request
-from ringmill.front.slots import Seating
+from ringmill.front.slots import SlotAllocator
 from ringmill.loading.model import Model
 from ringmill.shm.compiled import precompile
 from ringmill.shm.histograms import observe
 from ringmill.shm.layout import READ, WRITTEN
 from ringmill.shm.records import SUBMISSION, Ending
 from ringmill.shm.stops import build_automaton
-from ringmill.shm.table import Role, State
+from ringmill.shm.table import State
+from ringmill.shm.traits import Role
+
+Status = Literal["ok", "restarting", "stopping"]
 
 _CATCH_UP_SECONDS = 1
 
@@ -35,27 +38,27 @@ class Front:
         self.failure: RingmillError | None = None  # what a new request gets
         self.failed = trio.Event()
         self.open_requests: set[Request] = set()
-        self.seating = Seating(ports, model.tokenizer.longest_token)
+        self.slots = SlotAllocator(ports, model.tokenizer.longest_token)
         self._submissions, self._output = ports.writer("submit"), ports.reader("output")
         self._logprobs, self._notices = ports.reader("logprobs"), ports.reader("notices")
-        self._grammars = Grammars(ports, self.seating.arena)
+        self._grammars = Grammars(ports, self.slots.arena)
         self._line = Line()
         self._queued: set[Request] = set()  # those with a sequence that has no slot yet
         self._held: dict[Request, None] | None = None  # those that came while a trainer holds the door
         self.suspended = False  # there are no actors
-        self.crew: Crew | None = None
+        self.crew: ActorProcesses | None = None
         self.weight_version = 0
         self.weights_file: int | None = None  # after an update
         self.turned = trio.lowlevel.ParkingLot()
         self._arrivals = itertools.count()
         self._news = np.zeros(ports.config.slots, np.int32)
-        precompile(file_logprobs, self._logprobs.peek(), self.seating.inboxes)
-        precompile(file_output, self._output.peek(), self.seating.inboxes, self._news)
+        precompile(file_logprobs, self._logprobs.peek(), self.slots.inboxes)
+        precompile(file_output, self._output.peek(), self.slots.inboxes, self._news)
         precompile(observe, ports.counters.latencies, 0, 0.0)
         build_automaton(["compile"])
 
     @property
-    def status(self) -> Literal["ok", "restarting", "stopping"]:
+    def status(self) -> Status:
         restarting = self.suspended and not self.ports.counters.totals[0]["asleep"]
         return "stopping" if self.failure else "restarting" if restarting else "ok"
 
@@ -63,7 +66,7 @@ class Front:
         return [request for request in self.open_requests if request not in (self._held or ())]
 
     def is_busy(self) -> bool:
-        return bool(self.seating.seated) or len(self.open_requests) > len(self._held or ())
+        return bool(self.slots.seated) or len(self.open_requests) > len(self._held or ())
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not (self.failure or condition()):
@@ -80,7 +83,7 @@ class Front:
             while cursors[READ] < written and not self.suspended:
                 await trio.sleep(0.001)
         if not self.suspended:
-            self.turn()
+            self.run_once()
 
     def close(self) -> None:
         if self.weights_file is not None:
@@ -88,16 +91,16 @@ class Front:
 
     async def run(self) -> None:
         while True:
-            self.turn()
+            self.run_once()
             await self.ports.sleep()
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         # Logprobs and notices are committed before the tokens they belong to, so they are taken after
         # counting the tokens and before filing them.
         count = self._output.pending()
         for _ in range(2):  # up to the ring's end, then from its start
             records = self._logprobs.peek()
-            file_logprobs(records, self.seating.inboxes)
+            file_logprobs(records, self.slots.inboxes)
             self._logprobs.release(len(records))
         for notice in self._notices.receive_nowait():
             self._heed(
@@ -105,7 +108,7 @@ class Front:
             )
         while count:
             records = self._output.peek()[:count]
-            news = file_output(records, self.seating.inboxes, self._news)
+            news = file_output(records, self.slots.inboxes, self._news)
             self._output.release(len(records))
             count -= len(records)
             self._attend_to(self._news[:news].tolist())
@@ -178,13 +181,13 @@ class Front:
         if self.suspended:
             return
         self.suspended = True
-        self.turn()
-        seated, state = dict(self.seating.seated), self.ports.table.state
+        self.run_once()
+        seated, state = dict(self.slots.seated), self.ports.table.state
         suspects = [slot for slot in seated if state[slot] == State.RUNNING] or list(seated)
         for slot, (_, sequence) in seated.items():
             if sequence.role == Role.SAMPLE:
                 sequence.catch_up()
-            self.seating.vacate(slot)
+            self.slots.vacate(slot)
         compiling = {request.prompts[0].samples[0] for request in self._grammars.abandon()}
         for sequence in {seated[slot][1] for slot in suspects} | compiling:
             sequence.strike()
@@ -201,7 +204,7 @@ class Front:
 
     def resume(self) -> None:
         self.suspended = False
-        self.turn()
+        self.run_once()
 
     def _enqueue(self, request: Request) -> None:
         self._queued.add(request)
@@ -218,9 +221,9 @@ class Front:
         # A suspect's grammar may be what kills, so it is compiled by itself, with nothing else running.
         trying_a_grammar = self._grammars.has_suspect()
         while not (self.suspended or trying_a_grammar) and (request := self._line.first()):
-            slot = self.seating.seat(request, request.unseated[0])
+            slot = self.slots.seat(request, request.unseated[0])
             if slot is None:
-                if self.seating.dismiss_stems():
+                if self.slots.dismiss_stems():
                     self.ports.bells["scheduler"].ring()
                 break
             slots.append(slot)
@@ -237,7 +240,7 @@ class Front:
     def _heed(self, slot: int, grammar: int, message: str) -> None:
         if slot >= 0:
             # It may be about a step past the sequence's end, so only a FAILED ending makes it count.
-            self.seating.seated[slot][0].complaint = message
+            self.slots.seated[slot][0].complaint = message
             return
         for request in self._grammars.settle(grammar, compiled=not message):
             if message:
@@ -246,13 +249,13 @@ class Front:
                 )
             else:
                 self._join_line(request)
-        seated = (request for request, _ in self.seating.seated.values())
+        seated = (request for request, _ in self.slots.seated.values())
         self._grammars.trim({request.grammar_key for request in (*self.open_requests, *seated)})
 
     def _attend_to(self, slots: list[int]) -> None:
         released = []
         for slot in slots:
-            (request, sequence), inbox = self.seating.seated[slot], self.seating.inboxes[slot]
+            (request, sequence), inbox = self.slots.seated[slot], self.slots.inboxes[slot]
             if inbox["released"]:
                 released.append(slot)
             if sequence.finish_reason is not None or request.done:
@@ -263,7 +266,7 @@ class Front:
                 self.abort(request, error)
             self._close_if_done(request)
         for slot in released:
-            self.seating.vacate(slot)
+            self.slots.vacate(slot)
 
     def _close_if_done(self, request: Request) -> None:
         if request.done and request in self.open_requests:

@@ -10,7 +10,8 @@ from ringmill.front.sequence import Sequence
 from ringmill.shm.counters import END_TO_END, Counters
 from ringmill.shm.histograms import observe
 from ringmill.shm.records import Ending
-from ringmill.shm.table import CANDIDATE, Role, Table
+from ringmill.shm.table import CANDIDATE, Table
+from ringmill.shm.traits import Role
 
 _NO_TOKEN_POSSIBLE = "No token is possible: the request's masks, grammar and processors rule out every one."
 
@@ -24,7 +25,7 @@ def conclude(table: Table, request: Request, sequence: Sequence, ending: Ending)
     if sequence is (branches.stem if branches.stem and len(branches.ids) > 1 else branches.samples[0]):
         branches.cached_tokens = min(int(table.cached[sequence.slot]), len(branches.ids))
 
-    if sequence.role == Role.STEM:
+    if sequence.role == Role.SHARED_PREFILL:
         sequence.finish_reason = "length"
         for sample in branches.samples if branches.max_tokens == 0 else ():
             request.finish(sample, "length")
@@ -67,7 +68,9 @@ def _follow_trail(table: Table, branches: Branches) -> None:
     """Each step's top tokens were filed under the lane that a beam had then. Give each result its own."""
     lanes = branches.samples
     trail = (
-        table.arena[slice(*table.settings["trail"][lanes[0].slot])].view(CANDIDATE).reshape(len(lanes), -1)
+        table.arena[slice(*table.settings["beam_paths"][lanes[0].slot])]
+        .view(CANDIDATE)
+        .reshape(len(lanes), -1)
     )
     steps = max(lane.tokens for lane in lanes)
     ids = np.stack([np.asarray(lane.column_ids)[:steps] for lane in lanes])
@@ -75,7 +78,7 @@ def _follow_trail(table: Table, branches: Branches) -> None:
     for lane, whole in zip(lanes, trail, strict=True):
         assert lane.column_ids is not None and lane.column_values is not None
         count, taken = lane.tokens, whole[: lane.tokens]
-        sources = table.settings["sample"][taken["slot"]], np.arange(count)
+        sources = table.settings["sample_index"][taken["slot"]], np.arange(count)
         lane.column_ids[:count], lane.column_values[:count] = ids[sources], values[sources]
         lane.column_ids[:count, 0] = taken["rank"]
         lane.column_values[:count, 0] = taken["logprob"]

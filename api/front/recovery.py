@@ -7,7 +7,7 @@ from collections import deque
 import trio
 
 from ringmill.actors.errors import EngineError
-from ringmill.actors.supervisor import Crew
+from ringmill.actors.supervisor import ActorProcesses
 from ringmill.front.actor import Front
 from ringmill.options import EngineOptions
 from ringmill.shm import snapshot_file
@@ -24,7 +24,9 @@ _SNAPSHOTS_KEPT = 5
 _STALLS_FOR_A_START = 30
 
 
-async def keep_running(crew: Crew, front: Front, options: EngineOptions, nursery: trio.Nursery) -> None:
+async def keep_running(
+    crew: ActorProcesses, front: Front, options: EngineOptions, nursery: trio.Nursery
+) -> None:
     """Replace a crew that has ended, until the budget is spent."""
     ports, served = front.ports, 0.0
     deaths: deque[float] = deque()
@@ -56,7 +58,7 @@ async def keep_running(crew: Crew, front: Front, options: EngineOptions, nursery
                 return
             logger.error("Starting the actors again. %s", cause)
             ports.counters.totals["restarts"] += 1
-        crew = Crew(ports.segment, ports.bells, logger.debug)
+        crew = ActorProcesses(ports.segment, ports.bells, logger.debug)
         nursery.start_soon(crew.run)
 
 

@@ -11,11 +11,11 @@ import trio
 from ringmill.actors.errors import RingmillError
 from ringmill.front.arena import Lease
 from ringmill.front.sequence import Sequence
-from ringmill.inputs.settings import Rules
+from ringmill.inputs.settings import EncodedSettings
 from ringmill.outputs import FinishReason, Logprobs, Output, Result
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Array, Ints
-from ringmill.shm.table import Role
+from ringmill.shm.traits import Role
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +35,7 @@ class Branches:
 
 
 class Request:
-    def __init__(self, params: SamplingParams, rules: Rules, *, streaming: bool) -> None:
+    def __init__(self, params: SamplingParams, rules: EncodedSettings, *, streaming: bool) -> None:
         self.params, self.rules, self.streaming = params, rules, streaming
         self.prompts: list[Branches] = []
         self.unseated: deque[list[Sequence]] = deque()  # each entry takes its slots at once
@@ -63,7 +63,7 @@ class Request:
         samples = [Sequence(number, sample, role, max_tokens, columns) for sample in range(params.n)]
         stem = None
         if scored or (max_tokens and role == Role.SAMPLE and params.n > 1 and len(ids) > 1):
-            stem = Sequence(number, 0, Role.STEM, len(ids), self.rules.prompt_logprobs + 1)
+            stem = Sequence(number, 0, Role.SHARED_PREFILL, len(ids), self.rules.prompt_logprobs + 1)
         self.prompts.append(Branches(ids, seed, max_tokens, echo, stem, samples))
         self.unfinished += len(samples)
 
@@ -111,7 +111,7 @@ class Request:
         self.announce(sequence)
 
     def announce(self, sequence: Sequence) -> None:
-        if self.streaming and not sequence.absent and sequence.role != Role.STEM:
+        if self.streaming and not sequence.absent and sequence.role != Role.SHARED_PREFILL:
             self._news[sequence] = None
         if self.streaming or self.done:
             self.wake()

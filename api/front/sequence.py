@@ -7,7 +7,7 @@ import numpy as np
 from ringmill.front.arena import Lease
 from ringmill.outputs import FinishReason, Logprobs, Output
 from ringmill.shm.arrays import Array, Bytes, Floats, Ints
-from ringmill.shm.table import Role
+from ringmill.shm.traits import Role
 
 _NO_IDS, _NO_TEXT = np.empty(0, np.int32), np.empty(0, np.uint8)
 
@@ -48,7 +48,7 @@ class Sequence:
 
     def allocate(self, bytes_per_token: int) -> None:
         """Make room for the longest possible reply. Only the part that is written takes memory."""
-        if len(self.ids) == 0 and self.role != Role.STEM:
+        if len(self.ids) == 0 and self.role != Role.SHARED_PREFILL:
             self.ids = np.empty(self.capacity, np.int32)
             self.text = np.empty(self.capacity * bytes_per_token, np.uint8)
         if self.columns and self.column_ids is None:

@@ -11,10 +11,10 @@ from ringmill.front.request import Request
 from ringmill.front.sequence import Sequence
 from ringmill.inputs.processor import search_words
 from ringmill.shm.arrays import Array
-from ringmill.shm.table import Role
+from ringmill.shm.traits import SHARED_PREFILL, Role
 
 
-class Seating:
+class SlotAllocator:
     def __init__(self, ports: Ports, longest_token: int) -> None:
         self._table, self._longest_token = ports.table, longest_token
         self.arena = Arena(ports.table.arena)
@@ -82,7 +82,7 @@ class Seating:
         return not self.seated and self.arena.is_empty()
 
     def _slots_for(self, sequence: Sequence) -> list[int]:
-        return self._free_stem_slots if sequence.role == Role.STEM else self._free_slots
+        return self._free_stem_slots if sequence.role == Role.SHARED_PREFILL else self._free_slots
 
     def _lease(self, request: Request, sequences: list[Sequence]) -> tuple[Lease, ...] | None:
         own: tuple[Lease, ...] = ()
@@ -112,7 +112,7 @@ class Seating:
         row = table.settings[slot]
         row["ticket"] = sequence.ticket
         row["seed"] = branches.seed
-        row["sample"] = sequence.sample
+        row["sample_index"] = sequence.sample
         row["salt"][1] ^= self._resets[0]  # blocks from before a reset may still be in use
         row["prompt_length"], row["length"] = length, length + sequence.tokens
         row["min_length"] = length + request.params.min_tokens
@@ -120,12 +120,14 @@ class Seating:
         # After a death, the front needs to see at once whether the request is getting anywhere.
         row["streaming"] = request.streaming or request.strikes > 0
         row["arrived_at"] = request.arrived_at
-        if sequence.role == Role.STEM:
-            row["role"], row["prompt_logprobs"] = Role.STEM, request.rules.prompt_logprobs
+        if sequence.role == Role.SHARED_PREFILL:
+            row["prompt_logprobs"] = request.rules.prompt_logprobs
+            for name, value in SHARED_PREFILL._asdict().items():
+                row[name] = value
             forks = branches.max_tokens and not request.params.use_beam_search
             row["forks"] = branches.unstarted() if forks else 0
         elif sequence.role == Role.SAMPLE and stem and stem.slot is not None and not sequence.tokens:
-            row["stem"], row["stem_ticket"] = stem.slot, stem.ticket
+            row["prefill_slot"], row["prefill_ticket"] = stem.slot, stem.ticket
         table.tokens[slot, :length] = branches.ids
         table.tokens[slot, length : length + sequence.tokens] = sequence.ids[: sequence.tokens]
         table.aborted[slot] = table.stopped[slot] = False
@@ -135,7 +137,7 @@ class Seating:
         buffers = (sequence.ids, sequence.text, sequence.column_ids, sequence.column_values)
         self.inboxes[slot] = (
             *(0 if buffer is None else buffer.ctypes.data for buffer in buffers),
-            0 if sequence.role == Role.STEM else len(request.prompts[sequence.prompt].ids),
+            0 if sequence.role == Role.SHARED_PREFILL else len(request.prompts[sequence.prompt].ids),
             sequence.capacity,
             sequence.columns,
             request.streaming and sequence.role == Role.SAMPLE,

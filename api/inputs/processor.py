@@ -9,7 +9,7 @@ from ringmill.actors.config import MAX_CANDIDATES_PER_BEAM
 from ringmill.actors.errors import RequestError
 from ringmill.front.request import Request
 from ringmill.inputs.prompts import Prompt, prompt_ids
-from ringmill.inputs.settings import Rulebook, Rules
+from ringmill.inputs.settings import EncodedSettings, SettingsEncoder
 from ringmill.loading.model import Model
 from ringmill.params import SamplingParams
 from ringmill.shm.layout import ARENA_WORDS
@@ -18,22 +18,22 @@ from ringmill.shm.table import CANDIDATE_WORDS
 _SPARE_CANDIDATES_FOR_STOP_STRINGS = 6
 
 
-def search_words(rules: Rules, width: int, steps: int) -> dict[str, int]:
+def search_words(rules: EncodedSettings, width: int, steps: int) -> dict[str, int]:
     """The arena that a beam search needs. Its candidates are enough even if every stop id is among them."""
     per_beam = max(2, 1 + len(rules.parts["stop_ids"]))
     per_beam += _SPARE_CANDIDATES_FOR_STOP_STRINGS * ("stop_strings" in rules.parts)
     candidates = min(per_beam, MAX_CANDIDATES_PER_BEAM) * width
     return {
-        "lanes": width,
+        "beam_slots": width,
         "candidates": candidates * CANDIDATE_WORDS,
-        "trail": width * steps * CANDIDATE_WORDS,
+        "beam_paths": width * steps * CANDIDATE_WORDS,
     }
 
 
 class Admission:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._rulebook = Rulebook(model)
+        self._rulebook = SettingsEncoder(model)
         self._seeds = random.Random(model.options.seed)
 
     async def prepare(
@@ -89,7 +89,9 @@ class Admission:
                 )
         return int(min(context - length, context if params.max_tokens is None else params.max_tokens))
 
-    def _check_room(self, rules: Rules, params: SamplingParams, length: int, max_tokens: int) -> None:
+    def _check_room(
+        self, rules: EncodedSettings, params: SamplingParams, length: int, max_tokens: int
+    ) -> None:
         config, words = self._model.config, rules.words
         if params.use_beam_search and max_tokens:
             if params.n > config.max_num_seqs:

@@ -12,9 +12,10 @@ from ringmill.inputs.prompts import vocabulary_ids
 from ringmill.inputs.structured_outputs import read_structure
 from ringmill.loading.model import Model
 from ringmill.params import LOGPROBS_MODES, SamplingParams
+from ringmill.shm import traits
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.stops import build_automaton
-from ringmill.shm.table import SETTINGS, EarlyStopping, Role
+from ringmill.shm.table import SETTINGS, EarlyStopping
 from ringmill.shm.tree import build_tree
 
 _COLDEST = 1e-6  # below this, sampling is greedy
@@ -22,7 +23,7 @@ _MOST_BIAS = 100.0
 _EARLY_STOPPING = {False: EarlyStopping.HEURISTIC, True: EarlyStopping.AT_ONCE, "never": EarlyStopping.NEVER}
 
 
-class Rules(NamedTuple):
+class EncodedSettings(NamedTuple):
     """What all the sequences of a request have in common."""
 
     settings: Array  # one SETTINGS record, with no spans yet
@@ -35,7 +36,7 @@ class Rules(NamedTuple):
         return sum(map(len, self.parts.values()))
 
 
-class Rulebook:
+class SettingsEncoder:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._eos_ids = np.array(sorted(model.config.eos_ids), np.int32)
@@ -47,7 +48,7 @@ class Rulebook:
         size = sum(map(len, lists)) + sum(map(len, params.stop))
         return bool(params.structured_outputs or params.response_format or params.bad_words or size > 1000)
 
-    def interpret(self, params: SamplingParams) -> Rules:
+    def interpret(self, params: SamplingParams) -> EncodedSettings:
         model = self._model
         settings = np.zeros(1, SETTINGS)
         row = settings[0]
@@ -60,7 +61,8 @@ class Rulebook:
         row["frequency_penalty"] = params.frequency_penalty
         row["priority"], row["length_penalty"] = params.priority, params.length_penalty
         row["early_stopping"] = _EARLY_STOPPING[params.early_stopping]
-        row["role"] = Role.BEAM if params.use_beam_search else Role.SAMPLE
+        for name, value in (traits.BEAM if params.use_beam_search else traits.SAMPLE)._asdict().items():
+            row[name] = value
         row["logprobs"] = self._top_count(params.logprobs, "logprobs")
         row["prompt_logprobs"] = -1
         row["logprobs_mode"] = LOGPROBS_MODES.index(params.logprobs_mode)
@@ -77,7 +79,9 @@ class Rulebook:
             )
         parts = self._shaping_parts(params, choices)
         penalised = params.presence_penalty or params.frequency_penalty or row["repetition_penalty"] != 1
-        row["shaped"] = bool(parts or grammar or penalised or params.min_tokens or params.use_beam_search)
+        row["adjusts_logits"] = bool(
+            parts or grammar or penalised or params.min_tokens or params.use_beam_search
+        )
 
         parts["stop_ids"] = (
             self._eos_ids if not params.ignore_eos or grammar or choices else self._eos_ids[:0]
@@ -89,7 +93,9 @@ class Rulebook:
             self._check_size(params, "stop")
             parts["stop_strings"] = build_automaton(params.stop)
         prompt_top = self._top_count(params.prompt_logprobs, "prompt_logprobs")
-        return Rules(settings, parts, grammar, max(prompt_top, int(row["logprobs"]) if params.echo else -1))
+        return EncodedSettings(
+            settings, parts, grammar, max(prompt_top, int(row["logprobs"]) if params.echo else -1)
+        )
 
     def _shaping_parts(self, params: SamplingParams, choices: tuple[str, ...]) -> dict[str, Ints]:
         model, parts = self._model, {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from ringmill.actors.config import EngineConfig, Survey
+from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
 from ringmill.actors.supervisor import actor_environment
 
@@ -19,7 +19,7 @@ def may_have_a_gpu() -> bool:
     return not hidden and any(Path(name).exists() for name in _DRIVER_FILES)
 
 
-def survey_gpu(config: EngineConfig) -> Survey:
+def profile_gpu_memory(config: EngineConfig) -> MemoryProfile:
     done = subprocess.run(
         [sys.executable, "-P", "-m", "ringmill.actors.executor.memory_profile"],
         input=msgspec.json.encode(config),
@@ -31,7 +31,7 @@ def survey_gpu(config: EngineConfig) -> Survey:
         raise StartupError(
             f"A trial run on the GPU failed. --backend torch or --device cpu may work.\n{said}"
         )
-    survey = msgspec.json.decode(done.stdout.splitlines()[-1], type=Survey)
+    survey = msgspec.json.decode(done.stdout.splitlines()[-1], type=MemoryProfile)
     if survey.refusal:
         raise StartupError(survey.refusal)
     return survey

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ringmill.actors.config import EngineConfig, Survey
+from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.checkpoint import Stored
 from ringmill.actors.model.config import ModelConfig
@@ -67,7 +67,7 @@ def settle_config(
     if options.device == "cuda" or (options.device == "auto" and could_be_gpu):
         progress("Measuring the GPU's memory (the first start compiles kernels, which takes a minute)")
         config = draft("cuda")
-        if (survey := devices.survey_gpu(config)).found:
+        if (survey := devices.profile_gpu_memory(config)).found:
             if config.backend == "triton":
                 logger.warning("The triton backend has never run on a GPU. If it fails, use --backend torch.")
             return _with_blocks(config, *_room_on_gpu(survey, options), options)
@@ -141,7 +141,7 @@ def _room_on_host(config: EngineConfig, tensors: Mapping[str, Stored]) -> tuple[
     return min(max(_USUAL_KV_BYTES, _sequence_bytes(config)), spare * 3 // 4), spare
 
 
-def _room_on_gpu(survey: Survey, options: EngineOptions) -> tuple[int, int]:
+def _room_on_gpu(survey: MemoryProfile, options: EngineOptions) -> tuple[int, int]:
     allowed = int(options.gpu_memory_utilization * survey.total)
     spare = survey.free - _GPU_SLACK_BYTES
     if spare <= 0 or (allowed <= survey.taken and options.kv_cache_memory_bytes is None):

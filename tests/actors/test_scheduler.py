@@ -107,7 +107,7 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
             audit(rig)
             assert rig.totals["blocks_used"] == 0
             assert not rig.table.state.any()
-            assert rig.front.seating.is_empty()
+            assert rig.front.slots.is_empty()
             for request, prompt in self.requests:
                 assert request.done
                 assert fingerprint(request.result(0)) == fingerprint(

@@ -14,7 +14,7 @@ import torch
 
 import ringmill
 from ringmill import SamplingParams, StartupError
-from ringmill.actors.config import Survey
+from ringmill.actors.config import MemoryProfile
 from ringmill.actors.executor.backends.gpu import runner
 from ringmill.actors.executor.backends.gpu.cuda import Courier
 from ringmill.actors.executor.backends.gpu.kernels import layers
@@ -161,9 +161,9 @@ def test_a_missing_triton_is_a_clear_error(tiny, monkeypatch):
 
 def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch, caplog):
     gib = 1 << 30
-    survey = Survey(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
+    survey = MemoryProfile(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
     monkeypatch.setattr(devices, "may_have_a_gpu", lambda: True)
-    monkeypatch.setattr(devices, "survey_gpu", lambda config: survey)
+    monkeypatch.setattr(devices, "profile_gpu_memory", lambda config: survey)
     config = config_of(tiny, gpu_memory_utilization=0.5, max_num_seqs=20_000)
     assert (config.backend, config.dtype) == ("triton", "bfloat16")
     assert config.blocks == gib // (config.block_size * config.kv_bytes_per_token)

@@ -59,13 +59,13 @@ async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp
             ["under a grammar"],
             ["in a search", "in prefill"],
         ):
-            await until(engine.front.seating.is_empty)
+            await until(engine.front.slots.is_empty)
             gate.touch()
             before, at = restarts(engine), cases[names[0]][1]
             async with trio.open_nursery() as nursery:
                 for name in names:
                     nursery.start_soon(read, name)
-                    await until(lambda: engine.front.seating.seated)
+                    await until(lambda: engine.front.slots.seated)
                 await until(lambda at=at: (table.known[table.state > 0] == len(short) + at).any())
                 await trio.sleep(0.05)
                 if "in prefill" in names:
@@ -74,7 +74,7 @@ async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp
                 await until(lambda before=before: restarts(engine) > before)
                 assert engine.front.status == "restarting"
                 gate.unlink()
-        await until(engine.front.seating.is_empty)
+        await until(engine.front.slots.is_empty)
         assert engine.front.ports.counters.totals["blocks_used"] == 0
     for name, (prompt, _, fields, args) in cases.items():
         (expected,) = llm.generate(prompt, SamplingParams(**fields, extra_args=args))

@@ -10,7 +10,7 @@ from ringmill.actors.ports import Ports
 from ringmill.actors.scheduler.actor import Scheduler
 from ringmill.engine import Engine
 from ringmill.front.actor import Front
-from ringmill.inputs.settings import Rulebook
+from ringmill.inputs.settings import SettingsEncoder
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.startup import open_shared_memory
@@ -37,16 +37,16 @@ class Rig:
         resources.callback(self.executor.team.close)
         self.table, self.totals = self.front.ports.table, self.front.ports.counters.totals[0]
         self.turns = {
-            "scheduler": lambda: complete(self.scheduler.turn()),
-            "executor": lambda: complete(self.executor.turn()),
-            "detokenizer": lambda: complete(self.detokenizer.turn()),
-            "front": self.front.turn,
+            "scheduler": lambda: complete(self.scheduler.run_once()),
+            "executor": lambda: complete(self.executor.run_once()),
+            "detokenizer": lambda: complete(self.detokenizer.run_once()),
+            "front": self.front.run_once,
         }
 
     def submit(self, prompts, params, **how):
         request = (
             trio.run(lambda: self.engine.prepare(prompts, params, **how))
-            if Rulebook.takes_long(params)
+            if SettingsEncoder.takes_long(params)
             else complete(self.engine.prepare(prompts, params, **how))
         )
         self.front.submit(request)

@@ -8,7 +8,7 @@ from ringmill.front.request import Request
 from ringmill.outputs import Output
 from ringmill.web.openai.protocol import Generation
 from ringmill.web.openai.replies import Json, Reply
-from ringmill.web.openai.token_writer import Scribe, as_base64, scores_of
+from ringmill.web.openai.token_writer import TokenWriter, as_base64, scores_of
 
 _ROLE = {"role": "assistant", "content": ""}
 
@@ -21,7 +21,7 @@ class ChatReply(Reply):
         self,
         request: Request,
         body: Generation,
-        scribe: Scribe,
+        scribe: TokenWriter,
         model_name: str,
         new_parser: Callable[[], Parser],
         echo: str,

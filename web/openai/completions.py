@@ -8,14 +8,14 @@ from ringmill.shm.arrays import Ints
 from ringmill.web.openai.json_kernels import Scores
 from ringmill.web.openai.protocol import Generation
 from ringmill.web.openai.replies import Json, Reply
-from ringmill.web.openai.token_writer import Scribe, as_base64, scores_of
+from ringmill.web.openai.token_writer import TokenWriter, as_base64, scores_of
 
 
 class CompletionReply(Reply):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, request: Request, body: Generation, scribe: Scribe, model_name: str) -> None:
+    def __init__(self, request: Request, body: Generation, scribe: TokenWriter, model_name: str) -> None:
         super().__init__(request, body, scribe, model_name)
         self._characters: dict[int, int] = {}  # how far each choice's text has come
 

@@ -14,7 +14,7 @@ from ringmill.front.request import Request
 from ringmill.outputs import Output
 from ringmill.web.openai.errors import describe
 from ringmill.web.openai.protocol import Generation
-from ringmill.web.openai.token_writer import Scribe, as_base64, scores_of
+from ringmill.web.openai.token_writer import TokenWriter, as_base64, scores_of
 
 Json = dict[str, Any]
 
@@ -33,7 +33,7 @@ class Reply:
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, request: Request, body: Generation, scribe: Scribe, model_name: str) -> None:
+    def __init__(self, request: Request, body: Generation, scribe: TokenWriter, model_name: str) -> None:
         self.request, self.body, self.scribe = request, body, scribe
         self.id = f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}"
         request.ids = (self.id, body.request_id or self.id)

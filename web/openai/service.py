@@ -20,7 +20,7 @@ from ringmill.web.openai.chat import ChatReply
 from ringmill.web.openai.completions import CompletionReply
 from ringmill.web.openai.errors import HttpError
 from ringmill.web.openai.replies import Json, Reply
-from ringmill.web.openai.token_writer import Scribe
+from ringmill.web.openai.token_writer import TokenWriter
 from ringmill.web.openai.tool_choice import plan_tools
 
 CALL_FORMATS: dict[str, CallFormat] = {"hermes": "hermes", "llama3_json": "json"}
@@ -36,7 +36,7 @@ class Service:
         """It compiles kernels, so make it in a thread."""
         self.engine, self._model = engine, engine.model
         self.names = list(names) or [engine.model.config.model_name]
-        self._scribe = Scribe(engine.model.tokenizer)
+        self._scribe = TokenWriter(engine.model.tokenizer)
         self._started = int(time.time())
         template = engine.model.chat_template.source or ""
         tokenizer = engine.model.tokenizer

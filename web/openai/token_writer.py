@@ -25,7 +25,7 @@ def scores_of(tokens: Ints, logprobs: Logprobs, top: int = -1) -> Scores:
     return Scores(tokens, np.ascontiguousarray(ids), np.ascontiguousarray(values))
 
 
-class Scribe:
+class TokenWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         spellings, special = tokenizer.spellings, tokenizer.vocabulary.special
         last_with = {spelling: token for token, spelling in enumerate(spellings)}

@@ -25,11 +25,11 @@ from ringmill.actors.executor.sampling.selection import (
     top,
 )
 from ringmill.actors.executor.sampling.workspace import Workspace, rows_of
+from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Floats, Record
 from ringmill.shm.compiled import helper, inlined
 from ringmill.shm.records import FAILED, NO_TOKEN
-from ringmill.shm.stops import span
-from ringmill.shm.table import CANDIDATE_WORDS, LogprobsMode, Role
+from ringmill.shm.table import CANDIDATE_WORDS, LogprobsMode
 
 
 @inlined
@@ -44,7 +44,7 @@ def _mix(bits: np.uint64) -> np.uint64:
 @helper
 def uniform(settings: Record, position: int) -> float:
     """A number in [0, 1) that depends on nothing but the seed, the sample and the position."""
-    bits = _mix(_mix(_mix(settings.seed) + np.uint64(settings.sample)) + np.uint64(position))
+    bits = _mix(_mix(_mix(settings.seed) + np.uint64(settings.sample_index)) + np.uint64(position))
     return float(bits >> np.uint64(11)) / 2.0**53
 
 
@@ -94,7 +94,7 @@ def _pick(weights: Floats, fraction: float, strip_totals: Floats) -> int:
 def _draw_row(space: Workspace, row: int, thread: int) -> None:
     entry, weights = space.rows[row], space.weights[thread]
     settings = space.table.settings[entry.slot]
-    values = space.shaped[row] if settings.shaped else space.logits[row]
+    values = space.shaped[row] if settings.adjusts_logits else space.logits[row]
     peak = peak_of(values)
     drawn = settings.temperature > 0 and abs(peak) < np.inf
     form = softmax(peak, 1.0, -np.inf, 0.0)
@@ -108,7 +108,7 @@ def _draw_row(space: Workspace, row: int, thread: int) -> None:
 
     processed = settings.logprobs_mode == LogprobsMode.PROCESSED
     scale = np.float32(1) if settings.logprobs_mode == LogprobsMode.RAW else form.scale
-    unchanged = not settings.shaped and form.floor == -np.inf and scale == form.scale
+    unchanged = not settings.adjusts_logits and form.floor == -np.inf and scale == form.scale
     values = values if processed else space.logits[row]
     if not (drawn and (processed or unchanged)):
         form = measure(values, scale, weights)  # type: ignore[arg-type]
@@ -140,7 +140,7 @@ def draw(jobs: Job[Workspace], piece: int, thread: int) -> None:
     for row in rows_of(space, piece):
         entry = space.rows[row]
         failed = entry.token == FAILED
-        if space.table.settings[entry.slot].role == Role.BEAM:
+        if space.table.settings[entry.slot].in_beam_search:
             _extend_beam(space, row, thread)
             continue
         _draw_row(space, row, thread)
@@ -157,7 +157,7 @@ def choose_candidates(jobs: Job[Workspace], piece: int, thread: int) -> None:
     count = space.groups[piece, 1]
     width = space.shaped.shape[1]
     settings, keys = space.table.settings[space.rows[first].slot], space.keys[thread]
-    words = span(space.table.arena, settings.candidates)
+    words = arena_slice(space.table.arena, settings.candidates)
     scores = space.flat_shaped[first * width : (first + count) * width]
     room = len(words) // CANDIDATE_WORDS
     found = top(scores, room, space.floats[thread], keys)

@@ -24,7 +24,7 @@ def list_rows(space: Workspace, batch: Batch, entries: Ints, scoring: bool) -> t
         entry.report = reports
         settings = space.table.settings[entry.slot]
         reports += report_count(settings.prompt_logprobs if scoring else settings.logprobs)
-        shaped |= settings.shaped
+        shaped |= settings.adjusts_logits
     space.row_count[0] = len(entries)
     return reports, shaped
 
@@ -50,7 +50,7 @@ def gather_results(space: Workspace, plan: Records, results: Records) -> None:
 
 def recalled(space: Workspace, plan: Array) -> Iterator[Array]:
     """The LOGPROBS records of the prompt positions that cached blocks stood in for."""
-    for row in plan[np.flatnonzero(plan["recalls"])]:
+    for row in plan[np.flatnonzero(plan["reports_cached"])]:
         recall(space, int(row["slot"]), int(row["start"]))
         yield space.reports[: row["start"]]
 

@@ -6,10 +6,9 @@ from ringmill.actors.executor.parallel.strips import STRIP, load, splat, store
 from ringmill.actors.executor.parallel.team import Job
 from ringmill.actors.executor.sampling.logprobs import measure
 from ringmill.actors.executor.sampling.workspace import Workspace, rows_of
+from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Floats, Ints, Record
 from ringmill.shm.compiled import helper
-from ringmill.shm.stops import span
-from ringmill.shm.table import Role
 from ringmill.shm.tree import CHILDREN, FIRST_CHILD, NODE_WORDS, SYMBOL, child, field
 
 
@@ -86,19 +85,19 @@ def shape(jobs: Job[Workspace], piece: int, thread: int) -> None:
     for row in rows_of(space, piece):
         entry = space.rows[row]
         settings = space.table.settings[entry.slot]
-        if not settings.shaped:
+        if not settings.adjusts_logits:
             continue
         logits, values = space.logits[row], space.shaped[row]
         entry.peak = entry.log_total = 0
-        if settings.role == Role.BEAM:
+        if settings.in_beam_search:
             entry.peak, _, _, entry.log_total = measure(logits, 1.0, space.weights[thread])
         for at in range(0, len(values), STRIP):
             store(values, at, (load(logits, at) - entry.peak) - entry.log_total)
 
         history = space.table.tokens[entry.slot, : entry.position]
         generated = history[settings.prompt_length :]
-        allowed, choices = span(arena, settings.allowed), span(arena, settings.choices)
-        _add_bias(values, span(arena, settings.bias))
+        allowed, choices = arena_slice(arena, settings.allowed), arena_slice(arena, settings.choices)
+        _add_bias(values, arena_slice(arena, settings.bias))
         if (
             settings.repetition_penalty != 1
             or settings.presence_penalty != 0
@@ -112,7 +111,7 @@ def shape(jobs: Job[Workspace], piece: int, thread: int) -> None:
             _keep_only(values, choices[first:], count, NODE_WORDS, saved)
         if settings.grammar:
             _apply_mask(values, space.masks[row])
-        _ban(values, span(arena, settings.banned), generated)
+        _ban(values, arena_slice(arena, settings.banned), generated)
         if entry.position < settings.min_length:
-            for token in span(arena, settings.stop_ids):
+            for token in arena_slice(arena, settings.stop_ids):
                 values[token] = -np.inf

@@ -8,7 +8,7 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.cpu import attention, kv
 from ringmill.actors.executor.backends.cpu.matrices import Matrix, pack
 from ringmill.actors.executor.backends.cpu.operations import CpuOperations, Tensor
-from ringmill.actors.executor.backends.cpu.packed_weights import Shelf
+from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import STRIP
 from ringmill.actors.executor.parallel.team import Team
@@ -24,7 +24,7 @@ class CpuStorage:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._config = config
         packing = source_key(__name__), STRIP, config.model, config.dtype, config.quantization
-        self.shelf = Shelf(checkpoint, packing)
+        self.shelf = PackedWeights(checkpoint, packing)
 
     def vector(self, values: Floats) -> Tensor:
         return Tensor(np.pad(values, (0, -len(values) % STRIP)), len(values))

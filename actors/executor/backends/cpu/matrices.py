@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringmill.actors.executor.backends.cpu.packed_weights import Shelf
+from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
 from ringmill.actors.executor.parallel.strips import STRIP, padded
 from ringmill.actors.model.checkpoint import converted, widened
 from ringmill.actors.model.operations import Weights
@@ -29,7 +29,7 @@ class Matrix(NamedTuple):
     across: int  # the strips in a row of its product
 
 
-def pack(experts: Sequence[Weights], dtype: str, gated: bool, shelf: Shelf) -> Matrix:
+def pack(experts: Sequence[Weights], dtype: str, gated: bool, shelf: PackedWeights) -> Matrix:
     first, parts = experts[0], 1 + gated
     columns, groups = first.columns // parts, -(-first.depth // GROUP)
     count = parts * padded(columns) // STRIP

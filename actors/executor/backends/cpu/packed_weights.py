@@ -23,7 +23,7 @@ _CHUNK, _ALIGNMENT = 256 << 20, 128
 _MODELS_KEPT = 4
 
 
-class Shelf:
+class PackedWeights:
     def __init__(self, checkpoint: Checkpoint, packing: object) -> None:
         """`packing` is all else that the contents depend on. Updated weights are never cached."""
         files = sorted({tensor.path for tensor in checkpoint.tensors.values()})

@@ -8,11 +8,11 @@ from ringmill.actors.config import REMEMBERED_TOP, EngineConfig
 from ringmill.actors.executor.sampling.drawing import uniform
 from ringmill.actors.executor.sampling.shaping import next_choices
 from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Floats, Ints, Longs, Record, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.records import record
-from ringmill.shm.stops import span
-from ringmill.shm.table import LogprobsMode, Role
+from ringmill.shm.table import LogprobsMode
 from ringmill.shm.tree import NODE_WORDS
 
 # kernels/sampling.py numbers the fields of both records.
@@ -80,8 +80,8 @@ def write_orders(
         settings = table.settings[entry.slot]
         order.slot, order.last = entry.slot, ids[entries[row]]
         order.last_generated = entry.position > settings.prompt_length
-        order.shaped = row + len(orders.rows) * (settings.shaped and not scoring)
-        order.beam = settings.role == Role.BEAM and not scoring
+        order.shaped = row + len(orders.rows) * (settings.adjusts_logits and not scoring)
+        order.beam = settings.in_beam_search and not scoring
         order.given = entry.token if scoring else 0 if order.beam else -1
         order.mode = (
             LogprobsMode.RAW.value if scoring else settings.logprobs_mode if settings.logprobs >= 0 else -1
@@ -100,8 +100,12 @@ def write_orders(
             orders.listed[listed] = order.reported
             listed, most = listed + 1, max(most, k)
         if order.shaped != row:
-            lists = len(span(table.arena, settings.bias)) + len(span(table.arena, settings.stop_ids))
-            words += EDIT_WORDS * (entry.position + lists + 2 * len(span(table.arena, settings.banned)))
+            lists = len(arena_slice(table.arena, settings.bias)) + len(
+                arena_slice(table.arena, settings.stop_ids)
+            )
+            words += EDIT_WORDS * (
+                entry.position + lists + 2 * len(arena_slice(table.arena, settings.banned))
+            )
             impatient |= settings.grammar != 0 or settings.choices[1] > 0 or settings.processors[1] > 0
     return listed, most, words, impatient
 
@@ -118,8 +122,8 @@ def _keep_only(mask: Ints, ids: Ints, count: int, step: int, saved: Ints) -> Non
 @helper
 def _write_mask(space: Workspace, row: int, generated: Ints, mask: Ints) -> None:
     settings, saved = space.table.settings[space.rows[row].slot], space.counts[0]
-    allowed = span(space.table.arena, settings.allowed)
-    choices = span(space.table.arena, settings.choices)
+    allowed = arena_slice(space.table.arena, settings.allowed)
+    choices = arena_slice(space.table.arena, settings.choices)
     for word in range(len(mask)):
         mask[word] = space.masks[row, word] if settings.grammar else -1
     if len(allowed):
@@ -146,7 +150,7 @@ def _edit(edit_of: Ints, words: Ints, reals: Floats, end: int, token: int, seen:
 def _write_edits(space: Workspace, row: int, edit_of: Ints, words: Ints, reals: Floats, end: int) -> int:
     entry, arena, first = space.rows[row], space.table.arena, end
     settings = space.table.settings[entry.slot]
-    bias, banned = span(arena, settings.bias), span(arena, settings.banned)
+    bias, banned = arena_slice(arena, settings.bias), arena_slice(arena, settings.banned)
     for index in range(len(bias) // 2):
         value = np.int32(bias[len(bias) // 2 + index]).view(np.float32)
         end = _edit(edit_of, words, reals, end, bias[index], 0, value)  # type: ignore[arg-type]
@@ -157,7 +161,7 @@ def _write_edits(space: Workspace, row: int, edit_of: Ints, words: Ints, reals: 
             seen = 1 + (position >= settings.prompt_length)
             end = _edit(edit_of, words, reals, end, space.table.tokens[entry.slot, position], seen, 0.0)
     if entry.position < settings.min_length:
-        for token in span(arena, settings.stop_ids):
+        for token in arena_slice(arena, settings.stop_ids):
             end = _edit(edit_of, words, reals, end, token, 0, -np.inf)
     at = 0
     while at < len(banned):
@@ -193,7 +197,7 @@ def write_shaping(space: Workspace, orders: Orders, words: Ints, reals: Floats) 
     for row in range(space.row_count[0]):
         entry, order = space.rows[row], orders.rows[row]
         settings = table.settings[entry.slot]
-        if not settings.shaped:
+        if not settings.adjusts_logits:
             continue
         generated = table.tokens[entry.slot, settings.prompt_length : entry.position]
         order.mask, order.edits = -1, end
@@ -205,5 +209,5 @@ def write_shaping(space: Workspace, orders: Orders, words: Ints, reals: Floats) 
             _write_mask(space, row, generated, orders.masks[masks])
             order.mask, masks = masks * orders.masks.shape[1], masks + 1
         order.bans = _write_edits(space, row, orders.edit_of, words, reals, end)
-        order.end = end = _write_bans(span(table.arena, settings.banned), generated, words, order.bans)
+        order.end = end = _write_bans(arena_slice(table.arena, settings.banned), generated, words, order.bans)
     return end, masks

@@ -6,11 +6,11 @@ from ringmill.actors.config import REMEMBERED_TOP
 from ringmill.actors.executor.backends.gpu.orders import top_count
 from ringmill.actors.executor.sampling.logprobs import Softmax, logprob, report_count, softmax
 from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Floats, Ints, Longs, Record, Records
 from ringmill.shm.compiled import compiled, helper, inlined
 from ringmill.shm.records import FAILED, LOGPROB_COLUMNS, NO_TOKEN
-from ringmill.shm.stops import span
-from ringmill.shm.table import CANDIDATE_WORDS, Role, Table
+from ringmill.shm.table import CANDIDATE_WORDS, Table
 
 
 @inlined
@@ -44,7 +44,7 @@ def _write(out: Records, entry: Record, outcome: Record, k: int, values: Floats,
 def note_tokens(table: Table, rows: Records, outcomes: Records, awaited: Ints) -> None:
     for row in range(len(rows)):
         entry = rows[row]
-        if table.settings[entry.slot].role != Role.BEAM:
+        if table.settings[entry.slot].draws_tokens:
             table.tokens[entry.slot, entry.position] = max(outcomes[row].token, 0)
             entry.token = FAILED if entry.token == FAILED else outcomes[row].token
             if awaited[entry.slot] == entry.position:
@@ -91,7 +91,7 @@ def write_candidates(
     vocabulary: int,
 ) -> None:
     """For one search's rows. A pick is beam x vocabulary + token, and `ranked` is empty without logprobs."""
-    words, found = span(table.arena, table.settings[rows[0].slot].candidates), 0
+    words, found = arena_slice(table.arena, table.settings[rows[0].slot].candidates), 0
     while found < len(picks) and scores[found] > -np.inf:
         beam, token = divmod(picks[found], vocabulary)
         out = words[found * CANDIDATE_WORDS :]

@@ -27,7 +27,6 @@ from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.layout import STEPS_IN_FLIGHT
 from ringmill.shm.records import PLAN
-from ringmill.shm.table import Role
 
 # A decode step is padded to the next of these sizes, each of which has a graph.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 513, 32))
@@ -113,7 +112,7 @@ class DeviceRunner:
                 flight.courier, plan, sampled, self._catch_up, flight.failures
             )
             rows = flight.sampled.rows
-            drawn = self._space.table.settings["role"][rows["slot"]] != Role.BEAM
+            drawn = self._space.table.settings["draws_tokens"][rows["slot"]]
             self._awaited[rows["slot"]] = np.where(drawn, rows["position"], -1)
         flight.courier.seal()
         self._flights.append(flight)
