@@ -16,6 +16,8 @@ from ringmill.shm.segment import Segment
 
 
 class Actor(Protocol):
+    """The scheduler, the executor or the detokenizer, once it is ready to run."""
+
     async def run(self) -> None: ...
 
 
@@ -28,9 +30,10 @@ def _exit_with_the_front() -> None:
 def _prepare(
     name: str, segment: Segment, bells: dict[str, Doorbell], progress: Callable[[str], None]
 ) -> Actor:
+    """Each process imports only its own actor, which keeps it small and its start quick."""
     from ringmill.actors.ports import Ports
 
-    ports = Ports(name, segment, bells, alone=True)
+    ports = Ports(name, segment, bells, owns_loop=True)
     actor: Actor
     if name == "scheduler":
         from ringmill.actors.scheduler.actor import Scheduler
@@ -50,7 +53,8 @@ def _prepare(
 
 def main() -> None:
     threading.Thread(target=_exit_with_the_front, daemon=True).start()
-    name, descriptors = sys.argv[1], json.loads(sys.argv[2])
+    name = sys.argv[1]
+    descriptors = json.loads(sys.argv[2])
     os.set_inheritable(descriptors["reports"], False)
     with open(descriptors["reports"], "w") as reports:
 

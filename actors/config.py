@@ -1,5 +1,6 @@
-"""What the front settles at start-up and every actor reads from the segment's header."""
+"""What the front decides at start-up, and every actor reads from the segment's header."""
 
+import math
 from typing import Literal
 
 import msgspec
@@ -13,6 +14,8 @@ REMEMBERED_TOP = 5
 
 
 class EngineConfig(msgspec.Struct, frozen=True):
+    """The engine's options, once they have been fitted to the model and the machine."""
+
     model_name: str
     folder: str
     model: ModelConfig
@@ -28,7 +31,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    blocks: int
+    blocks: int  # in the KV memory
     prefix_caching: bool
     max_logprobs: int
     logits_processors: list[str]
@@ -39,18 +42,19 @@ class EngineConfig(msgspec.Struct, frozen=True):
 
     @property
     def slots(self) -> int:
-        """Stems have slots of their own, so that a sample always has room to fork from one."""
+        """Shared prefills have slots of their own, so that a sample always has room to fork from one."""
         return 2 * self.max_num_seqs
 
     @property
     def max_step_tokens(self) -> int:
-        """A beam group is never split, so it may overrun the token budget."""
+        """A search's beams always run in the same step, so they may overrun the token budget."""
         return self.max_num_batched_tokens + min(self.max_num_seqs, MAX_BEAM_WIDTH)
 
     def beam_blocks(self, width: int, prompt_length: int, max_length: int) -> int:
         """The most blocks that a search can hold: the prompt's full ones once, the rest for each beam."""
         shared = prompt_length // self.block_size
-        return shared + width * (-(-(max_length - 1) // self.block_size) - shared)
+        for_one_beam = math.ceil((max_length - 1) / self.block_size)  # The last token is never computed.
+        return shared + width * (for_one_beam - shared)
 
 
 class MemoryProfile(msgspec.Struct, frozen=True):
@@ -60,4 +64,4 @@ class MemoryProfile(msgspec.Struct, frozen=True):
     total: int = 0
     free: int = 0
     taken: int = 0
-    refusal: str = ""
+    refusal: str = ""  # why the model cannot run on it, if it cannot

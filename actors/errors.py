@@ -22,4 +22,4 @@ class EngineError(RingmillError):
 
 
 class OverloadedError(RingmillError):
-    """The waiting line is full. The same request may succeed later."""
+    """The waiting queue is full. The same request may succeed later."""

@@ -10,15 +10,18 @@ IDLE_SECONDS = 0.1
 # Counts of container objects made and not yet freed. A young pass over this many takes a millisecond or two.
 _WORTH_AN_IDLE_PASS = 1_500
 _YOUNG_LIMIT = 2_500
-_YOUNG_PER_MIDDLE, _MIDDLE_PER_FULL = 2, 1000
+# How many passes over one generation come before a pass over the next.
+_YOUNG_PER_MIDDLE = 2
+_MIDDLE_PER_FULL = 1000
 
 
 class GcPolicy:
-    """Freeze what start-up made, then collect when idle, or by count if idleness never comes."""
+    """Freezes what start-up made, then collects when idle, or by count if the engine is never idle."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._began, self._declared = 0.0, 0
+        self._began = 0.0
+        self._declared = 0
 
     def start(self) -> None:
         gc.collect()
@@ -42,10 +45,16 @@ class GcPolicy:
         if max(young, self._declared) > _YOUNG_LIMIT:
             self._declared = 0
             # Garbage that outlived a young pass would otherwise pile up for as long as the load lasts.
-            gc.collect(2 if middle_passes >= _MIDDLE_PER_FULL else int(young_passes >= _YOUNG_PER_MIDDLE))
+            if middle_passes >= _MIDDLE_PER_FULL:
+                gc.collect(2)
+            elif young_passes >= _YOUNG_PER_MIDDLE:
+                gc.collect(1)
+            else:
+                gc.collect(0)
 
     def _record(self, phase: str, _: dict[str, Any]) -> None:
-        now, figures = time.monotonic(), self._recorder.figures
+        now = time.monotonic()
+        figures = self._recorder.figures
         if phase == "start":
             self._began = now
             return

@@ -68,7 +68,7 @@ def resolve_processors(given: Sequence[str | type]) -> dict[str, type[LogitsProc
 def load_processor(name: str) -> Any:
     try:
         return resolve_name(name)
-    except Exception as error:  # importing runs the plugin's code
+    except Exception as error:  # Importing runs the plugin's code.
         raise StartupError(
             f"The logits processor {name} cannot be loaded ({type(error).__name__}: {error}). "
             "Name it as module:Class, with the module on Python's path."

@@ -17,48 +17,49 @@ from ringmill.shm.segment import Segment
 
 
 class ActorProcesses:
-    """One life of the three actors. When any of them ends, all do."""
+    """The three actors' processes, from their start to their end. When any of them ends, all do."""
 
     def __init__(
         self, segment: Segment, bells: Mapping[str, Doorbell], progress: Callable[[str], None]
     ) -> None:
-        self._settled, self._ended = trio.Event(), trio.Event()
+        self._ready_or_ended = trio.Event()
+        self._ended = trio.Event()
         self._cause: RingmillError | None = None
-        self._life = trio.CancelScope()
+        self._scope = trio.CancelScope()
         self._segment = segment
         self._bells = bells
         self._progress = progress
         self._starting = set(ACTORS[1:])
-        self.dismissed = False
+        self.stopped_on_purpose = False
 
     async def run(self) -> None:
         """Run until an actor ends. No process outlives this call."""
 
-        async def attend(name: str) -> None:
+        async def run_until_ended(name: str) -> None:
             self._end(await self._run_actor(name))
 
-        with self._life:
+        with self._scope:
             async with trio.open_nursery() as nursery:
                 for name in ACTORS[1:]:
-                    nursery.start_soon(attend, name)
-        self._settled.set()
+                    nursery.start_soon(run_until_ended, name)
+        self._ready_or_ended.set()
         self._ended.set()
 
-    async def starts(self, within: float = math.inf) -> bool:
-        """Wait until all three are ready, or one has ended."""
+    async def wait_until_ready(self, within: float = math.inf) -> bool:
+        """Tells whether all three became ready, `within` so many seconds and before any ended."""
         with trio.move_on_after(within) as waiting:
-            await self._settled.wait()
+            await self._ready_or_ended.wait()
         if waiting.cancelled_caught:
             self._end(
                 EngineError(f"The {' and '.join(sorted(self._starting))} did not start in {within:.0f} s.")
             )
         return self._cause is None
 
-    async def watch(self, is_busy: Callable[[], bool], patience: int) -> None:
-        """Wait for the end, and bring it about if an actor gives no sign of life for `patience` seconds.
+    async def watch(self, is_busy: Callable[[], bool], stall_timeout: int) -> None:
+        """Wait until they end, and end them if one gives no sign of life for `stall_timeout` seconds.
 
-        Each is woken once a second while there is work, so one that only waits still beats. Looks are
-        counted, not seconds, since the host may block this loop for as long as it likes.
+        Each is woken once a second while there is work, so one that only waits still has a heartbeat. It
+        counts checks, not seconds, since the host program may block this loop for as long as it likes.
         """
         counters = Counters.view(self._segment)
         signs: dict[str, tuple[float, bytes]] = {}
@@ -66,19 +67,23 @@ class ActorProcesses:
         while not self._ended.is_set():
             with trio.move_on_after(1):
                 await self._ended.wait()
-            for name in silences if is_busy() else ():
+            if not is_busy():
+                continue
+            for name in silences:
+                # A long step has no heartbeat, but its threads' shared words keep changing.
                 pulse = counters.team.tobytes() if name == "executor" else b""
                 sign = counters.actors["heartbeat"][ACTORS.index(name)], pulse
                 silences[name] = silences[name] + 1 if sign == signs.get(name) else 0
                 signs[name] = sign
-                if silences[name] >= patience:
-                    self._end(EngineError(f"The {name} made no progress for {patience} s (--stall-timeout)."))
+                if silences[name] >= stall_timeout:
+                    stall = f"The {name} made no progress for {stall_timeout} s (--stall-timeout)."
+                    self._end(EngineError(stall))
                 self._bells[name].ring()
                 self._bells["front"].ring()
 
-    async def dismiss(self) -> None:
-        """End them on purpose."""
-        self.dismissed = True
+    async def stop(self) -> None:
+        """End them on purpose, for the engine to sleep."""
+        self.stopped_on_purpose = True
         self._end(EngineError("The engine is asleep."))
         await self._ended.wait()
 
@@ -89,7 +94,7 @@ class ActorProcesses:
 
     def _end(self, cause: RingmillError) -> None:
         self._cause = self._cause or cause
-        self._life.cancel()
+        self._scope.cancel()
 
     async def _run_actor(self, name: str) -> RingmillError:
         listen, report = os.pipe()
@@ -100,7 +105,7 @@ class ActorProcesses:
             finally:
                 os.close(report)
             try:
-                last_words = await self._follow(name, reports)
+                kind, details = await self._read_reports(name, reports)
                 await process.wait()
             finally:
                 # An actor keeps nothing worth a gentler end.
@@ -109,13 +114,14 @@ class ActorProcesses:
                     await process.wait()
                     assert process.stdin
                     await process.stdin.aclose()
-        if last_words[0] == "refused":
-            return StartupError(last_words[1])
-        cause = f"The {name} {_describe_exit(process.returncode or 0)}.\n{last_words[1]}".strip()
-        return EngineError(cause) if self._settled.is_set() else StartupError(cause)
+        if kind == "refused":
+            return StartupError(details)
+        cause = f"The {name} {_describe_exit(process.returncode or 0)}.\n{details}".strip()
+        return EngineError(cause) if self._ready_or_ended.is_set() else StartupError(cause)
 
     async def _spawn(self, name: str, report: int) -> trio.Process:
-        descriptors = {"segment": self._segment.descriptor, "bells": self._bells, "reports": report}
+        bells = {owner: list(bell) for owner, bell in self._bells.items()}
+        descriptors = {"segment": self._segment.descriptor, "bells": bells, "reports": report}
         return await trio.lowlevel.open_process(
             [sys.executable, "-P", "-m", "ringmill.actors", name, json.dumps(descriptors)],
             stdin=subprocess.PIPE,
@@ -125,11 +131,11 @@ class ActorProcesses:
                 *(end for bell in self._bells.values() for end in bell),
             ],
             env=actor_environment(),
-            start_new_session=True,  # Ctrl-C is the front's to handle
+            start_new_session=True,  # Ctrl-C is the front's to handle.
         )
 
-    async def _follow(self, name: str, reports: trio.abc.ReceiveStream) -> tuple[str, str]:
-        """Read an actor's reports until it ends, and return its last words."""
+    async def _read_reports(self, name: str, reports: trio.abc.ReceiveStream) -> tuple[str, str]:
+        """Read an actor's reports until it ends, and return the kind and text of its last."""
         unfinished = b""
         async for data in reports:
             *lines, unfinished = (unfinished + data).split(b"\n")
@@ -139,7 +145,7 @@ class ActorProcesses:
                 elif kind == "ready":
                     self._starting.remove(name)
                     if not self._starting:
-                        self._settled.set()
+                        self._ready_or_ended.set()
                 else:
                     return kind, text
         return "", ""
@@ -148,7 +154,7 @@ class ActorProcesses:
 def actor_environment() -> dict[str, str]:
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-        "OPENBLAS_NUM_THREADS": "1",  # no actor uses its threads, and they spin as they start
+        "OPENBLAS_NUM_THREADS": "1",  # No actor uses its threads, and they spin as they start.
     }
 
 

@@ -34,7 +34,7 @@ __all__ = [
     "open_engine",
 ]
 
-_HOMES = {
+_NAMES_BY_MODULE = {
     "actors.errors": ("EngineError", "OverloadedError", "RequestError", "RingmillError", "StartupError"),
     "actors.plugins": ("LogitsProcessor", "ProcessorBatch"),
     "blocking": ("LLM",),
@@ -52,9 +52,9 @@ def __getattr__(name: str) -> Any:
         return import_module("ringmill.aio")
     if name == "__version__":
         return import_module("importlib.metadata").version("ringmill")
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
-            globals()[name] = getattr(import_module(f"ringmill.{home}"), name)
+            globals()[name] = getattr(import_module(f"ringmill.{module}"), name)
             return globals()[name]
     raise AttributeError(f"module 'ringmill' has no attribute {name!r}")
 

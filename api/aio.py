@@ -1,4 +1,4 @@
-"""The engine's face for asyncio programs: the same calls, with trio running in a background thread."""
+"""The engine's API for asyncio programs: the same calls, with trio running in a background thread."""
 
 import asyncio
 import os
@@ -10,101 +10,117 @@ from typing import Any, Self, TypeVar
 
 import trio
 
-from ringmill import engine as trio_face
+from ringmill import engine as trio_api
 from ringmill.chat.template import Message
 from ringmill.front.controls import Mode, PauseMode
 from ringmill.inputs.prompts import Prompt
 from ringmill.loading.weights import Source
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
-from ringmill.portal import Portal
+from ringmill.portal import Call, Portal
 from ringmill.shm.arrays import Floats
 
 Value = TypeVar("Value")
 
 
-class _Crossing:
-    """Brings answers back to the asyncio loop, waking it once for all that are ready together."""
+class _Bridge:
+    """Takes calls from the asyncio loop to the engine's, and brings their answers back."""
 
     def __init__(self, portal: Portal) -> None:
         self.portal = portal
         self._loop = asyncio.get_running_loop()
         self._ready: deque[asyncio.Event] = deque()
-        self._waking = False
+        self._wake_up_scheduled = False
 
     async def call(self, function: Callable[[], Awaitable[Value]]) -> Value:
-        return await self.wait(self.portal.call(function))
-
-    async def wait(self, future: Future[Value]) -> Value:
+        call = self.portal.call(function)
         try:
-            await self.until_done(future)
+            await self.until_any_done(call)
+        except asyncio.CancelledError:
+            await self.interrupt(call)
+            raise
         finally:
-            future.cancel()
+            call.interrupt()
+        return call.result()
+
+    async def interrupt(self, call: Call[Any]) -> None:
+        """Cancel a call, and wait until its work has been aborted."""
+        call.interrupt()
+        await self.until_any_done(call)
+
+    async def result(self, future: Future[Value]) -> Value:
+        await self.until_any_done(future)
         return future.result()
 
-    async def until_done(self, *futures: Future[Any]) -> None:
-        """Wait for the first of them."""
+    async def until_any_done(self, *futures: Future[Any]) -> None:
         done = asyncio.Event()
         for future in futures:
-            future.add_done_callback(lambda _: self._post(done))
+            future.add_done_callback(lambda _: self._set_soon(done))
         await done.wait()
 
-    def _post(self, event: asyncio.Event) -> None:
+    def _set_soon(self, event: asyncio.Event) -> None:
+        """It is called in the engine's thread, and wakes the asyncio loop once for all that are ready."""
         self._ready.append(event)
-        if not self._waking:
-            self._waking = True
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._deliver)
+        if not self._wake_up_scheduled:
+            self._wake_up_scheduled = True
+            with suppress(RuntimeError):  # The asyncio loop has closed.
+                self._loop.call_soon_threadsafe(self._set_ready_events)
 
-    def _deliver(self) -> None:
-        self._waking = False
+    def _set_ready_events(self) -> None:
+        self._wake_up_scheduled = False
         while self._ready:
             self._ready.popleft().set()
 
 
 class Stream:
-    def __init__(self, crossing: _Crossing, inner: trio_face.Stream) -> None:
-        self._crossing, self._inner = crossing, inner
-        self._taking: Future[Output | None] | None = None
+    """The chunks of one prompt's outputs, as in ringmill.Stream."""
+
+    def __init__(self, bridge: _Bridge, inner: trio_api.Stream) -> None:
+        self._bridge = bridge
+        self._inner = inner
+        self._read: Future[Output | None] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Output:
         # A read that timed out goes on, and the next one picks it up, so that no chunk is lost.
-        self._taking = self._taking or self._crossing.portal.call(lambda: anext(self._inner, None))
-        await self._crossing.until_done(self._taking)
-        taken, self._taking = self._taking, None
-        if (chunk := taken.result()) is None:
+        read = self._read or self._bridge.portal.call(lambda: anext(self._inner, None))
+        self._read = read
+        await self._bridge.until_any_done(read)
+        self._read = None
+        if (chunk := read.result()) is None:
             raise StopAsyncIteration
         return chunk
 
     def result(self) -> Result:
+        """All that the stream has given so far, in one piece."""
         return self._inner.result()
 
 
 class Engine:
-    """See ringmill.Engine for each call."""
+    """A running engine, from `ringmill.aio.open_engine`. See ringmill.Engine for each call."""
 
-    def __init__(self, crossing: _Crossing, inner: trio_face.Engine) -> None:
-        self._crossing, self._inner = crossing, inner
+    def __init__(self, bridge: _Bridge, inner: trio_api.Engine) -> None:
+        self._bridge = bridge
+        self._inner = inner
         self.max_model_len = inner.max_model_len
 
     async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
-        return await self._crossing.call(lambda: self._inner.generate(prompt, params))
+        return await self._bridge.call(lambda: self._inner.generate(prompt, params))
 
     async def generate_batch(
         self, prompts: Sequence[Prompt], params: SamplingParams | None = None
     ) -> list[Result]:
-        return await self._crossing.call(lambda: self._inner.generate_batch(prompts, params))
+        return await self._bridge.call(lambda: self._inner.generate_batch(prompts, params))
 
     async def chat(
         self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
     ) -> Result:
-        return await self._crossing.call(lambda: self._inner.chat(messages, params, **template))
+        return await self._bridge.call(lambda: self._inner.chat(messages, params, **template))
 
     async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
-        return await self._crossing.call(lambda: self._inner.score(context, continuations))
+        return await self._bridge.call(lambda: self._inner.score(context, continuations))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -129,52 +145,53 @@ class Engine:
         return self._inner.weight_version
 
     async def pause(self, mode: PauseMode = "abort") -> None:
-        await self._crossing.call(lambda: self._inner.pause(mode))
+        await self._bridge.call(lambda: self._inner.pause(mode))
 
     async def resume(self) -> None:
-        await self._crossing.call(self._inner.resume)
+        await self._bridge.call(self._inner.resume)
 
     async def abort_all(self) -> int:
-        return await self._crossing.call(self._inner.abort_all)
+        return await self._bridge.call(self._inner.abort_all)
 
     async def reset_prefix_cache(self) -> None:
-        await self._crossing.call(self._inner.reset_prefix_cache)
+        await self._bridge.call(self._inner.reset_prefix_cache)
 
     async def sleep(self, mode: Mode = "abort") -> None:
-        await self._crossing.call(lambda: self._inner.sleep(mode))
+        await self._bridge.call(lambda: self._inner.sleep(mode))
 
     async def wake_up(self) -> None:
-        await self._crossing.call(self._inner.wake_up)
+        await self._bridge.call(self._inner.wake_up)
 
     async def update_weights(self, source: Source, mode: Mode = "wait") -> int:
-        return await self._crossing.call(lambda: self._inner.update_weights(source, mode))
+        return await self._bridge.call(lambda: self._inner.update_weights(source, mode))
 
     @asynccontextmanager
-    async def _held_open(self, block: AbstractAsyncContextManager[trio_face.Stream]) -> AsyncIterator[Stream]:
-        entered: Future[trio_face.Stream] = Future()
+    async def _held_open(self, block: AbstractAsyncContextManager[trio_api.Stream]) -> AsyncIterator[Stream]:
+        """Keep a task inside the trio block for as long as the caller is inside this one."""
+        entered: Future[trio_api.Stream] = Future()
 
         async def hold() -> None:
             async with block as inner:
                 entered.set_result(inner)
                 await trio.sleep_forever()
 
-        holding = self._crossing.portal.call(hold)
+        holding = self._bridge.portal.call(hold)
         try:
-            await self._crossing.until_done(entered, holding)
+            await self._bridge.until_any_done(entered, holding)
             if not entered.done():
-                holding.result()  # raises what kept it from entering
-            yield Stream(self._crossing, entered.result())
+                holding.result()  # This raises what kept it from entering.
+            yield Stream(self._bridge, entered.result())
         finally:
-            holding.cancel()
+            await self._bridge.interrupt(holding)
 
 
 @asynccontextmanager
 async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIterator[Engine]:
     """As ringmill.open_engine, for asyncio."""
     portal = Portal(model, options)
-    crossing = _Crossing(portal)
+    bridge = _Bridge(portal)
     try:
-        yield Engine(crossing, await crossing.wait(portal.opened))
+        yield Engine(bridge, await bridge.result(portal.opened))
     finally:
         portal.close()
-        await crossing.wait(portal.closed)
+        await bridge.result(portal.closed)

@@ -1,4 +1,4 @@
-"""The engine's face for scripts and notebooks."""
+"""The engine's API for scripts and notebooks."""
 
 import os
 import weakref
@@ -28,7 +28,10 @@ _TICK_SECONDS = 0.1
 
 
 class LLM:
-    """An engine with blocking calls. It takes the options of `open_engine`. Ctrl-C aborts only the call."""
+    """An engine with blocking calls. It takes the options of `open_engine`, and has the calls of Engine.
+
+    Ctrl-C aborts the call that it interrupts, and leaves the engine usable.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         with startup_progress(plain=False) as progress:
@@ -58,11 +61,10 @@ class LLM:
         progress: bool = True,
     ) -> list[Result]:
         """One result for each prompt, in order. There may be any number, with one `params` or one each."""
-        many: Any = prompts
-        single = isinstance(prompts, str) or (len(many) > 0 and isinstance(many[0], Integral))
-        return self._run_bulk(
-            Bulk(self._engine, [many] if single else list(many), params or SamplingParams()), progress
-        )
+        given: Any = prompts
+        is_one_prompt = isinstance(given, str) or (len(given) > 0 and isinstance(given[0], Integral))
+        bulk = Bulk(self._engine, [given] if is_one_prompt else list(given), params or SamplingParams())
+        return self._run_bulk(bulk, progress)
 
     def chat(
         self,
@@ -72,13 +74,16 @@ class LLM:
         progress: bool = True,
         **template: Any,
     ) -> list[Result]:
-        """One result for a conversation, or for each of a list of them."""
+        """One result for a conversation, or for each of a list of them.
+
+        Without `params`, an answer may fill the context. With them, their `max_tokens` holds, and its
+        default is 16.
+        """
         given: Any = messages
         conversations = given if given and isinstance(given[0], list | tuple) else [given]
-        prompts = [self._engine.model.chat_template.render(each, **template) for each in conversations]
-        return self._run_bulk(
-            Bulk(self._engine, prompts, params or SamplingParams(max_tokens=None), chat=True), progress
-        )
+        prompts = [self._engine.chat_template.render(each, **template) for each in conversations]
+        bulk = Bulk(self._engine, prompts, params or SamplingParams(max_tokens=None), chat=True)
+        return self._run_bulk(bulk, progress)
 
     def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
         return self._call(lambda: self._engine.score(context, continuations))
@@ -126,7 +131,7 @@ class LLM:
 
             def tick() -> None:
                 if progress:
-                    if not bar.live.is_started:  # a call that is over at once shows nothing
+                    if not bar.live.is_started:  # A call that is over at once shows nothing.
                         shown.enter_context(bar)
                     bar.update(task, completed=bulk.finished(), refresh=True)
 
@@ -137,10 +142,13 @@ class LLM:
     def _call(
         self, function: Callable[[], Awaitable[Value]], tick: Callable[[], None] = lambda: None
     ) -> Value:
-        future = self._portal.call(function)
+        """Run `function` in the engine's loop, and call `tick` now and then until it has returned."""
+        call = self._portal.call(function)
         try:
-            while wait([future], _TICK_SECONDS).not_done:
+            while wait([call], _TICK_SECONDS).not_done:
                 tick()
-            return future.result()
-        finally:
-            future.cancel()
+        except BaseException:  # Ctrl-C is the usual one.
+            call.interrupt()
+            wait([call])
+            raise
+        return call.result()

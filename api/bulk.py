@@ -1,12 +1,11 @@
 """Runs any number of prompts, as requests of a size that the engine admits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import trio
 
 from ringmill.actors.errors import RequestError
-from ringmill.engine import Engine
-from ringmill.front.request import Request
+from ringmill.engine import Engine, Request
 from ringmill.inputs.prompts import Prompt
 from ringmill.outputs import Result
 from ringmill.params import SamplingParams
@@ -15,6 +14,8 @@ _SEQUENCES_IN_A_REQUEST = 512
 
 
 class Bulk:
+    """One call of LLM.generate or LLM.chat. It keeps the engine full without overfilling its queue."""
+
     def __init__(
         self,
         engine: Engine,
@@ -23,13 +24,15 @@ class Bulk:
         *,
         chat: bool = False,
     ) -> None:
-        self._engine, self._prompts, self._chat = engine, prompts, chat
+        self._engine = engine
+        self._prompts = prompts
+        self._chat = chat
         self._params = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
         if not all(isinstance(each, SamplingParams) for each in self._params):
             raise RequestError("params must be a SamplingParams, or a list with one for each prompt.")
         if len(self._params) != len(prompts):
             raise RequestError(f"There are {len(prompts):,} prompts but {len(self._params):,} params.")
-        self.total = sum(each.n for each in self._params)
+        self.total = sum(each.n for each in self._params)  # in sequences
         self._submitted = 0
         self._open: set[Request] = set()
 
@@ -39,7 +42,7 @@ class Bulk:
 
     async def run(self) -> list[Result]:
         engine = self._engine
-        results: dict[int, list[Result]] = {}
+        results: dict[int, list[Result]] = {}  # by the index of each request's first prompt
         room = trio.Semaphore(
             min(2 * engine.model.config.max_num_seqs, engine.model.options.max_queued_requests)
         )
@@ -53,32 +56,46 @@ class Bulk:
 
         try:
             async with trio.open_nursery() as nursery:
-                first = 0
-                while first < len(self._prompts):
+                for first, end in self._divide():
                     await room.acquire()
-                    params = self._params[first]
-                    end = first + 1
-                    limit = min(len(self._prompts), first + self._prompts_in_a_request(params))
-                    while end < limit and self._params[end] is params:
-                        end += 1
-                    request = await engine.prepare(self._prompts[first:end], params, chat=self._chat)
+                    request = await engine.prepare(
+                        self._prompts[first:end], self._params[first], chat=self._chat
+                    )
                     nursery.start_soon(complete, first, request)
-                    first = end
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         return [result for first in sorted(results) for result in results[first]]
 
+    def _divide(self) -> Iterator[tuple[int, int]]:
+        """The range of prompts in each request. Neighbours share one if they have the very same params."""
+        first = 0
+        while first < len(self._prompts):
+            params = self._params[first]
+            limit = min(len(self._prompts), first + self._prompts_in_a_request(params))
+            end = first + 1
+            while end < limit and self._params[end] is params:
+                end += 1
+            yield first, end
+            first = end
+
     def _prompts_in_a_request(self, params: SamplingParams) -> int:
-        config, options = self._engine.model.config, self._engine.model.options
-        context = config.max_model_len
-        own, prompt = (
-            0 if top is None else 1 + (config.max_logprobs if top < 0 else top)
-            for top in (params.logprobs, params.prompt_logprobs)
-        )
-        volume = own * min(params.max_tokens or context, context) + max(prompt, own * params.echo) * context
+        options = self._engine.model.options
         sequences = min(
             _SEQUENCES_IN_A_REQUEST,
             options.max_request_sequences,
-            options.max_reply_logprobs // max(volume, 1),
+            options.max_reply_logprobs // max(self._most_logprobs_in_a_sequence(params), 1),
         )
         return max(1, sequences // params.n)
+
+    def _most_logprobs_in_a_sequence(self, params: SamplingParams) -> int:
+        config = self._engine.model.config
+        context = config.max_model_len
+
+        def columns(top: int | None) -> int:
+            if top is None:
+                return 0
+            return 1 + (config.max_logprobs if top < 0 else top)
+
+        for_a_token = columns(params.logprobs)
+        for_a_prompt_token = max(columns(params.prompt_logprobs), for_a_token if params.echo else 0)
+        return for_a_token * min(params.max_tokens or context, context) + for_a_prompt_token * context

@@ -1,4 +1,4 @@
-"""The engine's face for trio programs."""
+"""The engine's API for trio programs. The blocking API, the asyncio API and the server are built on it."""
 
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -10,21 +10,23 @@ import trio
 
 from ringmill.actors.errors import EngineError, RequestError, RingmillError
 from ringmill.actors.gc_policy import GcPolicy
-from ringmill.chat.template import Message
+from ringmill.chat.template import ChatTemplate, Message
 from ringmill.front.actor import Front, Status
-from ringmill.front.controls import Control
+from ringmill.front.controls import Controls
 from ringmill.front.request import Request
-from ringmill.front.statistics import Statistics, read_statistics
-from ringmill.inputs.processor import Admission
+from ringmill.front.statistics import Histogram, Statistics, read_statistics
+from ringmill.inputs.processor import InputProcessor
 from ringmill.inputs.prompts import Prompt, encode, prompt_ids, vocabulary_ids
 from ringmill.loading.model import Model
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Floats
 
+__all__ = ["Engine", "Histogram", "Request", "Statistics", "Stream"]
+
 _DEFAULTS = SamplingParams()
 _CHAT_DEFAULTS = SamplingParams(max_tokens=None)
-_SCORING = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
+_ONLY_PROMPT_LOGPROBS = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
 
 
 class Stream:
@@ -49,16 +51,119 @@ class Stream:
         return self._request.result(0)
 
 
-class Engine(Control):
-    """A running engine, from `open_engine`. Any number of tasks may use it at once."""
+class Engine(Controls):
+    """A running engine, from `open_engine`. Any number of tasks may use it at once.
 
-    def __init__(self, model: Model, front: Front) -> None:
+    The calls for trainers, such as `pause` and `update_weights`, are in front/controls.py. Once the engine
+    is closed, every call raises an EngineError.
+    """
+
+    def __init__(self, model: Model, front: Front, chat_template: ChatTemplate) -> None:
         super().__init__(model, front)
-        self._admission = Admission(model)
+        self.chat_template = chat_template
+        self._inputs = InputProcessor(model)
 
     @property
     def max_model_len(self) -> int:
         return self.model.config.max_model_len
+
+    # Generating.
+
+    async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
+        """Continue a prompt of text or token ids. Cancelling the call aborts the work."""
+        (result,) = await self.generate_batch([prompt], params)
+        return result
+
+    async def generate_batch(
+        self, prompts: Sequence[Prompt], params: SamplingParams | None = None
+    ) -> list[Result]:
+        """Continue several prompts as one request, which costs less than a task for each."""
+        if isinstance(prompts, str):
+            raise RequestError("prompts must be a list. For one prompt, call generate.", "prompt")
+        return await self.complete(await self.prepare(list(prompts), params or _DEFAULTS))
+
+    async def chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+    ) -> Result:
+        """Answer a conversation.
+
+        Without `params`, the answer may fill the context. With them, their `max_tokens` holds, and its
+        default is 16. `template` takes tools, add_generation_prompt, continue_final_message and
+        chat_template_kwargs.
+        """
+        prompt = self.chat_template.render(messages, **template)
+        (result,) = await self.complete(await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True))
+        return result
+
+    @asynccontextmanager
+    async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncIterator[Stream]:
+        """Continue a prompt chunk by chunk. Leaving the block aborts what is left."""
+        request = await self.prepare([prompt], params or _DEFAULTS, streaming=True)
+        with self.running(request):
+            await request.wait_until_accepted()
+            yield Stream(request)
+
+    @asynccontextmanager
+    async def stream_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+    ) -> AsyncIterator[Stream]:
+        """As `chat`, chunk by chunk."""
+        prompt = self.chat_template.render(messages, **template)
+        request = await self.prepare([prompt], params or _CHAT_DEFAULTS, streaming=True, chat=True)
+        with self.running(request):
+            await request.wait_until_accepted()
+            yield Stream(request)
+
+    async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
+        """The logprob of each token of each continuation. Text is tokenized apart from its context."""
+        self.front.check_not_closed()
+        if isinstance(continuations, str):
+            raise RequestError("continuations must be a list.", "continuations")
+        (prefix,) = await prompt_ids(self.model, [context], add_special_tokens=True)
+        suffixes = await encode(list(continuations), self.model.tokenizer.encode_continuations)
+        prompts = [
+            np.concatenate([prefix, vocabulary_ids(self.model, ids, "continuations")]) for ids in suffixes
+        ]
+        results = await self.generate_batch(prompts, _ONLY_PROMPT_LOGPROBS) if prompts else []
+        whole = [result.prompt_logprobs for result in results]
+        return [logprobs.sampled[len(prefix) :].copy() for logprobs in whole if logprobs is not None]
+
+    # The steps of the calls above, for a server, which must answer between them.
+
+    async def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        *,
+        streaming: bool = False,
+        chat: bool = False,
+        exact: bool = False,
+    ) -> Request:
+        """Check and tokenize a request, which `running` then starts.
+
+        `chat` says that the prompts come from the chat template. With `exact`, a max_tokens that the
+        context cannot hold is refused, and not cut to fit.
+        """
+        self.front.check_capacity()
+        checked = await self._inputs.process(prompts, params, chat=chat, exact=exact)
+        return Request(checked, streaming=streaming)
+
+    @contextmanager
+    def running(self, request: Request) -> Iterator[Request]:
+        """Start a prepared request. Leaving the block aborts what is left of it."""
+        try:
+            self.front.submit(request)
+            yield request
+        finally:
+            self.front.abort(request)
+
+    async def complete(self, request: Request) -> list[Result]:
+        """Run a prepared request to its end. There is a result for each prompt."""
+        with self.running(request):
+            await request.wait_until_done()
+        return [request.result(index) for index in range(len(request.prompts))]
+
+    # Watching it and stopping it, for a server.
 
     @property
     def status(self) -> Status:
@@ -77,6 +182,7 @@ class Engine(Control):
 
     def statistics(self) -> Statistics:
         """A copy of the engine's counters and latency histograms."""
+        self.front.check_not_closed()
         return read_statistics(self.front.ports)
 
     async def drain(self, seconds: float, reason: str) -> None:
@@ -84,105 +190,29 @@ class Engine(Control):
 
         Those that are refused or cut short get an EngineError that gives the `reason`.
         """
+        self.front.check_not_closed()
         error = EngineError(reason)
         self.front.stop_admitting(error)
         with trio.move_on_after(seconds):
-            for request in list(self.front.open_requests):
+            for request in self.front.open_requests:
                 with suppress(RingmillError):  # Its own caller is told of that.
                     await request.wait_until_done()
         self.front.fail(error)
 
     async def wait_until_stopped(self) -> None:
         """Wait until the engine serves no more, because it gave up or was drained. `failure` says why."""
-        await self.front.failed.wait()
+        self.front.check_not_closed()
+        await self.front.stopped.wait()
 
     def take_over_gc(self) -> GcPolicy:
         """Have the engine decide when this process collects garbage. Call it after warm-up.
 
         It is for a process that does nothing but run the engine, since it turns automatic collection off.
         """
+        self.front.check_not_closed()
         return self.front.ports.take_over_gc()
 
     @property
     def gc_policy(self) -> GcPolicy | None:
         """What `take_over_gc` made, if it has been called."""
         return self.front.ports.gc_policy
-
-    async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
-        """Continue a prompt of text or token ids. Cancelling the call aborts the work."""
-        return (await self.generate_batch([prompt], params))[0]
-
-    async def generate_batch(
-        self, prompts: Sequence[Prompt], params: SamplingParams | None = None
-    ) -> list[Result]:
-        """Continue several prompts as one request, which costs less than a task for each."""
-        if isinstance(prompts, str):
-            raise RequestError("prompts must be a list. For one prompt, call generate.", "prompt")
-        return await self.complete(await self.prepare(list(prompts), params or _DEFAULTS))
-
-    async def chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
-    ) -> Result:
-        """Answer a conversation.
-
-        `template` takes tools, add_generation_prompt, continue_final_message and chat_template_kwargs.
-        """
-        prompt = self.model.chat_template.render(messages, **template)
-        return (await self.complete(await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True)))[0]
-
-    @asynccontextmanager
-    async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncIterator[Stream]:
-        """Continue a prompt chunk by chunk. Leaving the block aborts what is left."""
-        with self.running(await self.prepare([prompt], params or _DEFAULTS, streaming=True)) as request:
-            await request.wait_until_accepted()
-            yield Stream(request)
-
-    @asynccontextmanager
-    async def stream_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
-    ) -> AsyncIterator[Stream]:
-        prompt = self.model.chat_template.render(messages, **template)
-        with self.running(
-            await self.prepare([prompt], params or _CHAT_DEFAULTS, streaming=True, chat=True)
-        ) as request:
-            await request.wait_until_accepted()
-            yield Stream(request)
-
-    async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
-        """The logprob of each token of each continuation. Text is tokenized apart from its context."""
-        if isinstance(continuations, str):
-            raise RequestError("continuations must be a list.", "continuations")
-        (prefix,) = await prompt_ids(self.model, [context], add_special_tokens=True)
-        endings = await encode(list(continuations), self.model.tokenizer.encode_midway)
-        prompts = [
-            np.concatenate([prefix, vocabulary_ids(self.model, ids, "continuations")]) for ids in endings
-        ]
-        results = await self.generate_batch(prompts, _SCORING) if prompts else []
-        scored = [result.prompt_logprobs for result in results]
-        return [logprobs.sampled[len(prefix) :].copy() for logprobs in scored if logprobs is not None]
-
-    async def prepare(
-        self,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        *,
-        streaming: bool = False,
-        chat: bool = False,
-        exact: bool = False,
-    ) -> Request:
-        """For the engine's other faces: check and tokenize a request, which `running` then starts."""
-        self.front.check_capacity()
-        return await self._admission.prepare(prompts, params, streaming=streaming, chat=chat, exact=exact)
-
-    @contextmanager
-    def running(self, request: Request) -> Iterator[Request]:
-        try:
-            self.front.submit(request)
-            yield request
-        finally:
-            self.front.abort(request)
-
-    async def complete(self, request: Request) -> list[Result]:
-        with self.running(request):
-            await request.wait_until_done()
-        return [request.result(number) for number in range(len(request.prompts))]

@@ -7,14 +7,13 @@ from difflib import get_close_matches
 from typing import Any, Self
 
 from ringmill.actors.errors import StartupError
-from ringmill.vllm_options import without_foreign
+from ringmill.vllm_options import without_vllm_options
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_UNITS = {"": 1} | {
-    prefix + suffix: base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for suffix, base in (("", 1000), ("i", 1024))
-}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+# The least value of each integer option for which that is not 1.
+_MINIMUMS = {"max_logprobs": -1, "seed": 0, "max_restarts": 0, "max_model_len": 2}
 
 
 def _option(default: Any, about: str, *choices: str) -> Any:
@@ -23,7 +22,7 @@ def _option(default: Any, about: str, *choices: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """None stands for a default that fits the model and the machine."""
+    """How an engine runs. Where a default is None, it is chosen to fit the model and the machine."""
 
     device: str = _option("auto", "Where the model runs.", "auto", "cpu", "cuda")
     backend: str = _option("auto", "Whose kernels run it.", "auto", "cpu", "triton", "torch")
@@ -60,8 +59,9 @@ class EngineOptions:
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
+        """From a caller's keyword arguments. A StartupError names any that is unknown or has a bad value."""
         known = {option.name: option for option in fields(cls)}
-        options = without_foreign(options)
+        options = without_vllm_options(options)
         if options.get("dtype") in _DTYPE_ALIASES:
             options["dtype"] = _DTYPE_ALIASES[options["dtype"]]
         for name, value in options.items():
@@ -75,7 +75,7 @@ class EngineOptions:
                 raise StartupError(f"{name} cannot be {value!r}. It can be {', '.join(choices)}.")
             if known[name].type is float and not (isinstance(value, int | float) and 0 < value <= 1):
                 raise StartupError(f"{name} must be above 0 and at most 1, not {value!r}.")
-            least = {"max_logprobs": -1, "seed": 0, "max_restarts": 0, "max_model_len": 2}.get(name, 1)
+            least = _MINIMUMS.get(name, 1)
             if known[name].type in (int, int | None) and (type(value) is not int or value < least):
                 raise StartupError(f"{name} must be an integer of at least {least}, not {value!r}.")
         return cls(**{name: value for name, value in options.items() if value is not None})

@@ -17,22 +17,22 @@ class Logprobs:
 
     @property
     def sampled(self) -> Floats:
-        """[T]"""
+        """[T]: the logprob of each token."""
         return self.column_values[:, 0]
 
     @property
     def ranks(self) -> Ints:
-        """[T]; 1 is the most likely."""
+        """[T]: the rank of each token, where 1 is the most likely."""
         return self.column_ids[:, 0]
 
     @property
     def top_ids(self) -> Ints:
-        """[T, k], most likely first."""
+        """[T, k]: the ids of the top tokens at each position, most likely first."""
         return self.column_ids[:, 1:]
 
     @property
     def top_logprobs(self) -> Floats:
-        """[T, k]"""
+        """[T, k]: the logprobs of those."""
         return self.column_values[:, 1:]
 
     def __len__(self) -> int:

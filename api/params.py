@@ -11,7 +11,9 @@ from ringmill.actors.errors import RequestError
 
 LOGPROBS_MODES = ("raw_logprobs", "temperature_logprobs", "processed_logprobs")
 
-_INT32, _INT64 = 2**31 - 1, 2**63 - 1
+_INT32 = 2**31 - 1
+_INT64 = 2**63 - 1
+# The least and the most that each field may be.
 _INTEGERS = {
     "n": (1, _INT32),
     "seed": (-_INT64 - 1, 2**64 - 1),
@@ -23,7 +25,7 @@ _INTEGERS = {
     "truncate_prompt_tokens": (-1, _INT64),
     "priority": (-_INT64, _INT64),
 }
-_TINY = 1e-30
+_TINY = 1e-30  # It stands for "above 0".
 _NUMBERS = {
     "temperature": (0, 1e6),
     "top_p": (_TINY, 1),
@@ -46,7 +48,7 @@ _NEVER_NONE = ("n", "min_tokens", "priority", "presence_penalty", "frequency_pen
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Frozen, so one can serve any number of requests. See docs/requests.md for each field.
+    """How to generate. It is frozen, so one can serve any number of requests. See docs/requests.md.
 
     Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the model's
     generation_config.json decides.
@@ -111,11 +113,10 @@ class SamplingParams:
         for name in ("logit_bias", "extra_args", "response_format", "structured_outputs"):
             _require(isinstance(getattr(self, name), Mapping | None), f"{name} must be a mapping.", name)
         if self.logit_bias:
-            sound = are_all(self.logit_bias, Integral) and are_all(self.logit_bias.values(), Real)
-            sound = sound and all(
-                map(operator.eq, self.logit_bias.values(), self.logit_bias.values())
-            )  # no NaN
-            _require(sound, "logit_bias must map token ids to numbers.", "logit_bias")
+            biases = self.logit_bias.values()
+            valid = are_all(self.logit_bias, Integral) and are_all(biases, Real)
+            valid = valid and all(map(operator.eq, biases, biases))  # NaN does not equal itself.
+            _require(valid, "logit_bias must map token ids to numbers.", "logit_bias")
         for name in _SWITCHES:
             _require(getattr(self, name) in (True, False), f"{name} must be true or false.", name)
         if self.cache_salt is not None:
@@ -149,14 +150,16 @@ class SamplingParams:
         )
 
     def _freeze(self, name: str, values: Any, kind: type) -> None:
-        items = tuple(values) if isinstance(values, Iterable) else () if values is None else (None,)
-        sound = are_all(items, kind)
-        _require(sound, f"{name} must be a list of {'strings' if kind is str else 'token ids'}.", name)
+        """Check a list field, and replace it by a tuple, which its caller cannot change afterwards."""
+        complaint = f"{name} must be a list of {'strings' if kind is str else 'token ids'}."
+        _require(isinstance(values, Iterable | None), complaint, name)
+        items = () if values is None else tuple(values)
+        _require(are_all(items, kind), complaint, name)
         object.__setattr__(self, name, items)
 
 
 def are_all(items: Iterable[Any], kind: type) -> bool:
-    """Quick on long lists. A bool is no number."""
+    """Whether every item is of this kind, where a bool is not a number. It is quick on long lists."""
     return all(issubclass(found, kind) and found is not bool for found in set(map(type, items)))
 
 
@@ -164,7 +167,8 @@ def check_text(text: object, name: str) -> None:
     if not isinstance(text, str):
         raise RequestError(f"{name} must be a string.", name)
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():  # That is known without reading it, so most text is never copied.
+            text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(
             f"{name} is not valid Unicode: a lone surrogate is at {error.start:,}.", name

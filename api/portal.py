@@ -11,49 +11,71 @@ import trio
 
 from ringmill.actors.errors import EngineError
 from ringmill.engine import Engine
+from ringmill.front.actor import CLOSED_MESSAGE
 from ringmill.startup import open_engine
 
 Value = TypeVar("Value")
 
 
+class Call(Future[Value]):
+    """The outcome of a task in the engine's loop."""
+
+    def __init__(self, portal: "Portal") -> None:
+        super().__init__()
+        self._portal = portal
+        self.scope = trio.CancelScope()
+
+    def interrupt(self) -> None:
+        """Cancel the task. The future is done only when the task has ended, and so has aborted its work."""
+        if not self.done():
+            self._portal.call_soon(self.scope.cancel)
+
+    def cancel(self) -> bool:
+        """Cancel the task, for a caller that will not wait for it to end."""
+        self.interrupt()
+        return super().cancel()
+
+
 class Portal:
+    """The thread that runs an engine, and the way into it from any other thread."""
+
     def __init__(self, model: str | os.PathLike[str], options: dict[str, Any]) -> None:
         """Start the engine. `opened` says when it is ready, and `closed` when its processes are gone."""
         self.opened: Future[Engine] = Future()
         self.closed: Future[None] = Future()
         for future in (self.opened, self.closed):
-            future.set_running_or_notify_cancel()
+            future.set_running_or_notify_cancel()  # No caller can cancel them after this.
         self._token: Future[trio.lowlevel.TrioToken] = Future()
         self._scope = trio.CancelScope()
         threading.Thread(target=self._run, args=(model, options), name="ringmill", daemon=True).start()
 
-    def call(self, function: Callable[[], Awaitable[Value]]) -> Future[Value]:
-        """Run `function` in the engine's loop. Cancelling the future cancels it."""
-        future: Future[Value] = Future()
-        scope = trio.CancelScope()
+    def call(self, function: Callable[[], Awaitable[Value]]) -> Call[Value]:
+        """Run `function` as a task in the engine's loop."""
+        call: Call[Value] = Call(self)
 
         async def run() -> None:
             try:
-                with scope:
-                    _settle(future, await function())
+                with call.scope:
+                    _resolve(call, await function())
             except Exception as error:
-                _settle(future, error=error)
+                _resolve(call, error=error)
             finally:
-                _settle(future, error=None if future.done() else _closed())
+                if not call.done():  # It was cancelled, by its caller or by the engine's closing.
+                    why = "The call was interrupted." if call.scope.cancel_called else CLOSED_MESSAGE
+                    _resolve(call, error=EngineError(why))
 
         def start() -> None:
             if self._scope.cancel_called:
-                _settle(future, error=_closed())
+                _resolve(call, error=EngineError(CLOSED_MESSAGE))
             else:
                 self._calls.start_soon(run)
 
-        future.add_done_callback(lambda done: done.cancelled() and self.call_soon(scope.cancel))
         if not self.call_soon(start):
-            raise _closed()
-        return future
+            raise EngineError(CLOSED_MESSAGE)
+        return call
 
     def call_soon(self, function: Callable[[], object]) -> bool:
-        """Tells whether the loop is still there to call it."""
+        """Have the engine's loop call a plain function. Tells whether the loop is still there to do it."""
         with suppress(trio.RunFinishedError):
             self._token.result().run_sync_soon(function)
             return True
@@ -80,10 +102,9 @@ class Portal:
             self.closed.set_result(None)
 
 
-def _closed() -> EngineError:
-    return EngineError("The engine has been closed.")
-
-
-def _settle(future: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
-    with suppress(InvalidStateError):  # it is settled already, or its caller has cancelled it
-        future.set_exception(error) if error else future.set_result(value)
+def _resolve(future: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
+    with suppress(InvalidStateError):  # Its caller has cancelled it.
+        if error:
+            future.set_exception(error)
+        else:
+            future.set_result(value)

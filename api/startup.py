@@ -1,20 +1,22 @@
-"""Opens an engine: reads the model, makes the segment, and runs the front and its crew in a nursery."""
+"""Opens an engine: reads the model, makes the shared memory, and starts the front and the other actors."""
 
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import trio
 
-from ringmill.actors.errors import EngineError
 from ringmill.actors.ports import Ports
 from ringmill.actors.supervisor import ActorProcesses
+from ringmill.chat.template import ChatTemplate
 from ringmill.engine import Engine
 from ringmill.front.actor import Front
 from ringmill.front.recovery import keep_running
+from ringmill.inputs.json_limits import compile_json_limits
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.shm.counters import ACTORS, Counters
@@ -23,21 +25,6 @@ from ringmill.shm.layout import create_segment
 from ringmill.shm.segment import Segment
 
 logger = logging.getLogger("ringmill")
-
-
-def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dict[str, Doorbell]]:
-    config = model.config
-    facts = msgspec.to_builtins(config)
-    segment = create_segment(
-        config.slots, config.max_model_len, config.block_size, model.tokenizer.vocabulary, facts
-    )
-    resources.callback(segment.close)
-    resources.callback(Counters.view(segment).actors["pid"].fill, 0)
-    bells = {}
-    for name in ACTORS:
-        bells[name] = Doorbell.create()
-        resources.callback(bells[name].close)
-    return segment, bells
 
 
 @asynccontextmanager
@@ -49,31 +36,58 @@ async def open_engine(
     `options` are the fields of EngineOptions. `progress` is told of each stage of the start.
     """
     checked = EngineOptions.checked(options)
-    loaded = await trio.to_thread.run_sync(
-        Model.load, os.fspath(model), checked, progress, abandon_on_cancel=True
+    loaded, chat_template = await trio.to_thread.run_sync(
+        load_model, os.fspath(model), checked, progress, abandon_on_cancel=True
     )
     error: BaseException | None = None
     with ExitStack() as resources:
         segment, bells = open_shared_memory(loaded, resources)
-        crew = ActorProcesses(segment, bells, progress)
+        processes = ActorProcesses(segment, bells, progress)
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(crew.run)
+                nursery.start_soon(processes.run)
                 front = await trio.to_thread.run_sync(lambda: Front(Ports("front", segment, bells), loaded))
-                if not await crew.starts():
-                    raise await crew.wait_until_ended()
-                front.crew = crew
-                resources.callback(front.close)
+                if not await processes.wait_until_ready():
+                    raise await processes.wait_until_ended()
+                front.processes = processes
+                resources.callback(front.close_weights_file)
                 nursery.start_soon(front.run)
-                nursery.start_soon(keep_running, crew, front, checked, nursery)
+                nursery.start_soon(keep_running, processes, front, checked, nursery)
                 try:
-                    yield Engine(loaded, front)
+                    yield Engine(loaded, front, chat_template)
                 finally:
-                    front.fail(EngineError("The engine has been closed."))
+                    front.close()
                     nursery.cancel_scope.cancel()
         except BaseExceptionGroup as group:
             if len(group.exceptions) > 1:
                 raise
-            error = group.exceptions[0]  # the caller's own, which the nursery wrapped
+            error = group.exceptions[0]  # The caller expects its own error, not the nursery's wrapping of it.
     if error:
         raise error
+
+
+def load_model(
+    name: str, options: EngineOptions, progress: Callable[[str], None]
+) -> tuple[Model, ChatTemplate]:
+    """The slow work before the actors start, by which most mistakes in a model or an option are found."""
+    model = Model.load(name, options, progress)
+    chat_template = ChatTemplate(Path(model.config.folder), model.tokenizer, options.chat_template)
+    compile_json_limits()
+    return model, chat_template
+
+
+def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dict[str, Doorbell]]:
+    """The segment, and a doorbell for each actor. They are closed with `resources`."""
+    config = model.config
+    facts = msgspec.to_builtins(config)
+    segment = create_segment(
+        config.slots, config.max_model_len, config.block_size, model.tokenizer.vocabulary, facts
+    )
+    resources.callback(segment.close)
+    # An inspector's mapping outlives the engine, and this tells it that the engine has gone.
+    resources.callback(Counters.view(segment).actors["pid"].fill, 0)
+    bells = {}
+    for name in ACTORS:
+        bells[name] = Doorbell.create()
+        resources.callback(bells[name].close)
+    return segment, bells

@@ -8,7 +8,7 @@ from ringmill.actors.errors import StartupError
 
 logger = logging.getLogger("ringmill")
 
-# Ignoring these changes no result. The first take no value on the command line.
+# Ignoring these changes no result. On the command line, a switch takes no value.
 HARMLESS_SWITCHES = (
     "async_scheduling",
     "disable_custom_all_reduce",
@@ -40,13 +40,14 @@ HARMLESS_VALUES = (
     "swap_space",
     "uvicorn_log_level",
 )
+# For each, the feature that ringmill lacks.
 REFUSED_SWITCHES = {
     "enable_expert_parallel": "expert parallelism",
     "enable_lora": "LoRA",
     "enable_prompt_embeds": "prompt embeddings",
     "return_tokens_as_token_ids": "it as a flag; it is a request field",
 }
-# What each would need, and the values that ask for nothing.
+# For each, the feature that ringmill lacks, and the values that do not ask for it.
 REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "data_parallel_size": ("data parallelism", ("1",)),
     "download_dir": ("it; set HF_HUB_CACHE", ()),
@@ -67,17 +68,19 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 
 
-def without_foreign(options: Mapping[str, Any]) -> dict[str, Any]:
-    ours, ignored = {}, []
+def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are ringmill's own. It warns of the rest, or refuses them."""
+    ours = {}
+    ignored = []
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         feature, idle_values = REFUSED_VALUES.get(name, (REFUSED_SWITCHES.get(name), ("False",)))
         if feature and value is not None and str(value) not in idle_values:
             raise StartupError(f"{flag} ({name}) cannot be honoured: ringmill does not support {feature}.")
-        if feature or name in HARMLESS_SWITCHES or name in HARMLESS_VALUES:
-            ignored += [flag] * (value is not None)
-        else:
+        if not (feature or name in HARMLESS_SWITCHES or name in HARMLESS_VALUES):
             ours[name] = value
+        elif value is not None:
+            ignored.append(flag)
     if ignored:
         logger.warning("Ignoring %s: no meaning in ringmill.", ", ".join(ignored))
     return ours

@@ -12,6 +12,7 @@ from ringmill.shm.segment import ArraySpec, Segment
 
 ACTORS = ("front", "scheduler", "executor", "detokenizer")
 
+# Each actor writes its own.
 ACTOR = record(
     pid="i8",
     heartbeat="f8",  # time.monotonic() when it last woke or went to sleep
@@ -75,6 +76,8 @@ FLIGHT = record(step="i8", began="f8", ended="f8", rows="i4", tokens="i4", sampl
 
 
 class Span(IntEnum):
+    """What an actor was doing for a stretch of time, as `ringmill trace` shows it."""
+
     WORK = 0
     WAIT = 1
     GC = 2
@@ -86,6 +89,8 @@ SPAN = record(kind="i8", began="f8", ended="f8")
 
 
 class Counters(NamedTuple):
+    """Views of all the figures in a segment."""
+
     actors: Records  # in the order of ACTORS
     totals: Records  # one record
     latencies: Array
@@ -115,11 +120,12 @@ def labelled(row: Array | np.void) -> dict[str, int | float]:
 
 
 class Recorder:
-    """One actor's end of its own figures."""
+    """Writes one actor's own figures and spans."""
 
     def __init__(self, counters: Counters, actor: str) -> None:
         number = ACTORS.index(actor)
-        self.figures, self._spans = counters.actors[number], counters.spans[number]
+        self.figures = counters.actors[number]
+        self._spans = counters.spans[number]
         self._count = int(self.figures["spans"])
 
     def note(self, kind: Span, began: float, ended: float) -> None:

@@ -7,8 +7,10 @@ from ringmill.shm.counters import LATENCY_BOUNDS
 
 @compiled
 def observe(latencies: Array, which: int, seconds: float) -> None:
+    """Count one latency in row `which` of the [histograms, buckets + 1] array, and add it to the sum."""
     bucket = 0
     for bound in LATENCY_BOUNDS:
-        bucket += seconds > bound
+        if seconds > bound:
+            bucket += 1
     latencies[which, bucket] += 1
     latencies[which, -1] += seconds

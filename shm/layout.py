@@ -11,20 +11,27 @@ from ringmill.shm.segment import ArraySpec, Segment
 from ringmill.shm.table import Table, Vocabulary
 
 # A ring's cursors. The writer's words and the reader's are 128 bytes apart, so they share no cache line.
-# For the inspector, CLAIMED is how far the writer may be writing, and CALLED how far it has rung for.
-WRITTEN, HIGH_WATER, STALLS, STALLED, CLAIMED, CALLED, READ = 0, 1, 2, 3, 4, 5, 16
+WRITTEN = 0  # how many records have been committed
+HIGH_WATER = 1  # the most that have waited at once
+STALLS = 2  # how many times the writer has found the ring full
+STALLED = 3  # whether the writer is waiting for room
+CLAIMED = 4  # for the inspector: how far the writer may be writing
+CALLED = 5  # for the inspector: how far the writer has woken the reader for
+READ = 16  # how many records have been released
 CURSOR_WORDS = 32
 
-STEPS_IN_FLIGHT = 2
+STEPS_IN_FLIGHT = 2  # The scheduler plans one step while the executor runs another.
 ARENA_WORDS = 1 << 26
 
 
 class RingSpec(NamedTuple):
+    """Who writes and reads a ring, what it carries, and how many records it holds."""
+
     writer: str
     reader: str
     dtype: np.dtype[np.void]
     capacity: int = 1
-    per_slot: int = 0  # the least it must hold for each slot, where its writer may never have to wait
+    per_slot: int = 0  # at least this many for each slot, for a writer that must never wait
 
 
 RINGS = {
@@ -40,7 +47,7 @@ RINGS = {
 
 
 def ring_specs(name: str, dtype: np.dtype[np.void], at_least: int) -> dict[str, ArraySpec]:
-    capacity = 1 << (at_least - 1).bit_length()
+    capacity = 1 << (at_least - 1).bit_length()  # the next power of two
     return {
         f"ring.{name}.records": ArraySpec(dtype, (capacity,)),
         f"ring.{name}.cursors": ArraySpec("i8", (CURSOR_WORDS,)),
@@ -65,10 +72,14 @@ def clear_after_actors(segment: Segment) -> None:
     """Undo what dead actors left behind, but for the counters, so that new ones find an empty engine."""
     for name in RINGS:
         cursors = segment.arrays[f"ring.{name}.cursors"]
-        cursors[READ], cursors[STALLED] = cursors[WRITTEN], 0
-    table, counters = Table.view(segment), Counters.view(segment)
+        cursors[READ] = cursors[WRITTEN]
+        cursors[STALLED] = 0
+    table = Table.view(segment)
     table.state[:] = 0
     table.held[:] = 0
+    counters = Counters.view(segment)
     counters.team[:] = 0
-    counters.actors[["ready", "pid"]][1:] = (0, 0)
-    counters.totals[["blocks_used", "blocks_cached"]] = (0, 0)
+    counters.actors["ready"][1:] = 0  # The first actor is the front, which lives on.
+    counters.actors["pid"][1:] = 0
+    counters.totals["blocks_used"] = 0
+    counters.totals["blocks_cached"] = 0

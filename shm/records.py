@@ -26,6 +26,7 @@ class Ending(IntEnum):
     RELEASED = 6  # always the slot's last record: no actor looks at the slot again
 
 
+# In place of a token's id.
 NO_TOKEN = -1
 FAILED = -2
 
@@ -40,10 +41,10 @@ PLAN = record(
     count="i4",
     copy_from="i4",  # first copy this block into the one that holds `start`; -1 for none
     parent="i4",  # the slot whose history a beam took over since its last step
-    beams="i4",  # on the first row of a beam group, how many rows the group has
+    beams="i4",  # on the first row of a beam search, how many rows the search has
     samples="?",  # the last position is the sequence's last, so pick a token
     reports_prompt="?",  # report the logprobs of the prompt tokens that these positions predict
-    reports_cached="?",  # and of those before them, which cached blocks remember
+    reports_cached="?",  # and of the tokens before them, which are kept with the cached blocks
 )
 
 # executor → scheduler, one for each plan record. The token may be NO_TOKEN or FAILED.
@@ -52,7 +53,7 @@ RESULT = record(token="i4")
 # scheduler → detokenizer. A negative token stands for none.
 TOKEN = record(slot="i4", token="i4", position="i4", ending="u1")
 
-# detokenizer → front. A token with many bytes spans records, of which the last carries its id.
+# detokenizer → front. A token with many bytes takes several records, of which the last carries its id.
 TEXT_BYTES = 14
 OUTPUT = record(
     slot="i4",
@@ -74,7 +75,7 @@ LOGPROBS = record(
     values=("f4", (LOGPROB_COLUMNS,)),
 )
 
-# front → executor: compile the grammar in arena[start:end] under `key`, or with an empty span, forget it.
+# front → executor: compile the grammar in arena[start:end] under `key`, or with an empty range, forget it.
 GRAMMAR = record(key="i8", start="i4", end="i4")
 
 # executor → front: why a slot failed, or with slot -1, that a grammar is ready (no message) or is not.

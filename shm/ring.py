@@ -11,12 +11,15 @@ their space comes back the same way through `read`.
 from collections.abc import Awaitable, Callable
 
 import numpy as np
+import trio
 
 from ringmill.shm.arrays import Array, Bytes, Longs
 from ringmill.shm.atomics import load_acquire, store_release
 from ringmill.shm.compiled import compiled
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.layout import CALLED, CLAIMED, CURSOR_WORDS, HIGH_WATER, READ, STALLED, STALLS, WRITTEN
+
+_OBSERVER_POLL_SECONDS = 0.001
 
 
 @compiled
@@ -26,6 +29,7 @@ def _pending(cursors: Longs) -> int:
 
 @compiled
 def _claim(cursors: Longs, most: int, capacity: int) -> int:
+    """How many of `most` records there is room for. It warns an inspector that those may be overwritten."""
     count = min(most, capacity - _pending(cursors))
     store_release(cursors, CLAIMED, max(cursors[CLAIMED], cursors[WRITTEN] + count))
     return count
@@ -41,7 +45,7 @@ def _commit(cursors: Longs, count: int, wake: bool) -> None:
 
 @compiled
 def _stall(cursors: Longs) -> int:
-    """Ask the reader for a ring, then look again, in case it made room before it could see the request."""
+    """Ask the reader for a wake-up, then look again, in case it made room before it could see that."""
     cursors[STALLS] += 1
     cursors[CALLED] = cursors[WRITTEN]
     store_release(cursors, STALLED, 1)
@@ -65,6 +69,8 @@ def compile_rings() -> None:
 
 
 class _End:
+    """What every view of a ring has: its memory, and the doorbells of its two ends."""
+
     def __init__(self, records: Array, cursors: Longs, writer_bell: Doorbell, reader_bell: Doorbell) -> None:
         self.capacity = len(records)
         self._records = records
@@ -80,6 +86,8 @@ class _End:
 
 
 class Writer(_End):
+    """The producer's end."""
+
     def __init__(
         self,
         records: Array,
@@ -88,7 +96,7 @@ class Writer(_End):
         reader_bell: Doorbell,
         wait: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`wait` stands in for the writer's own `wait` on its bell."""
+        """`wait` is how it waits for room, if that takes more than waiting on its doorbell."""
         super().__init__(records, cursors, writer_bell, reader_bell)
         self._wait = wait or writer_bell.wait
 
@@ -124,6 +132,8 @@ class Writer(_End):
 
 
 class Reader(_End):
+    """The consumer's end."""
+
     def peek(self) -> Array:
         """The unread records in place, up to the ring's end. They stay valid until released."""
         first = self._cursors[READ] % self.capacity
@@ -143,3 +153,17 @@ class Reader(_End):
         taken = np.concatenate((self._bytes[first : first + count], self._bytes[:wrapped]))
         self.release(count)
         return taken.reshape(-1).view(self._records.dtype)
+
+
+class Observer(_End):
+    """A third party's view of a ring. It changes no cursor."""
+
+    async def wait_until_read(self) -> None:
+        """Wake the reader, and wait until it has released every record that is committed by now.
+
+        It polls. The reader wakes only the writer, and waking a third party too would cost every release.
+        """
+        written = self._cursors[WRITTEN]
+        self._reader_bell.ring()
+        while self._cursors[READ] < written:
+            await trio.sleep(_OBSERVER_POLL_SECONDS)

@@ -116,11 +116,13 @@ def recent_steps(segment: Segment) -> Array:
 
 def flight_recorder(segment: Segment) -> Figures:
     """The last steps, and each actor's last spans of work, waiting and garbage collection."""
-    counts, spans = segment.arrays["counters.actors"]["spans"], {}
+    counts = segment.arrays["counters.actors"]["spans"]
+    spans = {}
     for number, name in enumerate(ACTORS):
         end = int(counts[number])
         copied = segment.arrays["counters.spans"][number].copy()
-        spans[name] = copied[np.arange(max(0, int(counts[number]) + 1 - SPANS), end) % SPANS].tolist()
+        first_intact = max(0, int(counts[number]) + 1 - SPANS)
+        spans[name] = copied[np.arange(first_intact, end) % SPANS].tolist()
     return {"steps": [labelled(step) for step in recent_steps(segment)], "spans": spans}
 
 
@@ -135,7 +137,8 @@ def _live_sequences(segment: Segment, show_tokens: bool) -> list[Figures]:
     table = Table.view(segment)
     slots = np.flatnonzero(table.state.copy())
     tickets = table.settings["ticket"][slots]
-    states, settings = table.state[slots], table.settings[slots]
+    states = table.state[slots]
+    settings = table.settings[slots]
     columns = {
         "slot": slots,
         "prompt_length": settings["prompt_length"],

@@ -13,7 +13,8 @@ from ringmill.shm.layout import RINGS
 from ringmill.shm.segment import Segment, SegmentError
 from ringmill.shm.snapshot import Figures, flight_recorder, ring_tail
 
-FORMAT, VERSION = "ringmill-snapshot", 1
+FORMAT = "ringmill-snapshot"
+VERSION = 1
 TAIL_RECORDS = 20
 _LARGEST_BYTES = 1 << 30
 
@@ -32,7 +33,7 @@ def save(figures: Figures, path: Path) -> None:
 def write_privately(path: Path, content: bytes) -> None:
     """The file appears whole or not at all, and only its owner can read it."""
     if path.exists() and not path.is_file():
-        path.write_bytes(content)  # a pipe or a device, which must not be replaced
+        path.write_bytes(content)  # It is a pipe or a device, which must not be replaced.
         return
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -49,7 +50,9 @@ def load(path: Path) -> Figures:
     first, _, body = data.decode(json.detect_encoding(data), errors="replace").strip().partition("\n")
     try:
         head = json.loads(first)
-        is_ours, version, digest = head["format"] == FORMAT, head["version"], head["sha256"]
+        is_ours = head["format"] == FORMAT
+        version = head["version"]
+        digest = head["sha256"]
     except (ValueError, TypeError, KeyError, RecursionError):
         is_ours = False
     if not is_ours:

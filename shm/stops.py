@@ -6,6 +6,8 @@ and the node's depth is the number of bytes that might yet turn out to be part o
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ringmill.shm.arrays import Bytes, Ints, Record
 from ringmill.shm.compiled import compiled, helper, view
 from ringmill.shm.table import Vocabulary
@@ -32,17 +34,23 @@ def build_automaton(stops: Sequence[str]) -> Ints:
 
 @helper
 def is_stop_id(arena: Ints, settings: Record, token: int) -> bool:
-    low, high = settings.stop_ids[0] + 0, settings.stop_ids[1] + 0
+    """A binary search, since a request may have any number."""
+    low = np.int64(settings.stop_ids[0])
+    high = np.int64(settings.stop_ids[1])
     while low < high:
         middle = (low + high) // 2
         if arena[middle] == token:
             return True
-        low, high = (middle + 1, high) if arena[middle] < token else (low, middle)
+        if arena[middle] < token:
+            low = middle + 1
+        else:
+            high = middle
     return False
 
 
 @view
 def spelling(vocabulary: Vocabulary, settings: Record, token: int) -> Bytes:
+    """The bytes that a token adds to this sequence's text. A negative token adds none."""
     hidden = token < 0 or (settings.skip_special_tokens and vocabulary.special[token])
     begin = vocabulary.offsets[token]
     return vocabulary.text[begin : begin if hidden else vocabulary.offsets[token + 1]]
@@ -50,6 +58,7 @@ def spelling(vocabulary: Vocabulary, settings: Record, token: int) -> Bytes:
 
 @helper
 def _follow(automaton: Ints, state: int, byte: int) -> int:
+    """The state after one more byte."""
     while True:
         onward = child(automaton, state, byte)
         if onward >= 0 or state == 0:
@@ -59,15 +68,22 @@ def _follow(automaton: Ints, state: int, byte: int) -> int:
 
 @helper
 def scan(automaton: Ints, state: int, text: Bytes) -> tuple[int, int, int, int]:
-    """Feed one token's bytes. Returns the new state, and of the stops that end in these bytes the one that
-    begins first: its number (-1 for none), and where it begins and ends, counted from the start of `text`.
+    """Feed one token's bytes to the automaton, which is empty if there are no stop strings.
+
+    Returns the new state, and of the stop strings that end in these bytes, the one that begins first: its
+    number (-1 for none), and where it begins and ends, counted from the start of `text`.
     """
-    stop, begin, end = -1, 0, 0
-    for index in range(len(text) if len(automaton) else 0):
+    stop = -1
+    begin = end = 0
+    if len(automaton) == 0:
+        return state, stop, begin, end
+    for index in range(len(text)):
         state = _follow(automaton, state, text[index])
         length = field(automaton, state, MATCH_LENGTH)
         if length and (stop < 0 or index + 1 - length < begin):
-            stop, begin, end = field(automaton, state, ENDS), index + 1 - length, index + 1
+            stop = field(automaton, state, ENDS)
+            end = index + 1
+            begin = end - length
     return state, stop, begin, end
 
 

@@ -7,6 +7,8 @@ combination of traits here, and not a new branch in every actor.
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Role(IntEnum):
     """What the inspector calls a sequence."""
@@ -44,3 +46,8 @@ SHARED_PREFILL = Traits(Role.SHARED_PREFILL, leaves_last_token=True, ends_with_p
 BEAM = Traits(Role.BEAM, generates=True, in_beam_search=True)
 
 TRAIT_FIELDS = dict.fromkeys(Traits._fields, "?") | {"role": "u1"}
+
+
+def write_traits(settings: np.void, traits: Traits) -> None:
+    for name, value in zip(Traits._fields, traits, strict=True):
+        settings[name] = value

@@ -11,8 +11,13 @@ import numpy as np
 from ringmill.shm.arrays import Ints, Longs
 from ringmill.shm.compiled import compiled, helper
 
-# ENDS is the number of a sequence that ends at the node, or -1. The last two belong to stops.py.
-SYMBOL, FIRST_CHILD, CHILDREN, DEPTH, ENDS, FALLBACK, MATCH_LENGTH = range(7)
+SYMBOL = 0  # the byte or id that leads to the node
+FIRST_CHILD = 1
+CHILDREN = 2  # how many it has
+DEPTH = 3
+ENDS = 4  # the number of a sequence that ends at the node, or -1
+FALLBACK = 5  # for stops.py: the node of its longest proper suffix
+MATCH_LENGTH = 6  # for stops.py: the length of the longest stop string that ends at it
 NODE_WORDS = 7
 
 
@@ -27,13 +32,20 @@ def build_tree(sequences: Sequence[Sequence[int]]) -> Ints:
 
 @compiled
 def _grow(tree: Ints, ranges: Longs, symbols: Ints, offsets: Longs, numbers: Ints) -> int:
-    """Fill `tree` from sorted sequences. Each node stands for the range of them that passes through it."""
-    ranges[0, 0], ranges[0, 1] = 0, len(numbers)
-    node, count = 0, 1
+    """Fill `tree` from sorted sequences, and return the number of nodes.
+
+    Sequence i is symbols[offsets[i]:offsets[i + 1]], and was number numbers[i] before sorting.
+    ranges[node] is the range of sequences that pass through the node.
+    """
+    ranges[0, 0] = 0
+    ranges[0, 1] = len(numbers)
+    node = 0
+    count = 1
     while node < count:
         at = node * NODE_WORDS
         depth = tree[at + DEPTH]
-        tree[at + FIRST_CHILD], tree[at + ENDS] = count, -1
+        tree[at + FIRST_CHILD] = count
+        tree[at + ENDS] = -1
         for index in range(ranges[node, 0], ranges[node, 1]):
             if offsets[index + 1] - offsets[index] == depth:
                 tree[at + ENDS] = numbers[index]
@@ -52,6 +64,7 @@ def _grow(tree: Ints, ranges: Longs, symbols: Ints, offsets: Longs, numbers: Int
 
 @helper
 def field(tree: Ints, node: int, name: int) -> int:
+    """One of a node's words, such as its DEPTH."""
     return int(tree[node * NODE_WORDS + name])
 
 

@@ -20,7 +20,7 @@ async def generate(engine: Engine, prompt: str, params: SamplingParams) -> None:
 async def chat(engine: Engine, system: str | None, params: SamplingParams) -> None:
     opening = [{"role": "system", "content": system}] if system else []
     messages, interactive = list(opening), sys.stdin.isatty()
-    engine.model.chat_template.render([{"role": "user", "content": "Is there a template?"}])
+    engine.chat_template.render([{"role": "user", "content": "Is there a template?"}])
     if interactive:
         print("Ctrl-C stops a reply, /new forgets the conversation, and Ctrl-D leaves.", file=sys.stderr)
     while True:

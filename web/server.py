@@ -98,7 +98,7 @@ async def serve(engine: Engine, listener: socket.socket, settings: ServerSetting
             asked = trio.CancelScope()
             nursery.start_soon(_heed_signals, signals, asked)
             with asked:
-                await engine.front.failed.wait()
+                await engine.front.stopped.wait()
             failure = engine.front.failure
             if not failure:
                 await _drain(engine, settings.shutdown_timeout)

@@ -1,25 +1,27 @@
-"""From token ids to bytes.
+"""Turns token ids into bytes.
 
 Every token's bytes are passed on at once, with a count of how many of the sequence's bytes may be shown:
 
     0 ──────────── visible ──────────────────────────── written
       safe to show    half a character, or what may yet be a stop string
 
-So nothing is buffered here, and a sequence's state is three numbers that its ids can rebuild.
+So nothing is buffered here, and a sequence's state is a few numbers that its ids can rebuild.
 """
 
+import numpy as np
+
 from ringmill.shm.arena import arena_slice
-from ringmill.shm.arrays import Record, Records
+from ringmill.shm.arrays import Bytes, Ints, Record, Records
 from ringmill.shm.compiled import compiled, helper
-from ringmill.shm.records import TEXT_BYTES, Ending, record
+from ringmill.shm.records import NO_TOKEN, TEXT_BYTES, Ending, record
 from ringmill.shm.stops import scan, spelling
 from ringmill.shm.table import Table, Vocabulary
 from ringmill.shm.tree import DEPTH, field
 
 TEXT_STATE = record(
-    written="i4",
-    automaton="i4",
-    partial="i4",  # bytes of a character that is not complete yet
+    written="i4",  # how many bytes the sequence has
+    automaton="i4",  # its state in the stop strings
+    partial="i4",  # how many bytes it has of a character that is not complete yet
     lead="i4",  # the first of them
     started="?",
     ended="?",
@@ -30,20 +32,28 @@ TEXT_STATE = record(
 def _track_character(state: Record, byte: int) -> None:
     """Follow UTF-8 as a decoder does, so that text cut at `visible` decodes as it would have whole."""
     lead = state.lead
-    low, high = 0x80, 0xBF
-    if state.partial == 1:
-        low = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else low
-        high = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else high
+    low = 0x80
+    high = 0xBF
+    if state.partial == 1:  # After four of the lead bytes, UTF-8 allows fewer second bytes.
+        if lead == 0xE0:
+            low = 0xA0
+        elif lead == 0xF0:
+            low = 0x90
+        elif lead == 0xED:
+            high = 0x9F
+        elif lead == 0xF4:
+            high = 0x8F
     if state.partial and low <= byte <= high:
         size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
         state.partial = (state.partial + 1) % size
     else:
-        state.lead, state.partial = byte, 0xC2 <= byte <= 0xF4
+        state.lead = byte
+        state.partial = 1 if 0xC2 <= byte <= 0xF4 else 0
 
 
 @helper
-def _advance(state: Record, automaton: Records, text: Records) -> tuple[int, int, int]:
-    """Take in one token's bytes. Returns the stop string they complete, or -1, and its span in the text."""
+def _advance(state: Record, automaton: Ints, text: Bytes) -> tuple[int, int, int]:
+    """Take in one token's bytes. Returns the stop string that they complete, or -1, and its range."""
     state.automaton, stop, begin, end = scan(automaton, state.automaton, text)
     for byte in text:
         _track_character(state, byte)
@@ -52,58 +62,73 @@ def _advance(state: Record, automaton: Records, text: Records) -> tuple[int, int
     return stop, before + begin, before + end
 
 
+@helper
+def _write_records(out: Records, count: int, slot: int, text: Bytes) -> int:
+    """Put one token's bytes in out[count:], in one record at least. Returns the new count."""
+    for first in range(0, max(len(text), 1), TEXT_BYTES):
+        item = out[count]
+        count += 1
+        item.slot = slot
+        item.size = min(TEXT_BYTES, len(text) - first)
+        for index in range(item.size):
+            item.text[index] = text[first + index]
+        item.token = NO_TOKEN
+        item.visible = 0
+        item.ending = Ending.NONE.value
+    return count
+
+
 @compiled
-def spell(
-    tokens: Records, table: Table, vocabulary: Vocabulary, states: Records, pieces: Records, enough: int
+def detokenize(
+    tokens: Records, table: Table, vocabulary: Vocabulary, states: Records, out: Records, enough: int
 ) -> tuple[int, int, bool]:
-    """Turn TOKEN records into OUTPUT records, until there are `enough`.
+    """Turn TOKEN records into OUTPUT records, until there are `enough`. `states` has one for each slot.
 
     Returns how many were read and written, and whether a caller is waiting for any of them.
     """
-    read, written, urgent = 0, 0, False
+    read = written = 0
+    urgent = False
     while read < len(tokens) and written < enough:
         item = tokens[read]
         read += 1
-        state, settings = states[item.slot], table.settings[item.slot]
+        state = states[item.slot]
+        settings = table.settings[item.slot]
         automaton = arena_slice(table.arena, settings.stop_strings)
-        ending, stop, visible = item.ending + 0, -1, 0
+        ending = np.int64(item.ending)
+        stop = -1
+        visible = 0
         silent = not settings.detokenize or (ending == Ending.STOP_ID and not settings.include_stop)
-        text = spelling(vocabulary, settings, -1 if silent else item.token)
+        text = spelling(vocabulary, settings, NO_TOKEN if silent else item.token)
 
         if ending == Ending.RELEASED:
             state.written = state.automaton = state.partial = 0
             state.started = state.ended = False
         elif state.ended:
-            continue  # computed before the scheduler saw the stop
+            continue  # This token was computed before the scheduler saw the stop string.
         else:
             if not state.started and settings.detokenize:
-                for position in range(settings.prompt_length, settings.length):
-                    _advance(
-                        state, automaton, spelling(vocabulary, settings, table.tokens[item.slot, position])
-                    )
+                # After a restart, the state is rebuilt from the tokens that the caller has already.
+                for token in table.tokens[item.slot, settings.prompt_length : settings.length]:
+                    _advance(state, automaton, spelling(vocabulary, settings, token))
             state.started = True
             stop, begin, end = _advance(state, automaton, text)
             if stop >= 0 and item.position >= settings.min_length:
                 table.stopped[item.slot] = True
-                ending, visible = Ending.STOP_STRING.value, end if settings.include_stop else begin
+                ending = np.int64(Ending.STOP_STRING.value)
+                visible = end if settings.include_stop else begin
             elif ending != Ending.NONE:
                 visible = state.written
             else:
-                suspect = field(automaton, state.automaton, DEPTH) if len(automaton) else 0
-                visible = state.written - max(state.partial, suspect)
+                possible_stop = field(automaton, state.automaton, DEPTH) if len(automaton) else 0
+                visible = state.written - max(state.partial, possible_stop)
             state.ended = ending != Ending.NONE
 
-        for first in range(0, max(len(text), 1), TEXT_BYTES):
-            piece = pieces[written]
-            written += 1
-            piece.slot, piece.size = item.slot, min(TEXT_BYTES, len(text) - first)
-            for index in range(piece.size):
-                piece.text[index] = text[first + index]
-            piece.token, piece.visible, piece.ending = -1, 0, Ending.NONE.value
-        piece = pieces[written - 1]
-        piece.token = item.token
-        piece.visible = visible
-        piece.stop = stop
-        piece.ending = ending
-        urgent |= settings.streaming or ending != Ending.NONE
+        written = _write_records(out, written, item.slot, text)
+        last = out[written - 1]
+        last.token = item.token
+        last.visible = visible
+        last.stop = stop
+        last.ending = ending
+        if settings.streaming or ending != Ending.NONE:
+            urgent = True
     return read, written, urgent

@@ -9,14 +9,17 @@ from ringmill.shm.layout import STEPS_IN_FLIGHT
 
 
 class Scheduler:
-    """Plans step N+1 while the executor runs step N."""
+    """Moves records between the rings and the policy. It plans step N+1 while the executor runs step N."""
 
     def __init__(self, ports: Ports) -> None:
-        self._ports, self._orders = ports, ports.counters.totals[0]
+        self._ports = ports
+        self._control = ports.control
         self._policy = Policy(ports.config, ports.table, ports.vocabulary, ports.counters)
-        self._submissions, self._results = ports.reader("submit"), ports.reader("result")
-        self._plans, self._tokens = ports.writer("plan"), ports.writer("tokens")
-        self._in_flight: deque[Array] = deque()
+        self._submissions = ports.reader("submit")
+        self._plans = ports.writer("plan")
+        self._results = ports.reader("result")
+        self._tokens = ports.writer("tokens")
+        self._in_flight: deque[Array] = deque()  # the plans whose results have not come
 
     async def run(self) -> None:
         while True:
@@ -28,30 +31,34 @@ class Scheduler:
     async def run_once(self) -> bool:
         """Do what can be done now, and tell whether that was anything."""
         policy = self._policy
-        submissions = self._submissions.receive_nowait()
-        for slot in submissions["slot"]:
+        for slot in self._submissions.receive_nowait()["slot"]:
             policy.submit(int(slot))
 
-        settled = bool(self._results.pending())
-        if settled:
+        step_finished = bool(self._results.pending())
+        if step_finished:
             plan = self._in_flight.popleft()
-            tokens, urgent = policy.settle(plan, self._results.receive_nowait(len(plan)))
+            tokens, urgent = policy.apply_results(plan, self._results.receive_nowait(len(plan)))
             await self._tokens.send(tokens, wake=urgent)
 
-        resets = self._orders["cache_resets"]
-        released = policy.sweep()
-        if resets != self._orders["cache_resets_done"]:
+        # This is read first, so that whatever was aborted before a reset has given up its blocks by then.
+        cache_resets = self._control.cache_resets
+        released = policy.release_ended()
+        if cache_resets != self._control.cache_resets_done:
             policy.empty_cache()
-            self._orders["blocks_cached"], self._orders["cache_resets_done"] = 0, resets
+            self._control.cache_resets_done = cache_resets
             self._ports.bells["front"].ring()
         await self._tokens.send(released)
 
+        launched = self._launch_steps()
+        return step_finished or launched or len(released) > 0
+
+    def _launch_steps(self) -> bool:
         launched = False
-        while len(self._in_flight) < STEPS_IN_FLIGHT and not self._orders["frozen"]:
-            plan = policy.plan(in_flight=bool(self._in_flight))
+        while len(self._in_flight) < STEPS_IN_FLIGHT and not self._control.frozen:
+            plan = self._policy.plan(in_flight=bool(self._in_flight))
             if not len(plan):
                 break
-            self._plans.send_nowait(plan)  # the ring holds every step that can be in flight
+            self._plans.send_nowait(plan)  # The ring has room for every step that can be in flight.
             self._in_flight.append(plan)
             launched = True
-        return settled or launched or len(released) > 0
+        return launched

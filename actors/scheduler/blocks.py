@@ -1,8 +1,8 @@
 """The pool of KV blocks, and the prefix cache that keeps full ones after their users have gone.
 
-A block is in use, free, or idle: cached with no user, and in line for eviction. Whoever holds a cached
-block holds its parent too, and lets go of the last block first. So the line is least recently used and
-leaf first, and a parent is never evicted before its children, which is why its number can identify it.
+A block is in use, free, or idle: cached with no user, and in the eviction queue. Whoever holds a cached
+block holds its parent too, and releases the last block first. So the queue is least recently used and
+leaf first. A parent is never evicted before its children, which is why its number can identify it.
 """
 
 from typing import NamedTuple, Self
@@ -17,25 +17,29 @@ NONE = -1
 
 BLOCK = record(
     salt=("u8", (2,)),
-    users="i4",
-    leaving="i4",  # scratch, for counting copies ahead
-    older="i4",  # the line of idle blocks is a ring, closed by a sentinel after the last block
+    users="i4",  # its reference count
+    leaving="i4",  # scratch for has_room: how many of its users are about to copy it
+    older="i4",  # The eviction queue is a circular list, closed by a sentinel after the last block.
     newer="i4",
-    parent="i4",
+    parent="i4",  # the block before it in the sequences that hold it
     bucket="i4",  # NONE unless it is cached
     next_in_bucket="i4",
-    scored="?",  # the executor remembers the logprobs of its tokens
+    has_logprobs="?",  # The executor has kept the prompt logprobs of its tokens.
 )
 
-FREE, IDLE = 0, 1
+# Indices of BlockPool.counts.
+FREE = 0
+IDLE = 1
 
 
-class Pool(NamedTuple):
+class BlockPool(NamedTuple):
+    """The state of every KV block. The keys and values themselves are the executor's."""
+
     blocks: Records  # [total + 1]
     contents: Ints  # [total, block size], the tokens of each cached block
-    buckets: Ints
+    buckets: Ints  # a hash table of the cached blocks, chained through next_in_bucket
     free: Ints  # a stack, so that the blocks touched before are used again first
-    counts: Longs  # FREE, IDLE
+    counts: Longs  # how many are FREE, and how many IDLE
 
     @classmethod
     def create(cls, total: int, block_size: int) -> Self:
@@ -48,17 +52,17 @@ class Pool(NamedTuple):
 
 
 @helper
-def available(pool: Pool) -> int:
+def available(pool: BlockPool) -> int:
     return int(pool.counts[FREE] + pool.counts[IDLE])
 
 
 @helper
-def is_cached(pool: Pool, number: int) -> bool:
+def is_cached(pool: BlockPool, number: int) -> bool:
     return bool(pool.blocks[number].bucket != NONE)
 
 
 @helper
-def allocate(pool: Pool) -> int:
+def allocate(pool: BlockPool) -> int:
     """Take a free block, or else evict an idle one. The caller has checked that one is available."""
     if pool.counts[FREE]:
         pool.counts[FREE] -= 1
@@ -67,13 +71,14 @@ def allocate(pool: Pool) -> int:
     else:
         number = pool.blocks[-1].newer
         retain(pool, number)
-        _forget(pool, number)
-    pool.blocks[number].scored = False
+        _remove_from_cache(pool, number)
+    pool.blocks[number].has_logprobs = False
     return int(number)
 
 
 @helper
-def retain(pool: Pool, number: int) -> None:
+def retain(pool: BlockPool, number: int) -> None:
+    """Add a user to a block that is in use or idle."""
     block = pool.blocks[number]
     if block.users == 0:
         pool.blocks[block.older].newer = block.newer
@@ -83,13 +88,15 @@ def retain(pool: Pool, number: int) -> None:
 
 
 @helper
-def release(pool: Pool, number: int) -> None:
+def release(pool: BlockPool, number: int) -> None:
+    """Take a user away. After the last, a cached block is idle and any other is free."""
     block = pool.blocks[number]
     block.users -= 1
     if block.users:
         return
     if is_cached(pool, number):
-        block.older, block.newer = pool.blocks[-1].older, len(pool.blocks) - 1
+        block.older = pool.blocks[-1].older
+        block.newer = len(pool.blocks) - 1
         pool.blocks[block.older].newer = pool.blocks[-1].older = number
         pool.counts[IDLE] += 1
     else:
@@ -98,7 +105,7 @@ def release(pool: Pool, number: int) -> None:
 
 
 @helper
-def _bucket(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
+def _bucket(pool: BlockPool, parent: int, tokens: Ints, settings: Record) -> int:
     """A hash of the tokens, chained to all that came before them through the parent's number."""
     mixed = settings.salt[0] + np.uint64(parent + 1)
     for token in tokens:
@@ -107,7 +114,7 @@ def _bucket(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
 
 
 @helper
-def find(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
+def find_cached(pool: BlockPool, parent: int, tokens: Ints, settings: Record) -> int:
     """The cached block with these very tokens, parent and salt, or NONE. The hash only says where to look."""
     number = pool.buckets[_bucket(pool, parent, tokens, settings)]
     while number != NONE:
@@ -124,7 +131,7 @@ def find(pool: Pool, parent: int, tokens: Ints, settings: Record) -> int:
 
 
 @helper
-def remember(pool: Pool, number: int, parent: int, tokens: Ints, settings: Record) -> None:
+def add_to_cache(pool: BlockPool, number: int, parent: int, tokens: Ints, settings: Record) -> None:
     block = pool.blocks[number]
     block.parent = parent
     block.salt[0] = settings.salt[0]
@@ -137,16 +144,17 @@ def remember(pool: Pool, number: int, parent: int, tokens: Ints, settings: Recor
 
 
 @compiled
-def evict_all(pool: Pool) -> None:
+def evict_all(pool: BlockPool) -> None:
+    """Free every idle block."""
     while pool.counts[IDLE]:
         number = pool.blocks[-1].newer
         retain(pool, number)
-        _forget(pool, number)
+        _remove_from_cache(pool, number)
         release(pool, number)
 
 
 @helper
-def _forget(pool: Pool, number: int) -> None:
+def _remove_from_cache(pool: BlockPool, number: int) -> None:
     block = pool.blocks[number]
     before = pool.buckets[block.bucket]
     if before == number:

@@ -1,94 +1,109 @@
 """Who runs in the next step: the whole scheduling policy, with no ring and no waiting in it."""
 
 import heapq
+import math
 import time
+from typing import NamedTuple
 
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.scheduler import beams
-from ringmill.actors.scheduler.beams import Search
+from ringmill.actors.scheduler import beams, steps
+from ringmill.actors.scheduler.beams import BeamSearch
 from ringmill.actors.scheduler.blocks import evict_all
 from ringmill.actors.scheduler.state import SchedulerState, admit, fork, preempt
-from ringmill.actors.scheduler.steps import has_room, plan_rows, settle, sweep
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
 from ringmill.shm.counters import Counters
 from ringmill.shm.records import FAILED, PLAN, RESULT, TOKEN
 from ringmill.shm.table import State, Table, Vocabulary
-from ringmill.shm.traits import Role
 
 # When steps are shorter than this, streams are woken for several at once, as waking costs more than a step.
 _FLUSH_SECONDS = 0.004
 
 
+class _Waiting(NamedTuple):
+    """A sequence or a beam search in the waiting queue. The lowest goes first."""
+
+    priority: int
+    ticket: int
+    slot: int  # A search is known by its first.
+
+
 class Policy:
     """Running sequences go first, oldest first. What is left of the token budget admits waiting ones.
 
-    The waiting line is strictly ordered, by priority and then by arrival: nothing overtakes a long prompt
-    or a wide search that is waiting for blocks. When blocks run out, the last in that order gives way.
+    The waiting queue is strictly ordered, by priority and then by arrival: nothing overtakes a long prompt
+    or a wide search that is waiting for blocks. When blocks run out, the last in that order is preempted.
     """
 
     def __init__(
         self, config: EngineConfig, table: Table, vocabulary: Vocabulary, counters: Counters
     ) -> None:
-        self.books = SchedulerState.create(config, table, counters)
-        self._config, self._table, self._vocabulary = config, table, vocabulary
-        self._waiting: list[tuple[int, int, int]] = []  # a heap of (priority, ticket, slot)
-        self._searches: dict[int, Search] = {}  # by first lane
+        self.state = SchedulerState.create(config, table, counters)
+        self._config = config
+        self._table = table
+        self._vocabulary = vocabulary
+        self._waiting: list[_Waiting] = []  # a heap
+        self._searches: dict[int, BeamSearch] = {}  # the running ones, by first slot
         self._plan = np.zeros(config.slots, PLAN)
         self._tokens = np.zeros(config.slots, TOKEN)
-        counters.totals["blocks_total"] = config.blocks
         self._flushed_at = 0.0
+        counters.totals["blocks_total"] = config.blocks
         self._compile()
 
     def submit(self, slot: int) -> None:
-        table, lanes = self._table, self._lanes(slot)
-        table.state[lanes] = State.WAITING
-        table.cached[lanes] = table.computed[lanes] = table.planned[lanes] = 0
-        table.started_at[lanes] = table.last_token_at[lanes] = 0
-        self.books.private["forks_left"][slot] = table.settings["forks"][slot]
+        """Queue the sequence, or the search, whose row the front has filled."""
+        table = self._table
+        slots = self._slots_of(slot)
+        table.state[slots] = State.WAITING
+        table.cached[slots] = table.computed[slots] = table.planned[slots] = 0
+        table.started_at[slots] = table.last_token_at[slots] = 0
         table.known[slot] = table.settings["length"][slot]
-        heapq.heappush(self._waiting, self._place_in_line(slot))
+        self.state.private["forks_left"][slot] = table.settings["forks"][slot]
+        self._enqueue(slot)
 
     def plan(self, *, in_flight: bool) -> Array:
-        """The next step's PLAN records; none if there is nothing to do, or not before a step has ended."""
+        """The next step's PLAN records. There are none if nothing can run, or not until a step has ended."""
         if in_flight and self._searches:
-            return self._plan[:0]  # beams cannot be planned ahead, and would be in only every other step
-        while not has_room(self.books):
+            # Beams cannot be planned ahead, so they would be in only every other step.
+            return self._plan[:0]
+        while not steps.has_room(self.state):
             if in_flight:
-                return self._plan[:0]
-            if not self._drop_a_stem():
+                return self._plan[:0]  # That step may free blocks, and nothing can be preempted under it.
+            if not self._end_an_idle_prefill():
                 self._preempt_last()
-        rows, budget = plan_rows(self.books, 0, self._plan, 0, self._config.max_num_batched_tokens)
+        rows, budget = steps.plan_rows(self.state, 0, self._plan, 0, self._config.max_num_batched_tokens)
         if self._waiting:
             rows = self._admit_waiting(rows, budget, in_flight)
-        plan = self._plan[:rows].view(np.uint8).copy().view(PLAN)
+        plan = self._plan[:rows].view(np.uint8).copy().view(PLAN)  # Bytes copy faster than records.
         plan["rows"] = rows
         return plan
 
-    def settle(self, plan: Array, results: Array) -> tuple[Array, bool]:
+    def apply_results(self, plan: Array, results: Array) -> tuple[Array, bool]:
         """Take in a step. Returns TOKEN records, good until the next call, and whether they are urgent."""
         now = time.monotonic()
-        count, urgent = settle(
-            self.books, plan, results, self._tokens, now, now > self._flushed_at + _FLUSH_SECONDS
-        )
-        self._flushed_at = now if urgent else self._flushed_at
+        flush = now > self._flushed_at + _FLUSH_SECONDS
+        count, urgent = steps.apply_results(self.state, plan, results, self._tokens, now, flush)
+        if urgent:
+            self._flushed_at = now
         tokens = self._tokens[:count]
         if self._searches:
             for first in np.flatnonzero(plan["beams"]):
-                concluded = self._advance_search(plan[first], results[first:][: plan["beams"][first]])
-                if concluded is not None:
-                    tokens, urgent = np.concatenate([tokens, concluded]), True
+                finished = self._advance_search(plan[first], results[first : first + plan["beams"][first]])
+                if finished is not None:
+                    tokens = np.concatenate([tokens, finished])
+                    urgent = True
         return tokens, urgent
 
-    def empty_cache(self) -> None:
-        evict_all(self.books.pool)
-
-    def sweep(self) -> Array:
-        """Let go of what has ended. Returns a RELEASED record for each slot, good until the next call."""
-        released = self._tokens[: sweep(self.books, self._tokens)]
-        if self._searches and len(released):
+    def release_ended(self) -> Array:
+        """Forget what has ended. Returns a RELEASED record for each slot, good until the next call."""
+        count, any_was_waiting = steps.release_ended(self.state, self._tokens)
+        released = self._tokens[:count]
+        if any_was_waiting:
+            gone = set(released["slot"].tolist())
+            self._waiting = sorted(entry for entry in self._waiting if entry.slot not in gone)
+        if self._searches and count:
             self._searches = {
                 slot: search
                 for slot, search in self._searches.items()
@@ -96,114 +111,134 @@ class Policy:
             }
         return released
 
+    def empty_cache(self) -> None:
+        evict_all(self.state.pool)
+        self.state.totals["blocks_cached"] = 0
+
+    # Admitting.
+
+    def _enqueue(self, slot: int) -> None:
+        settings = self._table.settings[slot]
+        heapq.heappush(self._waiting, _Waiting(int(settings["priority"]), int(settings["ticket"]), slot))
+
     def _admit_waiting(self, rows: int, budget: int, in_flight: bool) -> int:
-        table, early = self._table, []
-        # A stem's last block is copied before a step runs, so it must have been planned in an earlier one.
-        busy = set(self._plan["slot"][:rows][~self._plan["samples"][:rows]])
+        """Start sequences from the head of the queue, and plan them. Returns the plan's new length."""
+        # A fork copies its prefill's last block before the step runs, so that must come from an earlier step.
+        prefilling = set(self._plan["slot"][:rows][~self._plan["samples"][:rows]])
+        too_early = []
         while budget > 0 and self._waiting:
-            _, ticket, slot = self._waiting[0]
-            if table.state[slot] != State.WAITING or table.settings["ticket"][slot] != ticket:
-                heapq.heappop(self._waiting)  # aborted while it waited
+            slot = self._waiting[0].slot
+            prefill = self._prefill_of(slot)
+            if prefill is not None and (prefill in prefilling or not self._can_fork(prefill)):
+                too_early.append(heapq.heappop(self._waiting))
                 continue
-            stem = self._stem_of(slot)
-            if stem is not None and (stem in busy or not self._can_fork(stem)):
-                early.append(heapq.heappop(self._waiting))
-                continue
-            first = self.books.running_count[0]
-            if self._start(slot, stem):
+            first_new = self.state.running_count[0]
+            if self._start(slot, prefill):
                 heapq.heappop(self._waiting)
-                rows, budget = plan_rows(self.books, first, self._plan, rows, budget)
-                busy.add(slot)
-            elif rows or in_flight or not self._drop_a_stem():
+                rows, budget = steps.plan_rows(self.state, first_new, self._plan, rows, budget)
+                prefilling.add(slot)
+            elif rows or in_flight or not self._end_an_idle_prefill():
                 break
-        for entry in early:
+        for entry in too_early:
             heapq.heappush(self._waiting, entry)
         return rows
 
-    def _start(self, slot: int, stem: int | None) -> bool:
-        table, now = self._table, time.monotonic()
-        if stem is not None:
-            forked = fork(self.books, slot, stem, now)
-            self.books.private["forks_left"][stem] -= forked
-            return forked
-        settings, lanes = table.settings[slot], self._lanes(slot)
-        if settings["role"] != Role.BEAM:
-            return admit(self.books, lanes, 0, now)
-        # A search that loses its blocks starts over, so it waits until it could finish.
-        prompt, size = settings["prompt_length"], self._config.block_size
-        headroom = self._config.beam_blocks(len(lanes), prompt, settings["max_length"]) + -prompt // size
-        table.known[slot], table.score[slot] = prompt, 0
-        if not admit(self.books, lanes, int(headroom), now):
-            return False
-        self._searches[slot] = Search.create(table, slot)
-        return True
+    def _start(self, slot: int, prefill: int | None) -> bool:
+        """Tells whether there were blocks for it."""
+        now = time.monotonic()
+        if prefill is not None:
+            return fork(self.state, slot, prefill, now)
+        if self._table.settings["in_beam_search"][slot]:
+            return self._start_search(slot, now)
+        return admit(self.state, self._slots_of(slot), 0, now)
 
-    def _stem_of(self, slot: int) -> int | None:
-        """The stem that `slot` is to fork from, unless that is gone or the slot has started before."""
+    def _prefill_of(self, slot: int) -> int | None:
+        """The shared prefill that `slot` is to fork from, unless that is gone or the slot has run before."""
         table = self._table
         ticket = table.settings["prefill_ticket"][slot]
-        stem = int(table.settings["prefill_slot"][slot])
-        if not ticket or table.started_at[slot] or table.state[stem] not in (State.WAITING, State.RUNNING):
+        prefill = int(table.settings["prefill_slot"][slot])
+        if not ticket or table.started_at[slot] or table.state[prefill] not in (State.WAITING, State.RUNNING):
             return None
-        return stem if table.settings["ticket"][stem] == ticket else None
+        return prefill if table.settings["ticket"][prefill] == ticket else None
 
-    def _can_fork(self, stem: int) -> bool:
-        """Not while it may still swap a block for a twin, which would leave a fork without that parent."""
-        full_blocks = self._table.planned[stem] // self._config.block_size * self._config.prefix_caching
-        return bool(
-            self._table.state[stem] == State.RUNNING and self.books.private["registered"][stem] >= full_blocks
-        )
+    def _can_fork(self, prefill: int) -> bool:
+        """Not while it may still swap a block for a cached duplicate, which the fork would not hold."""
+        if self._table.state[prefill] != State.RUNNING:
+            return False
+        if not self._config.prefix_caching:
+            return True
+        full_blocks = self._table.planned[prefill] // self._config.block_size
+        return bool(self.state.private["blocks_in_cache"][prefill] >= full_blocks)
 
-    def _drop_a_stem(self) -> bool:
-        """Take back the blocks of a stem that only waits for forks, which then compute their own prompt."""
-        table, running = self._table, self._running()
-        done = table.computed[running] == table.known[running] - 1
-        stems = running[done & (table.settings["role"][running] == Role.SHARED_PREFILL)][-1:]
-        if len(stems):
-            preempt(self.books, stems)
-            table.state[stems] = State.ENDING
-        return bool(len(stems))
+    # Making room.
+
+    def _end_an_idle_prefill(self) -> bool:
+        """Take the blocks of a shared prefill that only waits for forks, which then compute their own."""
+        table = self._table
+        running = self._running()
+        computed = table.computed[running] == table.known[running] - 1
+        newest = running[computed & table.settings["ends_with_prefill"][running]][-1:]
+        if not len(newest):
+            return False
+        preempt(self.state, newest)
+        table.state[newest] = State.ENDING
+        return True
 
     def _preempt_last(self) -> None:
         running = self._running()
         settings = self._table.settings[running]
-        lanes = self._lanes(running[np.lexsort((settings["ticket"], settings["priority"]))[-1]])
-        preempt(self.books, lanes)
-        self._searches.pop(lanes[0], None)
-        heapq.heappush(self._waiting, self._place_in_line(int(lanes[0])))
+        last = running[np.lexsort((settings["ticket"], settings["priority"]))[-1]]
+        slots = self._slots_of(last)
+        preempt(self.state, slots)
+        self._searches.pop(slots[0], None)
+        self._enqueue(int(slots[0]))
+
+    # Beam searches.
+
+    def _start_search(self, slot: int, now: float) -> bool:
+        """A search that loses its blocks starts over, so it waits until there are enough for it to finish."""
+        table = self._table
+        slots = self._slots_of(slot)
+        prompt_length = int(table.settings["prompt_length"][slot])
+        most = self._config.beam_blocks(len(slots), prompt_length, int(table.settings["max_length"][slot]))
+        headroom = most - math.ceil(prompt_length / self._config.block_size)
+        table.known[slot] = prompt_length
+        table.score[slot] = 0
+        if not admit(self.state, slots, headroom, now):
+            return False
+        self._searches[slot] = BeamSearch.create(table, slot)
+        return True
 
     def _advance_search(self, row: np.void, results: Array) -> Array | None:
+        """`row` is the search's first in the plan. Returns its results' TOKEN records if it is over."""
         if self._table.state[row["slot"]] != State.RUNNING:
             return None
-        search = self._searches[self._lanes(row["slot"])[0]]
+        search = self._searches[self._slots_of(row["slot"])[0]]
+        position = int(row["start"] + row["count"])
         failed = bool((results["token"] == FAILED).any())
-        if not failed and beams.advance(
-            self.books, self._vocabulary, search, int(row["start"] + row["count"])
-        ):
+        if not failed and beams.advance(self.state, self._vocabulary, search, position):
             return None
         tokens = np.zeros(np.maximum(search.results["length"], 1).sum(), TOKEN)
-        return tokens[: beams.conclude(self.books, search, failed, tokens)]
+        return tokens[: beams.write_results(self.state, search, failed, tokens)]
 
-    def _lanes(self, slot: int) -> Ints:
+    def _slots_of(self, slot: int) -> Ints:
+        """All the slots of its beam search, or else this one alone."""
         start, end = self._table.settings["beam_slots"][slot]
         return self._table.arena[start:end] if end > start else np.array([slot], np.int32)
 
     def _running(self) -> Ints:
-        return self.books.running[: self.books.running_count[0]]
-
-    def _place_in_line(self, slot: int) -> tuple[int, int, int]:
-        settings = self._table.settings[slot]
-        return int(settings["priority"]), int(settings["ticket"]), slot
+        return self.state.running[: self.state.running_count[0]]
 
     def _compile(self) -> None:
-        books, search = self.books, Search.create(self._table, 0)
-        precompile(has_room, books)
-        precompile(evict_all, books.pool)
-        precompile(plan_rows, books, 0, self._plan, 0, 0)
-        precompile(settle, books, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
-        precompile(sweep, books, self._tokens)
-        precompile(admit, books, books.running, 0, 0.0)
-        precompile(fork, books, 0, 0, 0.0)
-        precompile(preempt, books, books.running)
-        precompile(beams.advance, books, self._vocabulary, search, 0)
-        precompile(beams.conclude, books, search, False, self._tokens)
+        state = self.state
+        search = BeamSearch.create(self._table, 0)
+        precompile(steps.has_room, state)
+        precompile(steps.plan_rows, state, 0, self._plan, 0, 0)
+        precompile(steps.apply_results, state, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
+        precompile(steps.release_ended, state, self._tokens)
+        precompile(evict_all, state.pool)
+        precompile(admit, state, state.running, 0, 0.0)
+        precompile(fork, state, 0, 0, 0.0)
+        precompile(preempt, state, state.running)
+        precompile(beams.advance, state, self._vocabulary, search, 0)
+        precompile(beams.write_results, state, search, False, self._tokens)

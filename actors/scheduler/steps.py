@@ -1,13 +1,13 @@
-"""The work of every step, as kernels over all running sequences: plan it, settle it, sweep up."""
+"""The work of every step, as kernels over all running sequences: plan it, apply its results, clean up."""
 
 from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE, allocate, available, release
 from ringmill.actors.scheduler.state import (
     SchedulerState,
-    drop_blocks,
-    goal,
+    cache_full_blocks,
     must_copy,
+    positions_needed,
     prune_running,
-    register_blocks,
+    release_blocks,
 )
 from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Records
@@ -17,171 +17,223 @@ from ringmill.shm.histograms import observe
 from ringmill.shm.records import FAILED, NO_TOKEN, Ending
 from ringmill.shm.stops import is_stop_id
 from ringmill.shm.table import State
-from ringmill.shm.traits import Role
 
 
 @helper
-def _wanted(books: SchedulerState, slot: int) -> int:
+def _positions_wanted(state: SchedulerState, slot: int) -> int:
     """How many positions this sequence could compute in the next step."""
-    table = books.table
-    settings, planned = table.settings[slot], table.planned[slot]
+    table = state.table
+    settings = table.settings[slot]
+    planned = table.planned[slot]
     if table.held[slot] == 0:
-        return 0  # a lane with no beam in it
-    if planned < goal(books, slot):
-        return int(goal(books, slot) - planned)
-    # Its newest token is still being sampled, and the executor will feed that back by itself.
-    return 1 if settings.role == Role.SAMPLE and planned + 1 < settings.max_length else 0
+        return 0  # It is a slot of a search, with no beam in it at present.
+    if planned < positions_needed(state, slot):
+        return int(positions_needed(state, slot) - planned)
+    # Its newest token is still being drawn, and the executor will feed that back by itself.
+    return 1 if settings.plans_ahead and planned + 1 < settings.max_length else 0
 
 
 @compiled
-def has_room(books: SchedulerState) -> bool:
+def has_room(state: SchedulerState) -> bool:
     """Whether every running sequence can have the block that its next position goes in."""
-    table, needed = books.table, 0
-    running = books.running[: books.running_count[0]]
+    table = state.table
+    running = state.running[: state.running_count[0]]
+    needed = 0
     for slot in running:
-        index = table.planned[slot] // books.block_size
-        if _wanted(books, slot) == 0:
+        index = table.planned[slot] // state.block_size
+        if _positions_wanted(state, slot) == 0:
             continue
         if index == table.held[slot]:
             needed += 1
-        elif must_copy(books, slot):
+        elif must_copy(state, slot):
             needed += 1
-            books.pool.blocks[table.blocks[slot, index]].leaving += 1  # the last to hold it needs no copy
+            state.pool.blocks[table.blocks[slot, index]].leaving += 1  # Its last user needs no copy.
     for slot in running:
         if table.held[slot]:
-            books.pool.blocks[table.blocks[slot, table.held[slot] - 1]].leaving = 0
-    return needed <= available(books.pool)
+            state.pool.blocks[table.blocks[slot, table.held[slot] - 1]].leaving = 0
+    return needed <= available(state.pool)
+
+
+@helper
+def _make_block_writable(state: SchedulerState, slot: int, index: int) -> int:
+    """Give the sequence a block of its own at `index`. Returns the block to copy into it first, or NONE."""
+    table = state.table
+    if index == table.held[slot]:
+        table.blocks[slot, index] = allocate(state.pool)
+        table.held[slot] += 1
+    elif must_copy(state, slot):
+        shared = table.blocks[slot, index]
+        table.blocks[slot, index] = allocate(state.pool)
+        release(state.pool, shared)
+        return int(shared)
+    return NONE
 
 
 @compiled
-def plan_rows(books: SchedulerState, first: int, plan: Records, rows: int, budget: int) -> tuple[int, int]:
-    """Add rows to `plan` for running[first:], oldest first. Returns the rows and the budget now left."""
-    table, pool, size = books.table, books.pool, books.block_size
-    group = NONE  # the first row of the beam group at hand
-    for slot in books.running[first : books.running_count[0]]:
-        settings, private = table.settings[slot], books.private[slot]
-        if settings.role != Role.BEAM or settings.sample_index == 0:
-            group = NONE
-        if budget <= 0 and group == NONE:
+def plan_rows(state: SchedulerState, first: int, plan: Records, rows: int, budget: int) -> tuple[int, int]:
+    """Add PLAN records after plan[:rows] for running[first:], oldest first, while the token budget lasts.
+
+    Returns the number of rows, and the budget that is left.
+    """
+    table = state.table
+    size = state.block_size
+    search_row = NONE  # the first row of the beam search at hand
+    for slot in state.running[first : state.running_count[0]]:
+        settings = table.settings[slot]
+        private = state.private[slot]
+        if not settings.in_beam_search or settings.sample_index == 0:
+            search_row = NONE
+        if budget <= 0 and search_row == NONE:  # A search that has begun goes in whole.
             break
-        start, count = table.planned[slot], min(_wanted(books, slot), max(budget, 1))
+        start = table.planned[slot]
+        count = min(_positions_wanted(state, slot), max(budget, 1))
         if count == 0:
             continue
 
-        row, index = plan[rows], start // size
-        row.copy_from = NONE
-        if index == table.held[slot]:
-            table.blocks[slot, index] = allocate(pool)
-            table.held[slot] += 1
-        elif must_copy(books, slot):
-            row.copy_from, table.blocks[slot, index] = table.blocks[slot, index], allocate(pool)
-            release(pool, row.copy_from)
+        row = plan[rows]
         row.slot = slot
         row.start = start
         row.count = count
+        row.copy_from = _make_block_writable(state, slot, start // size)
         row.parent = private.parent
         row.beams = 0
-        row.samples = settings.role != Role.SHARED_PREFILL and start + count >= table.known[slot]
-        row.reports_prompt, row.reports_cached = settings.prompt_logprobs >= 0, private.recalls
-        if settings.role == Role.BEAM and row.samples:
-            group = rows if group == NONE else group
-            plan[group].beams += 1
+        row.samples = settings.generates and start + count >= table.known[slot]
+        row.reports_prompt = settings.prompt_logprobs >= 0
+        row.reports_cached = private.reports_cached
+        if settings.in_beam_search and row.samples:
+            if search_row == NONE:
+                search_row = rows
+            plan[search_row].beams += 1
         if row.reports_prompt:
-            for number in table.blocks[slot, index : (start + count) // size]:
-                pool.blocks[number].scored = True
+            for number in table.blocks[slot, start // size : (start + count) // size]:
+                state.pool.blocks[number].has_logprobs = True
 
         table.planned[slot] += count
         private.in_flight += 1
-        private.parent, private.recalls = slot, False
-        register_blocks(books, slot, min(table.planned[slot], table.known[slot]), False)
-        rows, budget = rows + 1, budget - count
+        private.parent = slot
+        private.reports_cached = False
+        cache_full_blocks(state, slot, min(table.planned[slot], table.known[slot]), False)
+        rows += 1
+        budget -= count
     return rows, budget
 
 
 @helper
-def announce(out: Records, count: int, slot: int, token: int, position: int, ending: int) -> int:
+def write_token(out: Records, count: int, slot: int, token: int, position: int, ending: int) -> int:
+    """Fill the TOKEN record out[count], and return the new count."""
     item = out[count]
-    item.slot, item.token, item.position, item.ending = slot, token, position, ending
+    item.slot = slot
+    item.token = token
+    item.position = position
+    item.ending = ending
     return count + 1
 
 
 @helper
-def _time_token(books: SchedulerState, slot: int, position: int, now: float) -> None:
-    settings, last = books.table.settings[slot], books.table.last_token_at[slot]
+def _record_latency(state: SchedulerState, slot: int, position: int, now: float) -> None:
+    settings = state.table.settings[slot]
+    last = state.table.last_token_at[slot]
     if position > settings.prompt_length and last:
-        observe(books.latencies, BETWEEN_TOKENS, now - last)
+        observe(state.latencies, BETWEEN_TOKENS, now - last)
     elif position == settings.prompt_length and not last:
-        observe(books.latencies, FIRST_TOKEN, now - settings.arrived_at)
-    books.table.last_token_at[slot] = now
+        observe(state.latencies, FIRST_TOKEN, now - settings.arrived_at)
+    state.table.last_token_at[slot] = now
+
+
+@helper
+def _append_token(state: SchedulerState, slot: int, token: int, position: int) -> Ending:
+    """Count the token that the executor drew, and tell whether it ends the sequence."""
+    if token < 0:
+        return Ending.FAILED if token == FAILED else Ending.NO_TOKEN
+    settings = state.table.settings[slot]
+    state.table.known[slot] = position + 1
+    state.totals[0].tokens_generated += 1
+    if is_stop_id(state.table.arena, settings, token):
+        return Ending.STOP_ID
+    return Ending.LENGTH if position + 1 >= settings.max_length else Ending.NONE
 
 
 @compiled
-def settle(
-    books: SchedulerState, plan: Records, results: Records, out: Records, now: float, flush: bool
+def apply_results(
+    state: SchedulerState, plan: Records, results: Records, out: Records, now: float, flush: bool
 ) -> tuple[int, bool]:
-    """Take in a step's results. Returns how many TOKEN records it wrote, and whether any cannot wait."""
-    table, totals = books.table, books.totals[0]
-    count, urgent = 0, False
+    """Take in a step's RESULT records, one for each row of its plan, and write TOKEN records to `out`.
+
+    Returns how many it wrote, and whether the detokenizer should be woken for them. A stream's tokens wake
+    it only with `flush`.
+    """
+    table = state.table
+    totals = state.totals[0]
+    count = 0
+    urgent = False
     totals.steps += 1
     for index in range(len(plan)):
-        row, token = plan[index], results[index].token
-        slot, settings = row.slot, table.settings[row.slot]
-        books.private[slot].in_flight -= 1
+        row = plan[index]
+        slot = row.slot
+        settings = table.settings[slot]
+        state.private[slot].in_flight -= 1
         totals.tokens_computed += row.count
         if table.state[slot] != State.RUNNING:
-            continue
-        position = table.computed[slot] = row.start + row.count
-        register_blocks(books, slot, position, True)
-        if row.samples and (settings.role == Role.SAMPLE or position == settings.prompt_length):
-            _time_token(books, slot, position, now)
+            continue  # It ended while this step was in flight.
+        position = row.start + row.count
+        table.computed[slot] = position
+        cache_full_blocks(state, slot, position, True)
+        is_first_token = position == settings.prompt_length
+        if row.samples and (settings.draws_tokens or is_first_token):
+            _record_latency(state, slot, position, now)
 
-        if settings.role == Role.SHARED_PREFILL and position == goal(books, slot):
-            count = announce(out, count, slot, NO_TOKEN, position, Ending.LENGTH.value)
-        if settings.role != Role.SAMPLE or not row.samples:
-            continue
-        ending = Ending.NONE
-        if token < 0:
-            ending = Ending.FAILED if token == FAILED else Ending.NO_TOKEN
-        else:
-            table.known[slot] = position + 1
-            totals.tokens_generated += 1
-            if is_stop_id(table.arena, settings, token):
-                ending = Ending.STOP_ID
-            elif position + 1 >= settings.max_length:
-                ending = Ending.LENGTH
-        if ending != Ending.NONE:
-            table.state[slot] = State.ENDING.value
-        count = announce(out, count, slot, token, position, ending.value)
-        may_stop = settings.stop_strings[1] > settings.stop_strings[0]
-        flushed = settings.streaming and (flush or position == settings.prompt_length)
-        urgent |= ending != Ending.NONE or may_stop or flushed
+        if settings.ends_with_prefill and position == positions_needed(state, slot):
+            count = write_token(out, count, slot, NO_TOKEN, position, Ending.LENGTH.value)
+        if settings.draws_tokens and row.samples:
+            token = results[index].token
+            ending = _append_token(state, slot, token, position)
+            if ending != Ending.NONE:
+                table.state[slot] = State.ENDING.value
+            count = write_token(out, count, slot, token, position, ending.value)
+            # Only the detokenizer can find a stop string, and the sequence runs on until it has looked.
+            has_stop_strings = settings.stop_strings[1] > settings.stop_strings[0]
+            stream_is_due = settings.streaming and (flush or is_first_token)
+            if ending != Ending.NONE or has_stop_strings or stream_is_due:
+                urgent = True
     return count, urgent
 
 
+@helper
+def _should_end(state: SchedulerState, slot: int) -> bool:
+    table = state.table
+    if table.aborted[slot] or table.stopped[slot]:
+        return True
+    return bool(
+        table.settings[slot].ends_with_prefill
+        and state.private[slot].forks_left <= 0
+        and table.computed[slot] == positions_needed(state, slot)
+    )
+
+
 @compiled
-def sweep(books: SchedulerState, out: Records) -> int:
-    """End what was aborted or stopped, and release what has ended. Returns how many records it wrote."""
-    table, count = books.table, 0
+def release_ended(state: SchedulerState, out: Records) -> tuple[int, bool]:
+    """End what was aborted or met a stop string, and release the ended slots that no step is using.
+
+    It writes a RELEASED record to `out` for each. Returns how many, and whether any was still waiting.
+    """
+    table = state.table
+    any_was_waiting = False
     for slot in range(len(table.state)):
-        if table.state[slot] != State.WAITING and table.state[slot] != State.RUNNING:
-            continue
-        settings = table.settings[slot]
-        spent = settings.role == Role.SHARED_PREFILL and books.private[slot].forks_left <= 0
-        if (
-            table.aborted[slot]
-            or table.stopped[slot]
-            or (spent and table.computed[slot] == goal(books, slot))
-        ):
+        is_waiting = table.state[slot] == State.WAITING
+        if (is_waiting or table.state[slot] == State.RUNNING) and _should_end(state, slot):
+            any_was_waiting = any_was_waiting or is_waiting
             table.state[slot] = State.ENDING.value
-            for lane in arena_slice(table.arena, settings.beam_slots):
-                table.state[lane] = State.ENDING.value
+            for beam_slot in arena_slice(table.arena, table.settings[slot].beam_slots):
+                table.state[beam_slot] = State.ENDING.value
+    count = 0
     for slot in range(len(table.state)):
-        if table.state[slot] == State.ENDING and books.private[slot].in_flight == 0:
-            drop_blocks(books, slot, 0)
+        if table.state[slot] == State.ENDING and state.private[slot].in_flight == 0:
+            release_blocks(state, slot, 0)
             table.state[slot] = State.FREE.value
-            count = announce(out, count, slot, NO_TOKEN, 0, Ending.RELEASED.value)
-    prune_running(books)
-    totals, counts = books.totals[0], books.pool.counts
-    totals.blocks_cached = counts[IDLE]
-    totals.blocks_used = totals.blocks_total - counts[FREE] - counts[IDLE]
-    return count
+            count = write_token(out, count, slot, NO_TOKEN, 0, Ending.RELEASED.value)
+    prune_running(state)
+
+    totals = state.totals[0]
+    totals.blocks_cached = state.pool.counts[IDLE]
+    totals.blocks_used = totals.blocks_total - state.pool.counts[FREE] - state.pool.counts[IDLE]
+    return count, any_was_waiting

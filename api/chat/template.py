@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,10 +14,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ringmill.actors.errors import RequestError, StartupError
-from ringmill.loading.tokenizer import Tokenizer, read_text
+from ringmill.loading.files import read_text
+from ringmill.loading.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
+# To continue a message, this is put at its end, and the prompt is cut where it comes out.
 _CONTINUE_HERE = "\N{INVISIBLE SEPARATOR}ringmill continues here\N{INVISIBLE SEPARATOR}"
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template"}
 
@@ -40,17 +42,22 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
 def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    now: Callable[[str], str] = lambda pattern: datetime.now().strftime(pattern)  # noqa: E731
-    environment.globals.update(raise_exception=_refuse, strftime_now=now)
+    environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
     return environment
 
 
 class ChatTemplate:
+    """A model's Jinja template, which turns a conversation into the text of a prompt."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None) -> None:
         self._special_tokens = tokenizer.special_tokens
         try:
@@ -87,12 +94,12 @@ class ChatTemplate:
         if continue_final_message:
             plain[-1]["content"] += _CONTINUE_HERE
         variables = {**self._special_tokens, "documents": None, **(chat_template_kwargs or {})}
-        prompted = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        variables.update(messages=plain, tools=tools or None, add_generation_prompt=add_generation_prompt)
         try:
-            text = template.render(
-                variables | {"messages": plain, "tools": tools or None, "add_generation_prompt": prompted}
-            )
-        except Exception as error:  # a template is a program, and may fail in any way on what it is given
+            text = template.render(variables)
+        except Exception as error:  # A template is a program, and may fail in any way on what it is given.
             raise RequestError(
                 f"The chat template refused these messages: {error!s:.500}", "messages"
             ) from None
@@ -110,11 +117,9 @@ def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> d
     if (folder / "chat_template.jinja").exists():
         return {"default": read_text(folder / "chat_template.jinja")}
     found = tokenizer.config.get("chat_template") or []
-    return (
-        {"default": found}
-        if isinstance(found, str)
-        else {entry["name"]: entry["template"] for entry in found}
-    )
+    if isinstance(found, str):
+        return {"default": found}
+    return {entry["name"]: entry["template"] for entry in found}
 
 
 def _plain_message(message: Message, number: int) -> dict[str, Any]:

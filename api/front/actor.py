@@ -1,4 +1,7 @@
-"""The front actor: it seats waiting requests, empties the output rings and wakes callers."""
+"""The front's loop, and the parts that it joins. A request passes through them in this order:
+
+submit ─▶ PauseGate ─▶ Admission ─▶ SlotAllocator ─▶ the other three actors ─▶ Delivery ─▶ its caller
+"""
 
 import copy
 import itertools
@@ -6,88 +9,58 @@ import os
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
 import trio
 
-from ringmill.actors.errors import EngineError, OverloadedError, RequestError, RingmillError
+from ringmill.actors.errors import EngineError, OverloadedError, RingmillError
 from ringmill.actors.ports import Ports
 from ringmill.actors.supervisor import ActorProcesses
-from ringmill.front.endings import conclude, count_request
-from ringmill.front.grammars import Grammars
-from ringmill.front.inbox import file_logprobs, file_output
-from ringmill.front.queue import GUILTY, Line
+from ringmill.front.admission import Admission
+from ringmill.front.crashes import MAX_CRASHES, crashes_without_progress, record_crash
+from ringmill.front.delivery import Delivery
+from ringmill.front.open_requests import OpenRequests
+from ringmill.front.pause_gate import PauseGate
 from ringmill.front.request import Request
 from ringmill.front.slots import SlotAllocator
 from ringmill.loading.model import Model
 from ringmill.shm.compiled import precompile
 from ringmill.shm.histograms import observe
-from ringmill.shm.layout import READ, WRITTEN
-from ringmill.shm.records import SUBMISSION, Ending
 from ringmill.shm.stops import build_automaton
-from ringmill.shm.table import State
-from ringmill.shm.traits import Role
 
 Status = Literal["ok", "restarting", "stopping"]
 
-_CATCH_UP_SECONDS = 1
+CLOSED_MESSAGE = "The engine has been closed."
 
 
 class Front:
+    """Runs the front's loop, and knows whether the engine is serving, restarting, stopping or closed."""
+
     def __init__(self, ports: Ports, model: Model) -> None:
-        self.ports, self._model = ports, model
-        self.failure: RingmillError | None = None  # what a new request gets
-        self.failed = trio.Event()
-        self.open_requests: set[Request] = set()
+        """It compiles kernels, so make it in a thread."""
+        self.ports = ports
+        self.gate = PauseGate()
+        self.open_requests = OpenRequests(ports, self.gate)
         self.slots = SlotAllocator(ports, model.tokenizer.longest_token)
-        self._submissions, self._output = ports.writer("submit"), ports.reader("output")
-        self._logprobs, self._notices = ports.reader("logprobs"), ports.reader("notices")
-        self._grammars = Grammars(ports, self.slots.arena)
-        self._line = Line()
-        self._queued: set[Request] = set()  # those with a sequence that has no slot yet
-        self._held: dict[Request, None] | None = None  # those that came while a trainer holds the door
-        self.suspended = False  # there are no actors
-        self.crew: ActorProcesses | None = None
-        self.weight_version = 0
-        self.weights_file: int | None = None  # after an update
-        self.turned = trio.lowlevel.ParkingLot()
+        self._admission = Admission(ports, self.open_requests, self.slots)
+        self._delivery = Delivery(ports, self.open_requests, self.slots, self._admission.grammar_compiled)
+        self._max_queued = model.options.max_queued_requests
         self._arrivals = itertools.count()
-        self._news = np.zeros(ports.config.slots, np.int32)
-        precompile(file_logprobs, self._logprobs.peek(), self.slots.inboxes)
-        precompile(file_output, self._output.peek(), self.slots.inboxes, self._news)
+
+        self.processes: ActorProcesses | None = None
+        self.suspended = False  # There are no actors: they have died, or the engine is asleep.
+        self.failure: RingmillError | None = None  # what a new request gets
+        self.stopped = trio.Event()  # It serves no more, not even the requests that were open.
+        self._closed = False
+        self._waiters = trio.lowlevel.ParkingLot()
+
+        # The front keeps updated weights, so that they outlive the actors.
+        self.weight_version = 0
+        self.weights_file: int | None = None
+
+        # Requests are counted and checked by kernels too, and none should wait for a compiler.
         precompile(observe, ports.counters.latencies, 0, 0.0)
         build_automaton(["compile"])
 
-    @property
-    def status(self) -> Status:
-        restarting = self.suspended and not self.ports.counters.totals[0]["asleep"]
-        return "stopping" if self.failure else "restarting" if restarting else "ok"
-
-    def running_requests(self) -> list[Request]:
-        return [request for request in self.open_requests if request not in (self._held or ())]
-
-    def is_busy(self) -> bool:
-        return bool(self.slots.seated) or len(self.open_requests) > len(self._held or ())
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not (self.failure or condition()):
-            await self.turned.park()
-        if self.failure:
-            raise copy.copy(self.failure)
-
-    async def catch_up(self) -> None:
-        """Take in the tokens made so far. Unless a caller streams, they lie on the rings unannounced."""
-        cursors = self.ports.segment.arrays["ring.tokens.cursors"]
-        written = cursors[WRITTEN]
-        self.ports.bells["detokenizer"].ring()
-        with trio.move_on_after(_CATCH_UP_SECONDS):
-            while cursors[READ] < written and not self.suspended:
-                await trio.sleep(0.001)
-        if not self.suspended:
-            self.run_once()
-
-    def close(self) -> None:
-        if self.weights_file is not None:
-            os.close(self.weights_file)
+    # The loop.
 
     async def run(self) -> None:
         while True:
@@ -95,182 +68,129 @@ class Front:
             await self.ports.sleep()
 
     def run_once(self) -> None:
-        # Logprobs and notices are committed before the tokens they belong to, so they are taken after
-        # counting the tokens and before filing them.
-        count = self._output.pending()
-        for _ in range(2):  # up to the ring's end, then from its start
-            records = self._logprobs.peek()
-            file_logprobs(records, self.slots.inboxes)
-            self._logprobs.release(len(records))
-        for notice in self._notices.receive_nowait():
-            self._heed(
-                int(notice["slot"]), int(notice["grammar"]), notice["message"].decode(errors="replace")
-            )
-        while count:
-            records = self._output.peek()[:count]
-            news = file_output(records, self.slots.inboxes, self._news)
-            self._output.release(len(records))
-            count -= len(records)
-            self._attend_to(self._news[:news].tolist())
-        self._seat_waiting()
-        self.turned.unpark_all()
+        self._delivery.deliver()
+        self._admit()
+        self._waiters.unpark_all()
+
+    async def wait_for_a_pass(self) -> None:
+        """Wait until the loop has run again, or the engine has begun to stop."""
+        await self._waiters.park()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Look at `condition` after each pass of the loop. Raises if the engine begins to stop."""
+        while not (self.failure or condition()):
+            await self.wait_for_a_pass()
+        self.check_serving()
+
+    async def flush(self) -> None:
+        """Deliver every token made so far, even to callers that do not stream."""
+        await self._delivery.flush_detokenizer()
+        if not self.suspended:
+            self.run_once()
+
+    # Requests.
 
     def check_capacity(self) -> None:
-        if self.failure:
-            raise copy.copy(self.failure)
-        if len(self._queued) >= self._model.options.max_queued_requests:
+        self.check_serving()
+        if (queued := len(self.open_requests.queued)) >= self._max_queued:
             raise OverloadedError(
-                f"{len(self._queued):,} requests are waiting already. "
-                "Try again soon, or raise --max-queued-requests."
+                f"{queued:,} requests are waiting already. Try again soon, or raise --max-queued-requests."
             )
 
     def submit(self, request: Request) -> None:
         self.check_capacity()
-        request.place = (int(request.params.priority), next(self._arrivals))
-        self.open_requests.add(request)
+        request.queue_order = (int(request.params.priority), next(self._arrivals))
         request.weight_version = self.weight_version
-        if self._held is None:
-            self._enqueue(request)
+        self.open_requests.add(request)
+        if self.gate.is_closed:
+            self.gate.hold(request)
+            request.accept()
         else:
-            self._held[request], request.accepted = None, True
-            self._queued.add(request)
-        self._close_if_done(request)
-        self._seat_waiting()
+            self._admission.enqueue(request)
+        self.open_requests.close_if_done(request)  # It may have asked for no tokens.
+        self._admit()
 
-    def hold(self) -> None:
-        """Keep new requests from starting."""
-        self._held = self._held or {}
+    def abort(self, request: Request) -> None:
+        self.open_requests.abort(request)
 
-    def let_go(self) -> None:
-        held, self._held = self._held, None
-        for request in held or ():
+    def resume_admission(self) -> None:
+        """Open the gate. The requests that it held run on the weights of this moment."""
+        for request in self.gate.open():
             request.weight_version = self.weight_version
-            self._enqueue(request)
-        self._seat_waiting()
+            self._admission.enqueue(request)
+        self._admit()
 
-    def abort(self, request: Request, error: RingmillError | None = None) -> None:
-        """End whatever of the request has not ended. It does not wait, and cannot fail."""
-        if request not in self.open_requests:
-            return
-        for branches in request.prompts:
-            # A search goes as one, by its first lane's flag.
-            for sequence in (
-                branches.stem,
-                *branches.samples[: 1 if request.params.use_beam_search else None],
-            ):
-                if sequence and sequence.slot is not None:
-                    self.ports.table.aborted[sequence.slot] = True
-        request.abandon(error)
-        self._close_if_done(request)
-        self.ports.bells["scheduler"].ring()
-        self.ports.bells["front"].ring()  # another may be first in line now
+    def is_busy(self) -> bool:
+        """Whether the actors have work, or will have without the gate being opened."""
+        return bool(self.slots.assigned) or len(self.open_requests) > len(self.gate.held)
 
-    def stop_admitting(self, error: RingmillError) -> None:
-        self.failure = self.failure or error
-        self.turned.unpark_all()
+    def _admit(self) -> None:
+        self._admission.admit(actors_running=not self.suspended)
 
-    def fail(self, error: RingmillError) -> None:
-        """Give every open request, and every later one, this error."""
-        self.stop_admitting(error)
-        self.failed.set()
-        for request in list(self.open_requests):
-            self.abort(request, copy.copy(error))
+    # Restarts. recovery.py says when.
 
     def suspend(self, cause: RingmillError) -> None:
-        """The actors are gone. Keep what they delivered, and put the rest of every request back in line."""
+        """The actors are gone. Keep what they delivered, and queue the rest of every request again."""
         if self.suspended:
             return
         self.suspended = True
         self.run_once()
-        seated, state = dict(self.slots.seated), self.ports.table.state
-        suspects = [slot for slot in seated if state[slot] == State.RUNNING] or list(seated)
-        for slot, (_, sequence) in seated.items():
-            if sequence.role == Role.SAMPLE:
-                sequence.catch_up()
-            self.slots.vacate(slot)
-        compiling = {request.prompts[0].samples[0] for request in self._grammars.abandon()}
-        for sequence in {seated[slot][1] for slot in suspects} | compiling:
-            sequence.strike()
-        self._line = Line()
-        for request in sorted(self.running_requests(), key=lambda request: request.place):
-            request.strikes = request.standing_strikes()
-            if request.strikes >= GUILTY:
-                self.abort(
-                    request, EngineError(f"The engine died each time that it ran this request. {cause}")
-                )
+        interrupted = [sequence for _, sequence in self.slots.assigned.values()]
+        for sequence in interrupted:
+            sequence.keep_partial_output()
+        record_crash(self.ports.table, interrupted, compiling=self._admission.reset())
+        self.slots.release_all()
+
+        for request in sorted(self.open_requests.past_the_gate(), key=lambda each: each.queue_order):
+            request.crashes = crashes_without_progress(request)
+            if request.crashes >= MAX_CRASHES:
+                error = EngineError(f"The engine died each time that it ran this request. {cause}")
+                self.open_requests.abort(request, error)
             else:
-                request.unseat_the_rest()
-                self._enqueue(request)
+                request.start_over()
+                self._admission.enqueue(request)
 
     def resume(self) -> None:
+        """New actors are ready."""
         self.suspended = False
         self.run_once()
 
-    def _enqueue(self, request: Request) -> None:
-        self._queued.add(request)
-        if not request.rules.grammar or self._grammars.is_ready(request):
-            self._join_line(request)
+    # Stopping.
 
-    def _join_line(self, request: Request) -> None:
-        request.accepted = True
-        request.wake()
-        self._line.join(request)
+    @property
+    def status(self) -> Status:
+        if self.failure:
+            return "stopping"
+        if self.suspended and not self.ports.control.asleep:
+            return "restarting"
+        return "ok"
 
-    def _seat_waiting(self) -> None:
-        slots = []
-        # A suspect's grammar may be what kills, so it is compiled by itself, with nothing else running.
-        trying_a_grammar = self._grammars.has_suspect()
-        while not (self.suspended or trying_a_grammar) and (request := self._line.first()):
-            slot = self.slots.seat(request, request.unseated[0])
-            if slot is None:
-                if self.slots.dismiss_stems():
-                    self.ports.bells["scheduler"].ring()
-                break
-            slots.append(slot)
-            request.unseated.popleft()
-            if not request.unseated:
-                self._queued.discard(request)
-        if slots:
-            self._submissions.send_nowait(np.array(slots, np.int32).view(SUBMISSION))  # it holds every slot
-        if not self.suspended:
-            self._grammars.send(one_at_a_time=trying_a_grammar)
-        self._line.shed_aborted(len(self._queued))
-        self.ports.counters.totals["requests_queued"] = len(self._queued)
+    def check_serving(self) -> None:
+        if self.failure:
+            raise copy.copy(self.failure)  # A copy, so that tracebacks do not pile up on the original.
 
-    def _heed(self, slot: int, grammar: int, message: str) -> None:
-        if slot >= 0:
-            # It may be about a step past the sequence's end, so only a FAILED ending makes it count.
-            self.slots.seated[slot][0].complaint = message
-            return
-        for request in self._grammars.settle(grammar, compiled=not message):
-            if message:
-                self.abort(
-                    request, RequestError(f"The grammar cannot be used: {message}", "structured_outputs")
-                )
-            else:
-                self._join_line(request)
-        seated = (request for request, _ in self.slots.seated.values())
-        self._grammars.trim({request.grammar_key for request in (*self.open_requests, *seated)})
+    def check_not_closed(self) -> None:
+        """For the calls that still make sense while the engine is stopping."""
+        if self._closed:
+            raise EngineError(CLOSED_MESSAGE)
 
-    def _attend_to(self, slots: list[int]) -> None:
-        released = []
-        for slot in slots:
-            (request, sequence), inbox = self.slots.seated[slot], self.slots.inboxes[slot]
-            if inbox["released"]:
-                released.append(slot)
-            if sequence.finish_reason is not None or request.done:
-                continue
-            if not inbox["ending"]:
-                request.announce(sequence)
-            elif error := conclude(self.ports.table, request, sequence, Ending(int(inbox["ending"]))):
-                self.abort(request, error)
-            self._close_if_done(request)
-        for slot in released:
-            self.slots.vacate(slot)
+    def stop_admitting(self, error: RingmillError) -> None:
+        """Give every later request this error, and let the open ones go on."""
+        self.failure = self.failure or error
+        self._waiters.unpark_all()
 
-    def _close_if_done(self, request: Request) -> None:
-        if request.done and request in self.open_requests:
-            self.open_requests.remove(request)
-            self._queued.discard(request)
-            (self._held or {}).pop(request, None)
-            count_request(self.ports.counters, request)
+    def fail(self, error: RingmillError) -> None:
+        """Give every open request, and every later one, this error."""
+        self.stop_admitting(error)
+        self.stopped.set()
+        for request in self.open_requests:
+            self.open_requests.abort(request, copy.copy(error))
+
+    def close(self) -> None:
+        self._closed = True
+        self.fail(EngineError(CLOSED_MESSAGE))
+
+    def close_weights_file(self) -> None:
+        if self.weights_file is not None:
+            os.close(self.weights_file)
+            self.weights_file = None

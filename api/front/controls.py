@@ -1,4 +1,4 @@
-"""What a trainer does to an engine between rollouts. The calls take turns."""
+"""What a trainer does to an engine between rollouts: pause it, put it to sleep, give it new weights."""
 
 import os
 from collections.abc import AsyncIterator, Collection
@@ -17,11 +17,15 @@ Mode: TypeAlias = Literal["wait", "abort"]
 PauseMode: TypeAlias = Literal["wait", "abort", "keep"]
 
 
-class Control:
+class Controls:
+    """The part of Engine that trainers use. Calls that change the engine's state run one at a time."""
+
     def __init__(self, model: Model, front: Front) -> None:
-        self.model, self.front = model, front
-        self._orders = front.ports.counters.totals[0]
-        self._turn, self._paused = trio.Lock(), False
+        self.model = model
+        self.front = front
+        self._words = front.ports.control
+        self._lock = trio.Lock()
+        self._paused = False
 
     @property
     def is_paused(self) -> bool:
@@ -29,7 +33,7 @@ class Control:
 
     @property
     def is_sleeping(self) -> bool:
-        return bool(self._orders["asleep"])
+        return bool(self._words.asleep)
 
     @property
     def weight_version(self) -> int:
@@ -38,111 +42,125 @@ class Control:
 
     async def pause(self, mode: PauseMode = "abort") -> None:
         """Hold new requests until `resume`. With `keep`, running ones stand still too."""
-        _check(mode, "wait", "abort", "keep")
-        async with self._holding():
+        _check_mode(mode, "wait", "abort", "keep")
+        async with self._exclusively():
+            self.front.gate.close()
             if mode == "keep":
                 self._freeze(True)
             else:
-                await self._drain(mode)
+                await self._end_running_requests(mode)
             self._paused = True
 
     async def resume(self) -> None:
-        async with self._holding():
+        async with self._exclusively():
             self._paused = False
             self._freeze(False)
 
     async def abort_all(self, request_ids: Collection[str] = ()) -> int:
         """End every open request, or those with these ids. Each caller gets what it has so far."""
-        await self.front.catch_up()
+        front = self.front
+        front.check_not_closed()
+        await front.flush()
         ids = set(request_ids)
-        chosen = [request for request in self.front.open_requests if not ids or ids & set(request.ids)]
+        chosen = [request for request in front.open_requests if not ids or ids & set(request.ids)]
         for request in chosen:
-            self.front.abort(request)
+            front.abort(request)
         return len(chosen)
 
     async def reset_prefix_cache(self) -> None:
         """No request that starts from now on shares a block with an earlier one."""
-        orders, front = self._orders, self.front
-        orders["cache_resets"] += 1
+        front = self.front
+        words = self._words
+        front.check_not_closed()
+        words.cache_resets += 1
         front.ports.bells["scheduler"].ring()
-        await front.until(lambda: front.suspended or orders["cache_resets_done"] == orders["cache_resets"])
+        await front.until(lambda: front.suspended or words.cache_resets_done == words.cache_resets)
 
     async def sleep(self, mode: Mode = "abort") -> None:
         """End the actors, which frees the weights and the KV memory. Requests wait for `wake_up`."""
-        _check(mode, "wait", "abort")
-        async with self._holding():
-            await self._drain(mode)
-            self._orders["asleep"] = True
-            assert self.front.crew
-            await self.front.crew.dismiss()
-            await self.front.until(lambda: self.front.suspended)
+        _check_mode(mode, "wait", "abort")
+        front = self.front
+        async with self._exclusively():
+            front.gate.close()
+            await self._end_running_requests(mode)
+            self._words.asleep = True
+            assert front.processes
+            await front.processes.stop()
+            await front.until(lambda: front.suspended)
 
     async def wake_up(self) -> None:
-        async with self._holding():
-            self._orders["asleep"] = False
-            self.front.ports.bells["front"].ring()
-            await self.front.until(lambda: not self.front.suspended)
+        front = self.front
+        async with self._exclusively():
+            front.gate.close()
+            self._words.asleep = False
+            front.ports.bells["front"].ring()  # recovery.py then starts new actors.
+            await front.until(lambda: not front.suspended)
 
     async def update_weights(self, source: weights.Source, mode: Mode = "wait") -> int:
         """Take all the weights from a folder, or any of them from named tensors. Returns the new version."""
-        _check(mode, "wait", "abort")
+        _check_mode(mode, "wait", "abort")
         front = self.front
-        async with self._holding(at_once=False):
-            spare: int | None = await trio.to_thread.run_sync(
-                weights.stage, self.model, source, front.weights_file
-            )
+        async with self._exclusively():
+            # Checking and copying are slow, so the engine goes on serving meanwhile.
+            staged = await trio.to_thread.run_sync(weights.stage, self.model, source, front.weights_file)
+            unneeded: int | None = staged
             try:
-                front.hold()
-                await self._drain(mode)
+                front.gate.close()
+                await self._end_running_requests(mode)
                 await front.until(lambda: self.is_sleeping or not front.suspended)
+                # A cancellation from here on would leave the front and the executor with different weights.
                 with trio.CancelScope(shield=True):
-                    await self._swap(spare)
-                    front.weights_file, spare = spare, front.weights_file
+                    await self._load_weights(staged)
+                    unneeded = front.weights_file
+                    front.weights_file = staged
                     front.weight_version += 1
                     await self.reset_prefix_cache()
             finally:
-                if spare is not None:
-                    os.close(spare)
+                if unneeded is not None:
+                    os.close(unneeded)
             return front.weight_version
 
-    async def _swap(self, file: int | None) -> None:
-        front, orders = self.front, self._orders
-        orders["weights_file"], orders["weight_version"] = file, front.weight_version + 1
+    async def _load_weights(self, file: int) -> None:
+        """Have the executor load this file as the next version. A sleeping engine does so when it wakes."""
+        front = self.front
+        words = self._words
+        words.weights_file = file
+        words.weight_version = front.weight_version + 1
         front.ports.bells["executor"].ring()
-        await front.until(lambda: front.suspended or orders["weights_loaded"] > front.weight_version)
+        await front.until(lambda: front.suspended or words.weights_loaded > front.weight_version)
         if front.suspended and not self.is_sleeping:
-            orders["weights_file"] = front.weights_file or 0
-            orders["weight_version"] = front.weight_version
+            words.weights_file = front.weights_file or 0
+            words.weight_version = front.weight_version
             raise EngineError(
                 "The weights are unchanged: an actor died while the new ones were being loaded."
             )
 
     @asynccontextmanager
-    async def _holding(self, *, at_once: bool = True) -> AsyncIterator[None]:
-        async with self._turn:
-            await self.front.until(lambda: True)
-            if at_once:
-                self.front.hold()
+    async def _exclusively(self) -> AsyncIterator[None]:
+        """Wait for other calls. Afterwards the gate is open, unless the engine is paused or asleep."""
+        async with self._lock:
+            self.front.check_serving()
             try:
                 yield
             finally:
                 if not (self._paused or self.is_sleeping):
-                    self.front.let_go()
+                    self.front.resume_admission()
 
-    async def _drain(self, mode: str) -> None:
+    async def _end_running_requests(self, mode: str) -> None:
+        """Abort them, or wait for them. The gate must be closed."""
         front = self.front
         if mode == "abort":
-            await front.catch_up()
-            for request in front.running_requests():
+            await front.flush()
+            for request in front.open_requests.past_the_gate():
                 front.abort(request)
         self._freeze(False)
         await front.until(lambda: not front.is_busy())
 
     def _freeze(self, frozen: bool) -> None:
-        self._orders["frozen"] = frozen
+        self._words.frozen = frozen
         self.front.ports.bells["scheduler"].ring()
 
 
-def _check(mode: object, *modes: str) -> None:
-    if mode not in modes:
-        raise RequestError(f"mode must be {' or '.join(modes)}, not {mode!r:.100}.", "mode")
+def _check_mode(mode: object, *allowed: str) -> None:
+    if mode not in allowed:
+        raise RequestError(f"mode must be {' or '.join(allowed)}, not {mode!r:.100}.", "mode")

@@ -8,88 +8,97 @@ import numpy as np
 
 from ringmill.actors.ports import Ports
 from ringmill.front.arena import Arena, Lease
-from ringmill.front.queue import TRIAL
+from ringmill.front.crashes import SUSPECT_CRASHES
 from ringmill.front.request import Request
-from ringmill.inputs.settings import as_words
+from ringmill.inputs.settings import text_as_words
 from ringmill.shm.records import GRAMMAR
 
-_KEPT_UNUSED = 64
+_UNUSED_KEPT = 64
 
 
 @dataclass(eq=False)
-class _Entry:
-    text: str
+class _Grammar:
+    """One that is waiting to be sent, is being compiled, or is ready."""
+
+    text: str  # until it is ready
     ready: bool = False
     waiting: list[Request] = field(default_factory=list)
-    lease: Lease | None = None
+    lease: Lease | None = None  # on the arena, where its text lies while it is being compiled
 
 
 class Grammars:
-    """A request joins the waiting line only when its grammar is ready, so compiling holds up no other."""
+    """Has the executor compile each grammar once, and holds the requests that wait for one.
+
+    A request joins the waiting queue only when its grammar is ready, so compiling holds up no other.
+    """
 
     def __init__(self, ports: Ports, arena: Arena) -> None:
-        self._ring, self._arena = ports.writer("grammars"), arena
-        self._entries: OrderedDict[int, _Entry] = OrderedDict()  # least recently asked for first
+        self._ring = ports.writer("grammars")
+        self._arena = arena
+        self._grammars: OrderedDict[int, _Grammar] = OrderedDict()  # by key, least recently asked for first
         self._unsent: deque[int] = deque()
         self._suspects: set[int] = set()
 
-    def is_ready(self, request: Request) -> bool:
-        """If it is not, the request comes back from `settle`."""
-        digest = hashlib.sha256(request.rules.grammar.encode()).digest()
-        key = request.grammar_key = int.from_bytes(digest[:8], signed=True) | 1
-        if key not in self._entries:
-            self._entries[key] = _Entry(request.rules.grammar)
+    def ask_for(self, request: Request) -> bool:
+        """Tells whether the request's grammar is ready. If not, `take_waiting` gives the request back."""
+        digest = hashlib.sha256(request.settings.grammar.encode()).digest()
+        key = int.from_bytes(digest[:8], signed=True) | 1  # 0 would mean no grammar.
+        request.grammar_key = key
+        if key not in self._grammars:
+            self._grammars[key] = _Grammar(request.settings.grammar)
             self._unsent.append(key)
-        self._entries.move_to_end(key)
-        entry = self._entries[key]
-        if not entry.ready:
-            entry.waiting.append(request)
-            if request.strikes >= TRIAL:
+        self._grammars.move_to_end(key)
+        grammar = self._grammars[key]
+        if not grammar.ready:
+            grammar.waiting.append(request)
+            if request.crashes >= SUSPECT_CRASHES:
                 self._suspects.add(key)
-        return entry.ready
+        return grammar.ready
 
-    def settle(self, key: int, *, compiled: bool) -> list[Request]:
+    def send(self, *, one_at_a_time: bool) -> None:
+        """Hand the executor new grammars, for as long as the ring and the arena have room."""
+        while self._unsent and self._ring.pending() < self._ring.capacity:
+            if one_at_a_time and any(grammar.lease for grammar in self._grammars.values()):
+                return
+            grammar = self._grammars[self._unsent[0]]
+            words = text_as_words(grammar.text)
+            grammar.lease = self._arena.lease(len(words))
+            if grammar.lease is None:
+                return
+            start, end = self._arena.fill(grammar.lease.start, {"text": words})["text"]
+            self._ring.send_nowait(np.array([(self._unsent.popleft(), start, end)], GRAMMAR))
+
+    def take_waiting(self, key: int, *, compiled: bool) -> list[Request]:
         """Note the executor's answer, and return the requests that waited for it."""
-        entry = self._entries[key] if compiled else self._entries.pop(key)
+        grammar = self._grammars[key]
+        assert grammar.lease
+        self._arena.release(grammar.lease)
         self._suspects.discard(key)
-        assert entry.lease
-        self._arena.release(entry.lease)
-        waiting = entry.waiting
-        entry.waiting = []
-        entry.ready = True
-        entry.lease = None
-        entry.text = ""
-        return waiting
+        if compiled:
+            self._grammars[key] = _Grammar("", ready=True)
+        else:
+            del self._grammars[key]
+        return grammar.waiting
 
-    def abandon(self) -> set[Request]:
-        """Forget all that the executor had. Returns the requests whose grammars it was compiling."""
+    def evict(self, in_use: set[int]) -> None:
+        """Have the executor forget all but the most recent of the grammars that no request is using."""
+        unused = [key for key, grammar in self._grammars.items() if grammar.ready and key not in in_use]
+        for key in unused[:-_UNUSED_KEPT]:
+            if self._ring.send_nowait(np.array([(key, 0, 0)], GRAMMAR)):
+                del self._grammars[key]
+
+    def has_suspect(self) -> bool:
+        """Whether a request that is suspected of crashes is waiting for its grammar."""
+        return bool(self._suspects)
+
+    def reset(self) -> set[Request]:
+        """Forget all that a dead executor had. Returns the requests whose grammars it was compiling."""
         compiling = set()
-        for entry in self._entries.values():
-            if entry.lease:
-                self._arena.release(entry.lease)
-                compiling.update(entry.waiting)
-        self._entries.clear()
+        for grammar in self._grammars.values():
+            if grammar.lease:
+                self._arena.release(grammar.lease)
+                compiling.update(grammar.waiting)
+        self._grammars.clear()
         self._unsent.clear()
         self._suspects.clear()
         return compiling
-
-    def trim(self, in_use: set[int]) -> None:
-        unused = [key for key, entry in self._entries.items() if entry.ready and key not in in_use]
-        for key in unused[:-_KEPT_UNUSED]:
-            if self._ring.send_nowait(np.array([(key, 0, 0)], GRAMMAR)):
-                del self._entries[key]
-
-    def has_suspect(self) -> bool:
-        return bool(self._suspects)
-
-    def send(self, *, one_at_a_time: bool) -> None:
-        while self._unsent and self._ring.pending() < self._ring.capacity:
-            if one_at_a_time and any(entry.lease for entry in self._entries.values()):
-                return
-            entry = self._entries[self._unsent[0]]
-            words = as_words(entry.text)
-            entry.lease = self._arena.lease(len(words))
-            if entry.lease is None:
-                return
-            span = self._arena.fill(entry.lease.start, {"text": words})["text"]
-            self._ring.send_nowait(np.array([(self._unsent.popleft(), *span)], GRAMMAR))

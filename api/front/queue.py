@@ -1,45 +1,46 @@
-"""The front's waiting line: which request's sequences are seated next."""
+"""The order in which waiting requests are given slots."""
 
 import heapq
 
+from ringmill.front.crashes import RUN_ALONE_CRASHES, SUSPECT_CRASHES, crashes_without_progress
 from ringmill.front.request import Request
 
-# A sequence gets a strike when the actors die while running it, and loses its strikes by advancing. A request
-# has as many as its worst sequence. With TRIAL, it is seated only after other such requests have advanced.
-# With ALONE, nothing else is seated until it has. So a death that makes it GUILTY was its own doing.
-TRIAL, ALONE, GUILTY = 2, 3, 4
 
+class WaitingQueue:
+    """Strictly by priority and then by arrival, so that nothing overtakes a request that needs many slots.
 
-class Line:
-    """Strictly by priority and then arrival, so that nothing overtakes a request that needs many slots."""
+    Only suspects go sooner, one at a time: see crashes.py. A request leaves when it needs no more slots.
+    """
 
     def __init__(self) -> None:
         self._heap: list[tuple[int, int, Request]] = []
-        self._suspects: list[Request] = []  # the first is on trial
+        self._suspects: list[Request] = []  # The first is the one being tried.
 
-    def join(self, request: Request) -> None:
-        if request.strikes >= TRIAL:
+    def add(self, request: Request) -> None:
+        if request.crashes >= SUSPECT_CRASHES:
             self._suspects.append(request)
-            self._suspects.sort(key=lambda suspect: (suspect.strikes < ALONE, suspect.place))
+            self._suspects.sort(key=lambda each: (each.crashes < RUN_ALONE_CRASHES, each.queue_order))
         else:
-            heapq.heappush(self._heap, (*request.place, request))
+            self._push(request)
 
     def first(self) -> Request | None:
-        """The request whose next unseated sequences go next."""
-        while self._suspects:
+        """The request that gets the next slots, if any may."""
+        while self._suspects and crashes_without_progress(self._suspects[0]) < SUSPECT_CRASHES:
+            self._push(self._suspects.pop(0))
+        if self._suspects:
             suspect = self._suspects[0]
-            if suspect.standing_strikes() >= TRIAL:
-                if suspect.unseated:
-                    return suspect
-                if suspect.strikes >= ALONE:
-                    return None
-                break
-            heapq.heappush(self._heap, (*suspect.place, self._suspects.pop(0)))
-        while self._heap and not self._heap[0][2].unseated:
+            if suspect.needs_slots:
+                return suspect
+            if suspect.crashes >= RUN_ALONE_CRASHES:
+                return None
+        while self._heap and not self._heap[0][-1].needs_slots:
             heapq.heappop(self._heap)
-        return self._heap[0][2] if self._heap else None
+        return self._heap[0][-1] if self._heap else None
 
-    def shed_aborted(self, waiting: int) -> None:
-        """They leave by themselves only when they reach the head."""
-        if len(self._heap) > 2 * waiting + 64:
-            self._heap = sorted(entry for entry in self._heap if entry[2].unseated)
+    def drop_aborted(self, still_waiting: int) -> None:
+        """Forget aborted requests once they are most of the queue, since its head may be stuck for long."""
+        if len(self._heap) > 2 * still_waiting + 64:
+            self._heap = sorted(entry for entry in self._heap if entry[-1].needs_slots)
+
+    def _push(self, request: Request) -> None:
+        heapq.heappush(self._heap, (*request.queue_order, request))

@@ -1,4 +1,4 @@
-"""Invariant 5: when an actor dies or stalls, all three start afresh and every request goes on."""
+"""When an actor dies or stalls, all three start afresh and every request goes on."""
 
 import logging
 import time
@@ -18,53 +18,62 @@ from ringmill.shm.snapshot import snapshot
 
 logger = logging.getLogger("ringmill")
 
-# Only time in service counts, so a model that loads slowly cannot restart for ever.
-BUDGET_SECONDS = 60
+_RESTART_WINDOW_SECONDS = 60
 _SNAPSHOTS_KEPT = 5
-_STALLS_FOR_A_START = 30
+_STALL_TIMEOUTS_FOR_A_START = 30
+
+
+class _RestartBudget:
+    """Counts recent deaths, by time in service, so that a model that loads slowly cannot restart for ever."""
+
+    def __init__(self) -> None:
+        self.seconds_served = 0.0
+        self._deaths: deque[float] = deque()
+
+    def record_death(self) -> int:
+        """Returns how many there have been within the window, this one included."""
+        self._deaths.append(self.seconds_served)
+        while self._deaths[0] < self.seconds_served - _RESTART_WINDOW_SECONDS:
+            self._deaths.popleft()
+        return len(self._deaths)
 
 
 async def keep_running(
-    crew: ActorProcesses, front: Front, options: EngineOptions, nursery: trio.Nursery
+    processes: ActorProcesses, front: Front, options: EngineOptions, nursery: trio.Nursery
 ) -> None:
-    """Replace a crew that has ended, until the budget is spent."""
-    ports, served = front.ports, 0.0
-    deaths: deque[float] = deque()
+    """Replace the actors whenever they end, until they have died too often."""
+    ports = front.ports
+    budget = _RestartBudget()
     while True:
-        front.crew = crew
-        if await crew.starts(within=_STALLS_FOR_A_START * options.stall_timeout):
+        front.processes = processes
+        if await processes.wait_until_ready(within=_STALL_TIMEOUTS_FOR_A_START * options.stall_timeout):
             front.resume()
             began = trio.current_time()
-            await crew.watch(front.is_busy, options.stall_timeout)
-            served += trio.current_time() - began
-        cause = await crew.wait_until_ended()
-        if not crew.dismissed:
+            await processes.watch(front.is_busy, options.stall_timeout)
+            budget.seconds_served += trio.current_time() - began
+        cause = await processes.wait_until_ended()
+        if not processes.stopped_on_purpose:
             _save_snapshot(ports.segment, cause)
         front.suspend(cause)
         clear_after_actors(ports.segment)
-        if crew.dismissed:
-            while ports.counters.totals[0]["asleep"]:
-                await front.turned.park()
+
+        if processes.stopped_on_purpose:
+            while ports.control.asleep:
+                await front.wait_for_a_pass()
+        elif (deaths := budget.record_death()) > options.max_restarts:
+            gave_up = f"The engine gave up after {deaths - 1} restarts (--max-restarts)."
+            front.fail(EngineError(f"{gave_up} {cause}"))
+            return
         else:
-            deaths.append(served)
-            while deaths[0] < served - BUDGET_SECONDS:
-                deaths.popleft()
-            if len(deaths) > options.max_restarts:
-                front.fail(
-                    EngineError(
-                        f"The engine gave up after {len(deaths) - 1} restarts (--max-restarts). {cause}"
-                    )
-                )
-                return
             logger.error("Starting the actors again. %s", cause)
             ports.counters.totals["restarts"] += 1
-        crew = ActorProcesses(ports.segment, ports.bells, logger.debug)
-        nursery.start_soon(crew.run)
+        processes = ActorProcesses(ports.segment, ports.bells, logger.debug)
+        nursery.start_soon(processes.run)
 
 
 def _save_snapshot(segment: Segment, cause: Exception) -> None:
-    # Only the first line: a traceback could quote a user's text.
     figures = snapshot(segment)
+    # It keeps only the first line, since a traceback could quote a user's text.
     figures["verdict"] = str(cause).partition("\n")[0]
     path = cache_root() / "snapshots" / f"{time.time_ns()}-{figures['actors']['front']['pid']}.snapshot"
     try:

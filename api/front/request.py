@@ -1,4 +1,4 @@
-"""A request in the front: its prompts, its sequences, and the caller who waits for them."""
+"""A request in the front: its prompts, their sequences, and the caller who waits for them."""
 
 import time
 from collections import deque
@@ -11,90 +11,74 @@ import trio
 from ringmill.actors.errors import RingmillError
 from ringmill.front.arena import Lease
 from ringmill.front.sequence import Sequence
-from ringmill.inputs.settings import EncodedSettings
+from ringmill.inputs.processor import CheckedPrompt, CheckedRequest
 from ringmill.outputs import FinishReason, Logprobs, Output, Result
-from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Array, Ints
-from ringmill.shm.traits import Role
+from ringmill.shm.traits import SHARED_PREFILL
 
 
 @dataclass(slots=True, eq=False)
-class Branches:
-    """One prompt, and the sequences that grow from it."""
+class SequenceGroup:
+    """One prompt, and the sequences that continue it."""
 
     ids: Ints
     seed: int
     max_tokens: int
     echo: str
-    stem: Sequence | None
-    samples: list[Sequence]
+    samples: list[Sequence]  # or beams
+    prefill: Sequence | None = None  # the shared prefill, if it needs one
     cached_tokens: int = 0
 
-    def unstarted(self) -> int:
-        return sum(not sample.tokens for sample in self.samples)
+    def sequences(self) -> list[Sequence]:
+        return [self.prefill, *self.samples] if self.prefill else self.samples
+
+    def forks(self) -> int:
+        """How many of the samples could start from a shared prefill. A search makes its own forks."""
+        if not self.max_tokens or self.samples[0].traits.in_beam_search:
+            return 0
+        return sum(1 for sample in self.samples if not sample.tokens)
+
+    @property
+    def prefill_has_work(self) -> bool:
+        """A shared prefill leaves the last token, so in a prompt of one token it has nothing to compute."""
+        return self.prefill is not None and len(self.ids) > 1
 
 
 class Request:
-    def __init__(self, params: SamplingParams, rules: EncodedSettings, *, streaming: bool) -> None:
-        self.params, self.rules, self.streaming = params, rules, streaming
-        self.prompts: list[Branches] = []
-        self.unseated: deque[list[Sequence]] = deque()  # each entry takes its slots at once
-        self.lease: Lease | None = None
-        self.settings: Array = rules.settings
-        self.grammar_key = 0
-        self.arrived_at = time.monotonic()
-        self.accepted = False  # nothing can refuse it any more
-        self.error: RingmillError | None = None
-        self.complaint = ""  # the executor's, for when it fails a sequence
-        self.unfinished = 0
-        self.place = (0, 0)  # in the waiting line
+    """One call's work, from its checking to its last chunk.
+
+    The front writes to it, and its caller waits on it and reads from it. Both run in the same trio loop.
+    """
+
+    def __init__(self, checked: CheckedRequest, *, streaming: bool) -> None:
+        self.params = checked.params
+        self.settings = checked.settings
+        self.streaming = streaming
         self.ids: tuple[str, ...] = ()  # what a client may call it
+        self.arrived_at = time.monotonic()
         self.weight_version = 0
-        self.strikes = 0  # those that stood at the last restart
-        self._news: dict[Sequence, None] = {}
+
+        # On its way to the actors.
+        self.accepted = False  # Nothing can refuse it any more.
+        self.queue_order = (0, 0)  # its priority, and its number among arrivals
+        self.needs_slots: deque[list[Sequence]] = deque()  # Each entry takes all its slots at once.
+        self.grammar_key = 0
+        self.lease: Lease | None = None  # on the arena, while any of its sequences has a slot
+        self.settings_row: Array = checked.settings.row  # with the ranges of that lease
+        self.crashes = 0  # as of the last restart; see crashes.py
+
+        # On its way back.
+        self.unfinished = 0  # samples or beams
+        self.error: RingmillError | None = None
+        self.executor_message = ""  # why the executor failed a sequence, if it does
+        self._unread: dict[Sequence, None] = {}  # an ordered set of those that have a chunk for the stream
         self._waiters = trio.lowlevel.ParkingLot()
 
-    def add_prompt(self, ids: Ints, seed: int, max_tokens: int, echo: str) -> None:
-        number = len(self.prompts)
-        params = self.params
-        scored = self.rules.prompt_logprobs >= 0
-        role = Role.BEAM if params.use_beam_search else Role.SAMPLE
-        columns = int(self.settings["logprobs"][0]) + 1
-        samples = [Sequence(number, sample, role, max_tokens, columns) for sample in range(params.n)]
-        stem = None
-        if scored or (max_tokens and role == Role.SAMPLE and params.n > 1 and len(ids) > 1):
-            stem = Sequence(number, 0, Role.SHARED_PREFILL, len(ids), self.rules.prompt_logprobs + 1)
-        self.prompts.append(Branches(ids, seed, max_tokens, echo, stem, samples))
-        self.unfinished += len(samples)
+        self.prompts: list[SequenceGroup] = []
+        for prompt in checked.prompts:
+            self._add_prompt(prompt)
 
-        self._unseat(self.prompts[-1])
-        if not max_tokens and (not stem or len(ids) == 1):
-            for sample in samples:
-                self.finish(sample, "length")
-
-    def unseat_the_rest(self) -> None:
-        """List again, as waiting for a slot, all that has not finished."""
-        self.unseated.clear()
-        for branches in self.prompts:
-            self._unseat(branches)
-
-    def standing_strikes(self) -> int:
-        sequences = (each for branches in self.prompts for each in (branches.stem, *branches.samples) if each)
-        return 0 if self.done else max(sequence.standing_strikes() for sequence in sequences)
-
-    def abandon(self, error: RingmillError | None) -> None:
-        self.error = error
-        self.unseated.clear()
-        for branches in self.prompts:
-            for sample in branches.samples:
-                if sample.finish_reason is None:
-                    if sample.role == Role.SAMPLE:
-                        sample.catch_up()
-                    if error is None:
-                        self.finish(sample, "abort")
-                    sample.inbox = None
-        self.unfinished = 0
-        self.wake()
+    # For the caller.
 
     @property
     def done(self) -> bool:
@@ -103,21 +87,7 @@ class Request:
     @property
     def exhausted(self) -> bool:
         """Whether every chunk has been taken."""
-        return self.done and not self._news
-
-    def finish(self, sequence: Sequence, reason: FinishReason) -> None:
-        sequence.finish_reason = reason
-        self.unfinished -= 1
-        self.announce(sequence)
-
-    def announce(self, sequence: Sequence) -> None:
-        if self.streaming and not sequence.absent and sequence.role != Role.SHARED_PREFILL:
-            self._news[sequence] = None
-        if self.streaming or self.done:
-            self.wake()
-
-    def wake(self) -> None:
-        self._waiters.unpark_all()
+        return self.done and not self._unread
 
     async def wait_until_accepted(self) -> None:
         while not self.accepted and not self.done:
@@ -131,63 +101,128 @@ class Request:
         self._raise_any_error()
 
     async def take_chunks(self) -> list[Output]:
-        """All that is new, one chunk for each sequence that has any; none once all has been taken."""
-        if self._news or self.done:
+        """Wait for all that is new: a chunk for each sequence that has any. At the end, there are none."""
+        if self._unread or self.done:
             await trio.lowlevel.checkpoint()
-        while not self._news and not self.done:
+        while not self._unread and not self.done:
             await self._waiters.park()
-        if not self._news:
+        if not self._unread:
             self._raise_any_error()
-        news, self._news = self._news, {}
-        return [self._take(sequence) for sequence in news]
+        unread = self._unread
+        self._unread = {}
+        return [self._take_chunk(sequence) for sequence in unread]
 
-    def result(self, number: int) -> Result:
-        """What has come of a prompt so far. Indices count within the prompt."""
-        branches = self.prompts[number]
+    def result(self, prompt_index: int) -> Result:
+        """What has come of one prompt so far. Its outputs' indices count within the prompt."""
+        group = self.prompts[prompt_index]
         outputs = [
-            sample.output(sample.sample, self.weight_version, branches.echo)
-            for sample in branches.samples
+            sample.output(sample.sample_index, self.weight_version, group.echo)
+            for sample in group.samples
             if not sample.absent
         ]
-        return Result(branches.ids, outputs, self.prompt_logprobs(number), branches.cached_tokens)
+        return Result(group.ids, outputs, self.prompt_logprobs(prompt_index), group.cached_tokens)
 
     def outputs(self) -> Iterator[Output]:
-        """Every output of a finished request. Indices count across its prompts."""
+        """Every output of a finished request. Their indices count across its prompts."""
         return (
-            self._take(sample)
-            for branches in self.prompts
-            for sample in branches.samples
+            self._take_chunk(sample)
+            for group in self.prompts
+            for sample in group.samples
             if not sample.absent
         )
 
-    def prompt_logprobs(self, number: int) -> Logprobs | None:
-        """Ready as soon as any of the prompt's sequences has a token or has ended."""
-        stem = self.prompts[number].stem
-        if stem is None or not stem.columns or (stem.finish_reason != "length" and stem.capacity > 1):
+    def prompt_logprobs(self, prompt_index: int) -> Logprobs | None:
+        """They are ready as soon as any of the prompt's sequences has a token or has ended."""
+        group = self.prompts[prompt_index]
+        prefill = group.prefill
+        if prefill is None or not prefill.columns:
             return None
-        stem.allocate(0)
-        assert stem.column_ids is not None and stem.column_values is not None
-        stem.column_ids[0], stem.column_values[0] = 0, np.nan
-        return stem.logprobs(0, stem.capacity)
+        if group.prefill_has_work and prefill.finish_reason != "length":
+            return None
+        prefill.allocate(bytes_per_token=0)
+        assert prefill.column_ids is not None and prefill.column_values is not None
+        # Nothing predicts the first token.
+        prefill.column_ids[0] = 0
+        prefill.column_values[0] = np.nan
+        return prefill.logprobs(0, prefill.capacity)
 
-    def _unseat(self, branches: Branches) -> None:
-        stem = branches.stem
-        left = [sample for sample in branches.samples if sample.finish_reason is None]
-        unscored = stem and stem.columns and stem.finish_reason is None
-        forks = branches.max_tokens and not self.params.use_beam_search and branches.unstarted() > 1
-        if stem and len(branches.ids) > 1 and (unscored or forks):
-            self.unseated.append([stem])
-        if branches.max_tokens and left:
-            self.unseated += [left] if self.params.use_beam_search else ([sample] for sample in left)
+    # For the front.
 
-    def _take(self, sequence: Sequence) -> Output:
-        sequence.catch_up()
-        prefix = "" if sequence.begun else self.prompts[sequence.prompt].echo
-        index = sequence.prompt * self.params.n + sequence.sample
+    def accept(self) -> None:
+        self.accepted = True
+        self._waiters.unpark_all()
+
+    def notify(self, sequence: Sequence) -> None:
+        """The sequence has new tokens or has ended. A caller that does not stream is woken only once."""
+        if self.streaming and sequence.traits.generates and not sequence.absent:
+            self._unread[sequence] = None
+        if self.streaming or self.done:
+            self._waiters.unpark_all()
+
+    def finish(self, sequence: Sequence, reason: FinishReason) -> None:
+        sequence.finish_reason = reason
+        self.unfinished -= 1
+        self.notify(sequence)
+
+    def end_early(self, error: RingmillError | None) -> None:
+        """Its caller gets the error, or without one, what has been made so far."""
+        self.error = error
+        self.needs_slots.clear()
+        for group in self.prompts:
+            for sample in group.samples:
+                if sample.finish_reason is None:
+                    sample.keep_partial_output()
+                    if error is None:
+                        self.finish(sample, "abort")
+                    sample.inbox = None
+        self.unfinished = 0
+        self._waiters.unpark_all()
+
+    def start_over(self) -> None:
+        """The actors have lost it, so all of it that has not finished needs slots again."""
+        self.needs_slots.clear()
+        for group in self.prompts:
+            self._ask_for_slots(group)
+
+    def _add_prompt(self, prompt: CheckedPrompt) -> None:
+        index = len(self.prompts)
+        settings = self.settings
+        samples = [
+            Sequence(index, number, settings.traits, prompt.max_tokens, 1 + settings.logprobs)
+            for number in range(self.params.n)
+        ]
+        group = SequenceGroup(prompt.ids, prompt.seed, prompt.max_tokens, prompt.echo, samples)
+        if settings.prompt_logprobs >= 0 or (len(samples) > 1 and group.forks() and len(prompt.ids) > 1):
+            group.prefill = Sequence(index, 0, SHARED_PREFILL, len(prompt.ids), 1 + settings.prompt_logprobs)
+        self.prompts.append(group)
+        self.unfinished += len(samples)
+
+        self._ask_for_slots(group)
+        if not prompt.max_tokens and not group.prefill_has_work:
+            for sample in samples:
+                self.finish(sample, "length")
+
+    def _ask_for_slots(self, group: SequenceGroup) -> None:
+        if (prefill := group.prefill) and group.prefill_has_work:
+            owes_logprobs = prefill.columns and prefill.finish_reason is None
+            if owes_logprobs or group.forks() > 1:
+                self.needs_slots.append([prefill])
+        unfinished = [sample for sample in group.samples if sample.finish_reason is None]
+        if not (group.max_tokens and unfinished):
+            return
+        if self.settings.traits.in_beam_search:
+            self.needs_slots.append(unfinished)
+        else:
+            self.needs_slots.extend([sample] for sample in unfinished)
+
+    def _take_chunk(self, sequence: Sequence) -> Output:
+        sequence.read_inbox()
+        prefix = "" if sequence.first_chunk_read else self.prompts[sequence.prompt_index].echo
+        index = sequence.prompt_index * self.params.n + sequence.sample_index
         chunk = sequence.output(index, self.weight_version, prefix, sequence.tokens_read, sequence.bytes_read)
         sequence.tokens_read = sequence.tokens
-        sequence.bytes_read = sequence.visible
-        sequence.begun = True
+        sequence.bytes_read = sequence.visible_bytes
+        sequence.first_chunk_read = True
         return chunk
 
     def _raise_any_error(self) -> None:

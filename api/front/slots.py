@@ -6,142 +6,168 @@ import numpy as np
 
 from ringmill.actors.ports import Ports
 from ringmill.front.arena import Arena, Lease
-from ringmill.front.inbox import INBOX
+from ringmill.front.inbox import INBOX, new_inbox
 from ringmill.front.request import Request
 from ringmill.front.sequence import Sequence
-from ringmill.inputs.processor import search_words
 from ringmill.shm.arrays import Array
-from ringmill.shm.traits import SHARED_PREFILL, Role
+from ringmill.shm.traits import write_traits
 
 
 class SlotAllocator:
+    """Knows which sequence has each slot, and which words of the arena go with it.
+
+    Half of the slots are for shared prefills alone, so that a sample always has room to fork from one.
+    """
+
     def __init__(self, ports: Ports, longest_token: int) -> None:
-        self._table, self._longest_token = ports.table, longest_token
+        self._table = ports.table
+        self._control = ports.control
+        self._longest_token = longest_token
         self.arena = Arena(ports.table.arena)
         self.inboxes = np.zeros(ports.config.slots, INBOX)
-        self.seated: dict[int, tuple[Request, Sequence]] = {}
-        count = ports.config.max_num_seqs
-        self._free_slots = list(range(count))[::-1]
-        self._free_stem_slots = list(range(count, 2 * count))[::-1]
-        self._resets = ports.counters.totals["cache_resets"].view(np.uint64)
+        self.assigned: dict[int, tuple[Request, Sequence]] = {}
+        self._max_num_seqs = ports.config.max_num_seqs
+        self._free_slots = list(reversed(range(self._max_num_seqs)))
+        self._free_prefill_slots = list(reversed(range(self._max_num_seqs, ports.config.slots)))
         self._tickets = itertools.count(1)
         # Rows are copied as bytes, which numpy does ten times faster than records.
-        self._settings_bytes = ports.table.settings.view(np.uint8).reshape(2 * count, -1)
+        self._settings_bytes = ports.table.settings.view(np.uint8).reshape(ports.config.slots, -1)
 
-    def seat(self, request: Request, sequences: list[Sequence]) -> int | None:
-        """Seat one sequence, or all the lanes of a search. Returns the slot to submit, or None if no room."""
-        first = sequences[0]
-        free = self._slots_for(first)
+    def assign(self, request: Request, sequences: list[Sequence]) -> int | None:
+        """Give a slot to one sequence, or to each beam of a search. Returns the first, or None if full."""
+        free = self._free_slots_for(sequences[0])
         if len(free) < len(sequences):
             return None
-        leases = self._lease(request, sequences)
+        leases = self._lease_arena(request, sequences)
         if leases is None:
             return None
         slots = [free.pop() for _ in sequences]
-        settings = request.settings
-        if first.role == Role.BEAM:
-            settings, start = settings.copy(), leases[1].start
-            self.arena.words[start : start + len(slots)] = slots
-            for name, size in search_words(request.rules, len(slots), first.capacity).items():
-                settings[name], start = (start, start + size), start + size
+        settings = request.settings_row
+        if sequences[0].traits.in_beam_search:
+            settings = self._lay_out_search(request, sequences, slots, leases[-1])
         ticket = next(self._tickets)
         for slot, sequence in zip(slots, sequences, strict=True):
-            sequence.slot, sequence.ticket, sequence.leases = slot, ticket, leases
+            sequence.slot = slot
+            sequence.ticket = ticket
+            sequence.leases = leases
             for lease in leases:
                 lease.holders += 1
-            self.seated[slot] = request, sequence
+            self.assigned[slot] = request, sequence
             self._fill_row(slot, request, sequence, settings)
             self._open_inbox(slot, request, sequence)
         return slots[0]
 
-    def vacate(self, slot: int) -> None:
-        request, sequence = self.seated.pop(slot)
+    def release(self, slot: int) -> None:
+        """Call it only when no actor will look at the slot again."""
+        request, sequence = self.assigned.pop(slot)
         for lease in sequence.leases:
             self.arena.release(lease)
         if request.lease and request.lease.holders == 0:
             request.lease = None
-        sequence.slot, sequence.inbox, sequence.leases = None, None, ()
-        self._slots_for(sequence).append(slot)
+        sequence.slot = None
+        sequence.inbox = None
+        sequence.leases = ()
+        self._free_slots_for(sequence).append(slot)
 
-    def dismiss_stems(self) -> bool:
-        """Abort the finished stems, if nothing else is seated. Tells whether there were any.
+    def release_all(self) -> None:
+        for slot in list(self.assigned):
+            self.release(slot)
+
+    def abort_idle_prefills(self) -> bool:
+        """Abort the finished shared prefills, if nothing else has a slot. Tells whether there were any.
 
         They wait for samples that a more urgent request has overtaken, and may hold what that one needs.
         """
-        if len(self._free_slots) < len(self.inboxes) // 2:
+        if len(self._free_slots) < self._max_num_seqs:
             return False
         idle = [
             slot
-            for slot, (_, stem) in self.seated.items()
-            if stem.finish_reason and not self._table.aborted[slot]
+            for slot, (_, prefill) in self.assigned.items()
+            if prefill.finish_reason and not self._table.aborted[slot]
         ]
         self._table.aborted[idle] = True
         return bool(idle)
 
     def is_empty(self) -> bool:
-        return not self.seated and self.arena.is_empty()
+        return not self.assigned and self.arena.is_empty()
 
-    def _slots_for(self, sequence: Sequence) -> list[int]:
-        return self._free_stem_slots if sequence.role == Role.SHARED_PREFILL else self._free_slots
+    def _free_slots_for(self, sequence: Sequence) -> list[int]:
+        return self._free_prefill_slots if sequence.traits.ends_with_prefill else self._free_slots
 
-    def _lease(self, request: Request, sequences: list[Sequence]) -> tuple[Lease, ...] | None:
+    def _lease_arena(self, request: Request, sequences: list[Sequence]) -> tuple[Lease, ...] | None:
+        """The request's words, which its sequences share, and for a search its own as well. All or none."""
         own: tuple[Lease, ...] = ()
-        if sequences[0].role == Role.BEAM:
-            search = self.arena.lease(
-                sum(search_words(request.rules, len(sequences), sequences[0].capacity).values())
-            )
+        if sequences[0].traits.in_beam_search:
+            words = request.settings.beam_search_words(len(sequences), sequences[0].capacity)
+            search = self.arena.lease(sum(words.values()))
             if search is None:
                 return None
             own = (search,)
         if request.lease is None:
-            request.lease = self.arena.lease(request.rules.words)
+            request.lease = self.arena.lease(request.settings.arena_words)
             if request.lease is None:
                 for lease in own:
                     self.arena.release(lease)
                 return None
-            request.settings = request.rules.settings.copy()
-            request.settings["grammar"] = request.grammar_key
-            for name, span in self.arena.fill(request.lease.start, request.rules.parts).items():
-                request.settings[name] = span
+            request.settings_row = request.settings.row.copy()
+            request.settings_row["grammar"] = request.grammar_key
+            for name, bounds in self.arena.fill(request.lease.start, request.settings.arena_parts).items():
+                request.settings_row[name] = bounds
         return (request.lease, *own)
 
+    def _lay_out_search(
+        self, request: Request, beams: list[Sequence], slots: list[int], lease: Lease
+    ) -> Array:
+        """Divide a search's own words among its fields, and return the settings of its beams."""
+        settings = request.settings_row.copy()
+        start = lease.start
+        for name, size in request.settings.beam_search_words(len(beams), beams[0].capacity).items():
+            settings[name] = (start, start + size)
+            start += size
+        self.arena.words[slice(*settings["beam_slots"][0])] = slots
+        return settings
+
     def _fill_row(self, slot: int, request: Request, sequence: Sequence, settings: Array) -> None:
-        table, branches = self._table, request.prompts[sequence.prompt]
-        length, stem = len(branches.ids), branches.stem
+        table = self._table
+        group = request.prompts[sequence.prompt_index]
+        prompt_length = len(group.ids)
+        length = prompt_length + sequence.tokens  # After a restart, it has tokens already.
+
         self._settings_bytes[slot] = settings.view(np.uint8)
         row = table.settings[slot]
         row["ticket"] = sequence.ticket
-        row["seed"] = branches.seed
-        row["sample_index"] = sequence.sample
-        row["salt"][1] ^= self._resets[0]  # blocks from before a reset may still be in use
-        row["prompt_length"], row["length"] = length, length + sequence.tokens
-        row["min_length"] = length + request.params.min_tokens
-        row["max_length"] = length + branches.max_tokens
-        # After a death, the front needs to see at once whether the request is getting anywhere.
-        row["streaming"] = request.streaming or request.strikes > 0
+        row["seed"] = group.seed
+        row["sample_index"] = sequence.sample_index
+        # Blocks from before a reset of the prefix cache may still be in use, and must not be found.
+        row["salt"][1] ^= self._control.cache_resets
+        row["prompt_length"] = prompt_length
+        row["length"] = length
+        row["min_length"] = prompt_length + request.params.min_tokens
+        row["max_length"] = prompt_length + group.max_tokens
+        # After a crash, the front needs to see at once whether the request is getting anywhere.
+        row["streaming"] = request.streaming or request.crashes > 0
         row["arrived_at"] = request.arrived_at
-        if sequence.role == Role.SHARED_PREFILL:
-            row["prompt_logprobs"] = request.rules.prompt_logprobs
-            for name, value in SHARED_PREFILL._asdict().items():
-                row[name] = value
-            forks = branches.max_tokens and not request.params.use_beam_search
-            row["forks"] = branches.unstarted() if forks else 0
-        elif sequence.role == Role.SAMPLE and stem and stem.slot is not None and not sequence.tokens:
-            row["prefill_slot"], row["prefill_ticket"] = stem.slot, stem.ticket
-        table.tokens[slot, :length] = branches.ids
-        table.tokens[slot, length : length + sequence.tokens] = sequence.ids[: sequence.tokens]
-        table.aborted[slot] = table.stopped[slot] = False
+        prefill = group.prefill
+        if sequence is prefill:
+            write_traits(row, sequence.traits)
+            row["prompt_logprobs"] = request.settings.prompt_logprobs
+            row["forks"] = group.forks()
+        elif prefill and prefill.slot is not None and sequence.traits.draws_tokens and not sequence.tokens:
+            row["prefill_slot"] = prefill.slot
+            row["prefill_ticket"] = prefill.ticket
+
+        table.tokens[slot, :prompt_length] = group.ids
+        table.tokens[slot, prompt_length:length] = sequence.ids[: sequence.tokens]
+        table.aborted[slot] = False
+        table.stopped[slot] = False
 
     def _open_inbox(self, slot: int, request: Request, sequence: Sequence) -> None:
-        sequence.allocate(self._longest_token * request.params.detokenize)
-        buffers = (sequence.ids, sequence.text, sequence.column_ids, sequence.column_values)
-        self.inboxes[slot] = (
-            *(0 if buffer is None else buffer.ctypes.data for buffer in buffers),
-            0 if sequence.role == Role.SHARED_PREFILL else len(request.prompts[sequence.prompt].ids),
-            sequence.capacity,
-            sequence.columns,
-            request.streaming and sequence.role == Role.SAMPLE,
-            *(sequence.tokens, sequence.whole, sequence.visible, sequence.whole),
-            *(0, 0, False, False, False),
+        sequence.allocate(self._longest_token if request.params.detokenize else 0)
+        # A shared prefill's logprobs are those of the prompt, and the others' those of what follows it.
+        prompt_length = len(request.prompts[sequence.prompt_index].ids)
+        self.inboxes[slot] = new_inbox(
+            sequence,
+            first_position=prompt_length if sequence.traits.generates else 0,
+            streaming=request.streaming and sequence.traits.draws_tokens,
         )
         sequence.inbox = self.inboxes[slot]

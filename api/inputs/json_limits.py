@@ -1,15 +1,16 @@
-"""A look at JSON before it is parsed, which costs no memory: parsing can take thirty times its size."""
+"""Measures JSON before it is parsed. Measuring takes no memory, and parsing up to thirty times its size."""
 
 import numpy as np
 
 from ringmill.actors.errors import RequestError
 from ringmill.options import EngineOptions
 from ringmill.shm.arrays import Bytes
-from ringmill.shm.compiled import compiled
+from ringmill.shm.compiled import compiled, precompile
 
 _VALUES_PER_ITEM = 8
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
-_OPENERS, _CLOSERS = (ord("["), ord("{")), (ord("]"), ord("}"))
+_OPENERS = tuple(b"[{")
+_CLOSERS = tuple(b"]}")
 
 
 @compiled
@@ -18,21 +19,31 @@ def _measure(data: Bytes) -> tuple[int, int, int]:
     depth = deepest = items = commas = 0
     quoted = escaped = False
     for byte in data:
-        if quoted:
-            quoted, escaped = escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
+        if escaped:
+            escaped = False
+        elif quoted:
+            quoted = byte != _QUOTE
+            escaped = byte == _BACKSLASH
         elif byte == _QUOTE:
-            quoted, items = True, items + 1
+            quoted = True
+            items += 1
         elif byte in _OPENERS:
-            depth, items = depth + 1, items + 1
+            depth += 1
+            items += 1
             deepest = max(deepest, depth)
         elif byte in _CLOSERS:
             depth -= 1
-        else:
-            commas += byte == _COMMA
+        elif byte == _COMMA:
+            commas += 1
     return deepest, items, commas
 
 
+def compile_json_limits() -> None:
+    precompile(_measure, np.frombuffer(b"", np.uint8))
+
+
 def check_json_shape(data: bytes, limits: EngineOptions) -> None:
+    """Refuse JSON that is nested too deep or has too many values."""
     depth, items, commas = _measure(np.frombuffer(data, np.uint8))
     if depth > limits.max_json_depth:
         raise RequestError(

@@ -1,85 +1,100 @@
-"""Makes a Request, or refuses: all that can be wrong with one is found here, before it reaches a ring."""
+"""Checks and tokenizes a request. All that can be wrong with one is found here, before it reaches a ring."""
 
 import random
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import trio
 
-from ringmill.actors.config import MAX_CANDIDATES_PER_BEAM
 from ringmill.actors.errors import RequestError
-from ringmill.front.request import Request
 from ringmill.inputs.prompts import Prompt, prompt_ids
 from ringmill.inputs.settings import EncodedSettings, SettingsEncoder
 from ringmill.loading.model import Model
 from ringmill.params import SamplingParams
+from ringmill.shm.arrays import Ints
 from ringmill.shm.layout import ARENA_WORDS
-from ringmill.shm.table import CANDIDATE_WORDS
-
-_SPARE_CANDIDATES_FOR_STOP_STRINGS = 6
 
 
-def search_words(rules: EncodedSettings, width: int, steps: int) -> dict[str, int]:
-    """The arena that a beam search needs. Its candidates are enough even if every stop id is among them."""
-    per_beam = max(2, 1 + len(rules.parts["stop_ids"]))
-    per_beam += _SPARE_CANDIDATES_FOR_STOP_STRINGS * ("stop_strings" in rules.parts)
-    candidates = min(per_beam, MAX_CANDIDATES_PER_BEAM) * width
-    return {
-        "beam_slots": width,
-        "candidates": candidates * CANDIDATE_WORDS,
-        "beam_paths": width * steps * CANDIDATE_WORDS,
-    }
+class CheckedPrompt(NamedTuple):
+    """One prompt of a request, with what has been worked out for it alone."""
+
+    ids: Ints
+    seed: int
+    max_tokens: int  # cut to what the context can hold
+    echo: str  # the text that its outputs start with
 
 
-class Admission:
+class CheckedRequest(NamedTuple):
+    """A request that the engine is able to run."""
+
+    params: SamplingParams
+    settings: EncodedSettings
+    prompts: list[CheckedPrompt]
+
+
+class InputProcessor:
+    """Makes a CheckedRequest from a caller's arguments, or raises a RequestError that says why it cannot."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._rulebook = SettingsEncoder(model)
+        self._encoder = SettingsEncoder(model)
         self._seeds = random.Random(model.options.seed)
 
-    async def prepare(
-        self, prompts: Sequence[Prompt], params: SamplingParams, *, streaming: bool, chat: bool, exact: bool
-    ) -> Request:
+    async def process(
+        self, prompts: Sequence[Prompt], params: SamplingParams, *, chat: bool, exact: bool
+    ) -> CheckedRequest:
         """With `exact`, a max_tokens that the context cannot hold is refused, and not cut to fit."""
-        model, limit = self._model, self._model.options.max_request_sequences
+        self._check_arguments(prompts, params)
+        if self._encoder.takes_long(params):
+            settings = await trio.to_thread.run_sync(self._encoder.encode, params, abandon_on_cancel=True)
+        else:
+            settings = self._encoder.encode(params)
+
+        checked = []
+        for prompt, ids in zip(prompts, await self._tokenize(prompts, params, chat), strict=True):
+            max_tokens = self._fit_max_tokens(len(ids), params, exact)
+            self._check_room(settings, params.n, len(ids), max_tokens)
+            seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
+            checked.append(CheckedPrompt(ids, seed, max_tokens, self._echo(prompt, ids, params)))
+        request = CheckedRequest(params, settings, checked)
+        self._check_logprob_count(request)
+        return request
+
+    def _check_arguments(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}.")
         if not prompts:
             raise RequestError("The prompt is empty.", "prompt")
+        limit = self._model.options.max_request_sequences
         if len(prompts) * params.n > limit:
             raise RequestError(
                 f"The request asks for {len(prompts) * params.n:,} sequences (prompts x n); "
                 f"the limit is {limit:,} (--max-request-sequences).",
                 "n",
             )
-        if self._rulebook.takes_long(params):
-            rules = await trio.to_thread.run_sync(self._rulebook.interpret, params, abandon_on_cancel=True)
-        else:
-            rules = self._rulebook.interpret(params)
-        special = not chat if params.add_special_tokens is None else params.add_special_tokens
+
+    async def _tokenize(self, prompts: Sequence[Prompt], params: SamplingParams, chat: bool) -> list[Ints]:
+        add_special_tokens = params.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = not chat  # A chat template writes its own.
         keep_last = params.truncate_prompt_tokens
         if keep_last == -1:
-            keep_last = max(1, model.config.max_model_len - (params.max_tokens or 1))
-        encoded = await prompt_ids(model, prompts, add_special_tokens=special, keep_last=keep_last)
+            keep_last = max(1, self._model.config.max_model_len - (params.max_tokens or 1))
+        return await prompt_ids(
+            self._model, prompts, add_special_tokens=add_special_tokens, keep_last=keep_last
+        )
 
-        request = Request(params, rules, streaming=streaming)
-        for prompt, ids in zip(prompts, encoded, strict=True):
-            max_tokens = self._fit_max_tokens(len(ids), params, exact)
-            self._check_room(rules, params, len(ids), max_tokens)
-            seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
-            echo = ""
-            if params.echo and params.detokenize:
-                whole = isinstance(prompt, str) and params.truncate_prompt_tokens is None
-                echo = str(prompt) if whole else model.tokenizer.decode(ids)
-            request.add_prompt(ids, seed, max_tokens, echo)
-        self._check_logprob_volume(request)
-        return request
+    def _echo(self, prompt: Prompt, ids: Ints, params: SamplingParams) -> str:
+        if not (params.echo and params.detokenize):
+            return ""
+        if isinstance(prompt, str) and params.truncate_prompt_tokens is None:
+            return str(prompt)
+        return self._model.tokenizer.decode(ids)
 
     def _fit_max_tokens(self, length: int, params: SamplingParams, exact: bool) -> int:
         context = self._model.config.max_model_len
-        for name, wanted in (
-            ("max_tokens", params.max_tokens if exact else 0),
-            ("min_tokens", params.min_tokens),
-        ):
+        must_fit = {"max_tokens": params.max_tokens if exact else 0, "min_tokens": params.min_tokens}
+        for name, wanted in must_fit.items():
             if length + (wanted or 0) > context:
                 raise RequestError(
                     f"The prompt has {length:,} tokens and {name} is {wanted:,}; "
@@ -89,43 +104,45 @@ class Admission:
                 )
         return int(min(context - length, context if params.max_tokens is None else params.max_tokens))
 
-    def _check_room(
-        self, rules: EncodedSettings, params: SamplingParams, length: int, max_tokens: int
-    ) -> None:
-        config, words = self._model.config, rules.words
-        if params.use_beam_search and max_tokens:
-            if params.n > config.max_num_seqs:
+    def _check_room(self, settings: EncodedSettings, n: int, length: int, max_tokens: int) -> None:
+        """Refuse what could not run even in an empty engine, since it would wait for ever."""
+        config = self._model.config
+        words = settings.arena_words
+        if settings.traits.in_beam_search and max_tokens:
+            if n > config.max_num_seqs:
                 raise RequestError(
-                    f"The beam width is {params.n}, "
+                    f"The beam width is {n}, "
                     f"but only {config.max_num_seqs} sequences can run at once. "
                     "Narrow it or raise --max-num-seqs.",
                     "n",
                 )
-            blocks = config.beam_blocks(params.n, length, length + max_tokens)
+            blocks = config.beam_blocks(n, length, length + max_tokens)
             if blocks > config.blocks:
                 raise RequestError(
-                    f"{params.n} beams of {max_tokens:,} tokens after a prompt of {length:,} "
+                    f"{n} beams of {max_tokens:,} tokens after a prompt of {length:,} "
                     f"need {blocks:,} KV blocks, and there are {config.blocks:,}. "
                     "Lower n or max_tokens, or raise --kv-cache-memory-bytes.",
                     "n",
                 )
-            words += sum(search_words(rules, params.n, max_tokens).values())
+            words += sum(settings.beam_search_words(n, max_tokens).values())
         if words >= ARENA_WORDS:
             raise RequestError(
                 f"The request's choices, stops and beams take {4 * words:,} bytes of shared memory; "
                 f"the limit is {4 * ARENA_WORDS:,}. Use fewer."
             )
 
-    def _check_logprob_volume(self, request: Request) -> None:
-        volume = sum(
-            len(branches.samples) * branches.max_tokens * branches.samples[0].columns
-            + len(branches.ids) * (request.rules.prompt_logprobs + 1) * len(branches.samples)
-            for branches in request.prompts
+    def _check_logprob_count(self, request: CheckedRequest) -> None:
+        # A token has its own logprob and those of the top tokens. Without logprobs, -1 makes that none.
+        for_a_token = 1 + request.settings.logprobs
+        for_a_prompt_token = 1 + request.settings.prompt_logprobs
+        count = request.params.n * sum(
+            prompt.max_tokens * for_a_token + len(prompt.ids) * for_a_prompt_token
+            for prompt in request.prompts
         )
         limit = self._model.options.max_reply_logprobs
-        if volume > limit:
+        if count > limit:
             raise RequestError(
-                f"The reply could hold {volume:,} logprobs; the limit is {limit:,}. "
+                f"The reply could hold {count:,} logprobs; the limit is {limit:,}. "
                 "Lower max_tokens, n or logprobs, or raise --max-reply-logprobs.",
                 "logprobs",
             )

@@ -1,4 +1,4 @@
-"""From what a caller gives as a prompt to ids that the model can take."""
+"""Turns what a caller gives as a prompt into ids that the model can take."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from ringmill.shm.arrays import Array, Ints
 Prompt: TypeAlias = str | Sequence[int] | Array
 
 # Less text than this is tokenized sooner than a thread could be handed it.
-_WORTH_A_THREAD = 2000
+_CHARACTERS_WORTH_A_THREAD = 2000
 _SLICE_CHARACTERS = 1 << 18
 _LONG_TEXTS = trio.lowlevel.RunVar[trio.CapacityLimiter]("long texts")
 
@@ -30,7 +30,7 @@ async def encode(
     for text in texts:
         check_text(text, "prompt")
     size = sum(map(len, texts))
-    if size > _WORTH_A_THREAD:
+    if size > _CHARACTERS_WORTH_A_THREAD:
         limiter = _long_texts() if size > _SLICE_CHARACTERS // 4 else None
         encoded = iter(
             await trio.to_thread.run_sync(tokenize, texts, limiter=limiter, abandon_on_cancel=True)
@@ -43,7 +43,10 @@ async def encode(
 async def prompt_ids(
     model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool, keep_last: int | None = None
 ) -> list[Ints]:
-    """It goes a slice at a time, so that a refusal comes early and other tasks get their turns."""
+    """Each prompt's ids, checked against the vocabulary and the context.
+
+    It takes a few prompts at a time, so that a refusal comes early and other tasks get their turns.
+    """
     tokenize = partial(model.tokenizer.encode, add_special_tokens=add_special_tokens)
     checked: list[Ints] = []
     pending: list[Prompt] = []
@@ -56,13 +59,15 @@ async def prompt_ids(
                 checked.append(vocabulary_ids(model, _trimmed(model, encoded, keep_last), "prompt"))
             if number < len(prompts):
                 await trio.lowlevel.checkpoint()
-            pending, size = [], 0
+            pending = []
+            size = 0
     return checked
 
 
 def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
-    """Cut to `keep_last` tokens, or to text that holds at least as many; refused if it cannot fit."""
-    limit, longest = model.config.max_model_len, model.tokenizer.longest_token
+    """Cut ids to the last `keep_last`, or text to what surely holds those. Refuse what cannot fit."""
+    limit = model.config.max_model_len
+    longest = model.tokenizer.longest_token
     if not isinstance(prompt, Sequence) and not getattr(prompt, "ndim", 0):
         raise RequestError("A prompt must be text or token ids.", "prompt")
     if len(prompt) == 0:
@@ -79,7 +84,7 @@ def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
 
 
 def _long_texts() -> trio.CapacityLimiter:
-    """Long texts are tokenized one at a time, for their memory's sake."""
+    """Long texts are tokenized one at a time, because each takes much memory."""
     with suppress(LookupError):
         return _LONG_TEXTS.get()
     _LONG_TEXTS.set(trio.CapacityLimiter(1))
@@ -92,9 +97,8 @@ def vocabulary_ids(model: Model, values: Collection[int] | Array, param: str) ->
     # numpy would make a list with one string in it into an array of strings, each as long as that one.
     ids = np.asarray(values if hasattr(values, "ndim") or are_all(values, Integral) else None)
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-        raise RequestError(
-            f"{param} must be {'text or ' * (param == 'prompt')}token ids from 0 to {size - 1:,}.", param
-        )
+        expected = "text or token ids" if param == "prompt" else "token ids"
+        raise RequestError(f"{param} must be {expected} from 0 to {size - 1:,}.", param)
     if len(ids) and not 0 <= ids.min() <= ids.max() < size:
         stray = ids[(ids < 0) | (ids >= size)][0]
         raise RequestError(

@@ -16,12 +16,14 @@ _PARAM = "structured_outputs"
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 
 
-class Structure(NamedTuple):
+class Constraint(NamedTuple):
+    """What the output must follow. At most one of the two is set."""
+
     grammar: str = ""
     choices: tuple[str, ...] = ()
 
 
-def read_structure(params: SamplingParams, limits: EngineOptions) -> Structure:
+def read_constraint(params: SamplingParams, limits: EngineOptions) -> Constraint:
     fields = {
         name: value for name, value in (params.structured_outputs or {}).items() if value not in (None, False)
     }
@@ -29,11 +31,10 @@ def read_structure(params: SamplingParams, limits: EngineOptions) -> Structure:
         raise RequestError(
             f"structured_outputs.{min(unknown):.40} is not supported. It takes {', '.join(_KINDS)}.", _PARAM
         )
-    wanted = [(kind, fields[kind]) for kind in _KINDS if kind in fields] + _from_response_format(
-        params.response_format
-    )
+    wanted = [(kind, fields[kind]) for kind in _KINDS if kind in fields]
+    wanted += _from_response_format(params.response_format)
     if not wanted:
-        return Structure()
+        return Constraint()
     if len(wanted) > 1:
         raise RequestError(
             "Give one of json, regex, choice, grammar and response_format, not several.", _PARAM
@@ -46,12 +47,12 @@ def read_structure(params: SamplingParams, limits: EngineOptions) -> Structure:
         for choice in value:
             check_text(choice, "choice")
         _check_size(sum(map(len, value)) + len(value), limits.max_grammar_bytes)
-        return Structure(choices=tuple(dict.fromkeys(value)))
+        return Constraint(choices=tuple(dict.fromkeys(value)))
     if kind in ("json", "json_object"):
         value = _schema_text({"type": "object"} if kind == "json_object" else value, limits)
     check_text(value, kind)
     _check_size(len(value), limits.max_grammar_bytes)
-    return Structure(grammar=_grammar(kind, value, fields))
+    return Constraint(grammar=_grammar(kind, value, fields))
 
 
 def _grammar(kind: str, text: str, fields: Mapping[str, Any]) -> str:
@@ -66,7 +67,7 @@ def _grammar(kind: str, text: str, fields: Mapping[str, Any]) -> str:
         if fields.get("disable_any_whitespace"):
             settings = {"whitespace_flexible": False}
         return LLMatcher.grammar_from_json_schema(text, settings | {"coerce_one_of": True})
-    except Exception as error:  # its GBNF converter raises bare Exceptions
+    except Exception as error:  # llguidance's GBNF converter raises bare Exceptions.
         raise RequestError(f"The {kind} cannot be used: {error!s:.500}", _PARAM) from None
 
 
@@ -102,16 +103,17 @@ def _schema_text(schema: Any, limits: EngineOptions) -> str:
 
 
 def _check_nesting(value: Any, deepest: int) -> None:
+    """It goes level by level, since recursion is what a deep schema would exhaust."""
     level = [value]
     for _ in range(deepest + 1):
-        nests = [
+        containers = [
             item.values() if isinstance(item, dict) else item
             for item in level
             if isinstance(item, dict | list)
         ]
-        if not nests:
+        if not containers:
             return
-        level = [item for nest in nests for item in nest]
+        level = [item for container in containers for item in container]
     raise RequestError(f"The JSON schema is nested more than {deepest} deep (--max-schema-depth).", _PARAM)
 
 

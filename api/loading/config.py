@@ -46,7 +46,7 @@ def read_model_config(folder: Path) -> ModelConfig:
         how = f" by {str(method).upper()}" if method else ""
         raise StartupError(f"{folder} is quantized{how}, which ringmill cannot load. {USE_THE_ORIGINAL}")
     if given.get("model_type") == "gemma3" and isinstance(text := given.get("text_config"), dict):
-        given = text | {"model_type": "gemma3_text"}  # the image tower is left on the disk
+        given = text | {"model_type": "gemma3_text"}  # The image tower is left on the disk.
     family = _family_of(given)
     given |= {usual: given[own] for own, usual in family.aliases.items() if own in given}
     # Only for the window does null mean none, and not the default.
@@ -64,7 +64,7 @@ def _family_of(given: Settings) -> Family:
     named = given.get("architectures") or [family.architecture if family else given.get("model_type")]
     if family is None or family.architecture not in named:
         supported = ", ".join(known.architecture for known in FAMILIES.values())
-        remote = ", and never a model's own code" * ("auto_map" in given)
+        remote = ", and never a model's own code" if "auto_map" in given else ""
         raise StartupError(
             f"The architecture {named[0]} is not supported. ringmill runs {supported}{remote}."
         )
@@ -75,7 +75,8 @@ def _interpret(config: Settings, family: Family) -> ModelConfig:
     for name, allowed in _FIXED.items():
         if name in config and config[name] not in allowed:
             raise _unsupported(name, config[name])
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
     shape = {
         "vocab_size": config["vocab_size"],
         "hidden_size": hidden,
@@ -98,11 +99,11 @@ def _interpret(config: Settings, family: Family) -> ModelConfig:
         "windows": [0] * shape["layers"],
         "activation": _ACTIVATIONS[config.get("hidden_act", "silu")],
     }
-    if ropes[0]["rope_type"] == "yarn":  # its users add it to a config.json whose context they leave alone
+    if ropes[0]["rope_type"] == "yarn":  # Its users add it to a config.json whose context they leave alone.
         shape["max_positions"] = max(shape["max_positions"], int(ropes[0][_ORIGINAL] * ropes[0]["factor"]))
     model = msgspec.convert(msgspec.to_builtins(shape | usual | family.differences(config)), ModelConfig)
     for kind, window in zip(config.get("layer_types", ()), model.windows, strict=False):
-        if kind != _LAYER_TYPES[window > 0]:
+        if kind != ("sliding_attention" if window > 0 else "full_attention"):
             raise _unsupported("layer_types", kind)
     for rope in ropes:
         if any(len(rope[name]) != model.rotary_dim // 2 for name in rope if isinstance(rope[name], list)):
@@ -113,19 +114,22 @@ def _interpret(config: Settings, family: Family) -> ModelConfig:
 
 
 def _rope(config: Settings, layer_type: str) -> Settings:
+    """One type of layer's rotary settings, from any of the ways in which transformers has saved them."""
     parameters = config.get("rope_parameters") or {}
     scaling = config.get("rope_scaling") or {}
-    theta, phi = config.get("rope_theta", 10000.0), config["model_type"] == "phi3"
+    theta = config.get("rope_theta", 10000.0)
+    phi = config["model_type"] == "phi3"
     if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
-        theta, scaling = config["rope_local_base_freq"], {}
-    given = (
-        (parameters.get(layer_type) or {}) | scaling
-        if _LAYER_TYPES[0] in parameters
-        else scaling or parameters
-    )
+        theta = config["rope_local_base_freq"]
+        scaling = {}
+    if "full_attention" in parameters:  # They are given for each type of layer.
+        given = (parameters.get(layer_type) or {}) | scaling
+    else:
+        given = scaling or parameters
     given = {name: value for name, value in given.items() if value is not None}
     kind = given.get("rope_type") or given.get("type") or "default"
-    kind = "longrope" if phi and kind in ("su", "yarn") else kind  # its older names
+    if phi and kind in ("su", "yarn"):  # These are Phi-3's older names for it.
+        kind = "longrope"
     if kind not in _ROPES:
         raise StartupError(f"The rope type {kind} is not supported. ringmill has {', '.join(_ROPES)}.")
     needed, optional = _ROPES[kind]
@@ -135,12 +139,12 @@ def _rope(config: Settings, layer_type: str) -> Settings:
     context = config["max_position_embeddings"]
     original = config.get(_ORIGINAL) or given.get(_ORIGINAL, context)
     rope = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor", 1.0)}
-    rope |= (
-        {"factor": context / original}
-        | given
-        | {name: given[name] for name in needed}
-        | {_ORIGINAL: original}
-    )
+    rope["factor"] = context / original
+    rope |= given
+    rope[_ORIGINAL] = original
+    for name in needed:
+        if name not in given:
+            raise KeyError(name)
     if rope["partial_rotary_factor"] != 1 and not (phi and 0 < rope["partial_rotary_factor"] < 1):
         raise _unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
     return {"rope_type": kind} | {

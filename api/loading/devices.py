@@ -20,6 +20,7 @@ def may_have_a_gpu() -> bool:
 
 
 def profile_gpu_memory(config: EngineConfig) -> MemoryProfile:
+    """Load the model and run its largest step in a short-lived process, and see what memory is left."""
     done = subprocess.run(
         [sys.executable, "-P", "-m", "ringmill.actors.executor.memory_profile"],
         input=msgspec.json.encode(config),
@@ -31,7 +32,7 @@ def profile_gpu_memory(config: EngineConfig) -> MemoryProfile:
         raise StartupError(
             f"A trial run on the GPU failed. --backend torch or --device cpu may work.\n{said}"
         )
-    survey = msgspec.json.decode(done.stdout.splitlines()[-1], type=MemoryProfile)
-    if survey.refusal:
-        raise StartupError(survey.refusal)
-    return survey
+    profile = msgspec.json.decode(done.stdout.splitlines()[-1], type=MemoryProfile)
+    if profile.refusal:
+        raise StartupError(profile.refusal)
+    return profile

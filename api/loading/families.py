@@ -11,6 +11,8 @@ Settings = dict[str, Any]
 
 @dataclass(frozen=True)
 class Family:
+    """How to read the config.json of one `model_type`."""
+
     architecture: str
     defaults: Settings  # what transformers takes for the settings that config.json leaves out
     differences: Callable[[Settings], Settings]  # fields of ModelConfig
@@ -25,9 +27,12 @@ def _attention_biases(config: Settings) -> Settings:
 
 
 def _windows(config: Settings, slides: Callable[[int], bool] = lambda _: True) -> Settings:
-    size, kinds = config.get("sliding_window") or 0, config.get("layer_types")
+    """`slides` says which layers have the window, where config.json does not list `layer_types`."""
+    size = config.get("sliding_window") or 0
+    kinds = config.get("layer_types")
     layers = range(config["num_hidden_layers"])
-    return {"windows": [size * (kinds[at] == "sliding_attention" if kinds else slides(at)) for at in layers]}
+    windowed = [kinds[layer] == "sliding_attention" if kinds else slides(layer) for layer in layers]
+    return {"windows": [size if has_window else 0 for has_window in windowed]}
 
 
 def _qwen_windows(config: Settings) -> Settings:
@@ -108,8 +113,8 @@ def _gpt2(config: Settings) -> Settings:
         up=("c_fc",),
         down="c_proj",
     )
-    habits = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias", "centred_norm", "transposed"), True)
-    return habits | {"names": names, "gated": False, "rotary_dim": 0}
+    flags = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias", "centred_norm", "transposed"), True)
+    return flags | {"names": names, "gated": False, "rotary_dim": 0}
 
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}

@@ -28,12 +28,7 @@ def find_model(
 ) -> Path:
     """The model's folder. `vet` sees the small files first, so that a refusal costs no big download."""
     folder = Path(os.path.expanduser(model))
-    only_gguf = (
-        any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
-        if folder.is_dir()
-        else re.search(r"[-.]gguf(:\w+)?$", model, re.I)
-    )
-    if only_gguf:
+    if _is_gguf(model, folder):
         raise StartupError(f"{model} is in the GGUF format, which ringmill cannot load. {USE_THE_ORIGINAL}")
     if folder.is_dir():
         return folder.resolve()
@@ -54,7 +49,7 @@ def find_model(
         return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=weights))
     except StartupError:
         raise
-    except Exception as error:  # the hub client raises from several libraries, with no common base
+    except Exception as error:  # The hub's client raises from several libraries, with no common base.
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(
             f"{model} is not a folder here, and could not be fetched from the Hugging Face hub ({reason}). "
@@ -75,6 +70,18 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def read_text(path: Path) -> str:
+    """A text file, in whichever Unicode encoding and with whichever line ends an editor left it."""
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+
+
+def _is_gguf(model: str, folder: Path) -> bool:
+    if folder.is_dir():
+        return any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+    return re.search(r"[-.]gguf(:\w+)?$", model, re.I) is not None
 
 
 def _is_complete(folder: Path) -> bool:

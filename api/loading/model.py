@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from ringmill.actors.config import EngineConfig
@@ -9,27 +10,27 @@ from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.model.checkpoint import Checkpoint, Stored
 from ringmill.actors.model.parameters import Nowhere, Parameters
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
-from ringmill.chat.template import ChatTemplate
-from ringmill.inputs.json_limits import check_json_shape
 from ringmill.loading.config import read_model_config
 from ringmill.loading.files import find_model, read_json
-from ringmill.loading.sizing import settle_config
+from ringmill.loading.sizing import fit_config
 from ringmill.loading.tokenizer import Tokenizer
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
 
+# The sampling settings whose defaults generation_config.json may give, and the values that change nothing.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model as the front needs it. Only the executor loads the weights."""
+
     options: EngineOptions
     config: EngineConfig
     tokenizer: Tokenizer
-    chat_template: ChatTemplate
     sampling_defaults: dict[str, Any]
     processors: list[type[LogitsProcessor]]
-    tensors: dict[str, Stored]
+    tensors: dict[str, Stored]  # those that the decoder uses
     unused_tensors: set[str]  # the checkpoint's other names
 
     @classmethod
@@ -39,34 +40,40 @@ class Model:
         progress("Reading the tokenizer")
         shape = read_model_config(folder)
         checkpoint = Checkpoint.open(folder)
-        Parameters(shape, checkpoint, Nowhere())
+        Parameters(shape, checkpoint, Nowhere())  # This checks every tensor, and fills `checkpoint.taken`.
         tokenizer = Tokenizer(folder, shape.vocab_size)
         generation = read_json(folder / "generation_config.json")
-        eos = _ids(generation.get("eos_token_id"))
-        eos = eos or _ids(read_json(folder / "config.json").get("eos_token_id")) + _ids(tokenizer.eos_id)
-        eos_ids = [token for token in dict.fromkeys(eos) if 0 <= token < shape.vocab_size]
-
-        defaults = dict(_NEUTRAL)
-        if options.generation_config == "auto":
-            defaults |= {field: generation[field] for field in _NEUTRAL if generation.get(field) is not None}
-        try:
-            SamplingParams(**defaults)  # type: ignore[arg-type]
-        except RequestError as error:
-            raise StartupError(f"In generation_config.json, {error} Use --generation-config vllm.") from None
-        check_json_shape(b"", options)  # compiles it
-        return cls(
-            options,
-            settle_config(
-                name, folder, shape, checkpoint.taken, eos_ids, list(processors), options, progress
-            ),
-            tokenizer,
-            ChatTemplate(folder, tokenizer, options.chat_template),
-            defaults,
-            list(processors.values()),
-            checkpoint.taken,
-            checkpoint.tensors.keys() - checkpoint.taken.keys(),
+        eos_ids = _eos_ids(folder, generation, tokenizer, shape.vocab_size)
+        defaults = _sampling_defaults(generation if options.generation_config == "auto" else {})
+        config = fit_config(
+            name, folder, shape, checkpoint.taken, eos_ids, list(processors), options, progress
         )
+        return cls(
+            options=options,
+            config=config,
+            tokenizer=tokenizer,
+            sampling_defaults=defaults,
+            processors=list(processors.values()),
+            tensors=checkpoint.taken,
+            unused_tensors=checkpoint.tensors.keys() - checkpoint.taken.keys(),
+        )
+
+
+def _eos_ids(folder: Path, generation: dict[str, Any], tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+    found = _ids(generation.get("eos_token_id"))
+    if not found:
+        found = _ids(read_json(folder / "config.json").get("eos_token_id")) + _ids(tokenizer.eos_id)
+    return [token for token in dict.fromkeys(found) if 0 <= token < vocab_size]
 
 
 def _ids(value: Any) -> list[int]:
     return [token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int)]
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {field: generation[field] for field in _NEUTRAL if generation.get(field) is not None}
+    try:
+        SamplingParams(**given)
+    except RequestError as error:
+        raise StartupError(f"In generation_config.json, {error} Use --generation-config vllm.") from None
+    return _NEUTRAL | given

@@ -13,7 +13,8 @@ def startup_progress(*, plain: bool = True) -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     line = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task, stages = line.add_task(""), set()
+    task = line.add_task("")
+    stages = set()
 
     def show(text: str) -> None:
         stage = text.partition(":")[0]

@@ -20,14 +20,16 @@ logger = logging.getLogger("ringmill")
 _PROCESSES_BYTES = 512 << 20  # four interpreters, and a step's activations
 _USUAL_KV_BYTES = 4 << 30
 _GPU_SLACK_BYTES = 512 << 20
-_MOST_SEQUENCES, _MOST_STEP_TOKENS, _MOST_THREADS = 1 << 16, 1 << 20, 1024
+_MOST_SEQUENCES = 1 << 16
+_MOST_STEP_TOKENS = 1 << 20
+_MOST_THREADS = 1024
 _DEEPEST = 400  # well inside the recursion limit
 # The default token budget keeps a step near this many multiplications, so that prefill stalls no stream long.
 _STEP_MULTIPLICATIONS = 10**11
 _GPU_STEP_TOKENS = 4096
 
 
-def settle_config(
+def fit_config(
     name: str,
     folder: Path,
     model: ModelConfig,
@@ -37,11 +39,14 @@ def settle_config(
     options: EngineOptions,
     progress: Callable[[str], None],
 ) -> EngineConfig:
+    """Choose the device, the backend and the number of KV blocks."""
     _check_bounds(model, options)
-    budget = 1 << (max(1, _STEP_MULTIPLICATIONS // model.active_parameters).bit_length() - 1)
+    max_logprobs = model.vocab_size
+    if options.max_logprobs >= 0:
+        max_logprobs = min(options.max_logprobs, model.vocab_size)
 
     def draft(device: str) -> EngineConfig:
-        tokens = _GPU_STEP_TOKENS if device == "cuda" else min(max(budget, 256), 2048)
+        """All but the number of blocks, which depends on the memory that the rest takes."""
         return EngineConfig(
             model_name=name,
             folder=str(folder),
@@ -53,24 +58,22 @@ def settle_config(
             threads=options.threads or machine.usable_cores(),
             max_model_len=options.max_model_len or model.max_positions,
             max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=options.max_num_batched_tokens or tokens,
+            max_num_batched_tokens=options.max_num_batched_tokens or _default_token_budget(model, device),
             block_size=options.block_size,
             blocks=1,
             prefix_caching=bool(options.enable_prefix_caching),
-            max_logprobs=min(options.max_logprobs, model.vocab_size)
-            if options.max_logprobs >= 0
-            else model.vocab_size,
+            max_logprobs=max_logprobs,
             logits_processors=processors,
         )
 
     could_be_gpu = options.backend != "cpu" and not options.quantization and devices.may_have_a_gpu()
     if options.device == "cuda" or (options.device == "auto" and could_be_gpu):
-        progress("Measuring the GPU's memory (the first start compiles kernels, which takes a minute)")
+        progress("Measuring the GPU's memory")
         config = draft("cuda")
-        if (survey := devices.profile_gpu_memory(config)).found:
+        if (profile := devices.profile_gpu_memory(config)).found:
             if config.backend == "triton":
                 logger.warning("The triton backend has never run on a GPU. If it fails, use --backend torch.")
-            return _with_blocks(config, *_room_on_gpu(survey, options), options)
+            return _with_blocks(config, *_room_on_gpu(profile, options), options)
         if options.device == "cuda":
             raise StartupError(
                 "The device is cuda, but torch finds no GPU. Check the driver and that torch is a CUDA "
@@ -79,6 +82,14 @@ def settle_config(
         logger.warning("There is an NVIDIA driver, but torch finds no GPU, so the model runs on the CPU.")
     config = draft("cpu")
     return _with_blocks(config, *_room_on_host(config, tensors), options)
+
+
+def _default_token_budget(model: ModelConfig, device: str) -> int:
+    if device == "cuda":
+        return _GPU_STEP_TOKENS
+    affordable = max(1, _STEP_MULTIPLICATIONS // model.active_parameters)
+    power_of_two = 1 << (affordable.bit_length() - 1)
+    return min(max(power_of_two, 256), 2048)
 
 
 def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
@@ -96,8 +107,12 @@ def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
 
 
 def _arithmetic(device: str, tensors: Mapping[str, Stored], options: EngineOptions) -> dict[str, Any]:
-    on_gpu, dtype = device == "cuda", options.dtype
-    backend = options.backend if options.backend != "auto" else "triton" if on_gpu else "cpu"
+    """The backend and the number types, as fields of EngineConfig."""
+    on_gpu = device == "cuda"
+    dtype = options.dtype
+    backend = options.backend
+    if backend == "auto":
+        backend = "triton" if on_gpu else "cpu"
     if backend == "cpu" and on_gpu:
         raise StartupError("The cpu backend cannot run on the device cuda. Use --backend triton.")
     if options.quantization and backend != "cpu":
@@ -108,8 +123,9 @@ def _arithmetic(device: str, tensors: Mapping[str, Stored], options: EngineOptio
             "bfloat16, use --device cpu --dtype float32."
         )
     if dtype == "auto" and backend != "cpu":
-        half = any(tensor.dtype == "float16" for tensor in tensors.values())
-        dtype = "float32" if not on_gpu else "float16" if half else "bfloat16"
+        is_float16 = any(tensor.dtype == "float16" for tensor in tensors.values())
+        narrow = "float16" if is_float16 else "bfloat16"
+        dtype = narrow if on_gpu else "float32"
     kv_dtype = options.kv_cache_dtype
     if kv_dtype == "auto":
         kv_dtype = "float32" if backend == "cpu" else dtype
@@ -126,7 +142,7 @@ def _room_on_host(config: EngineConfig, tensors: Mapping[str, Stored]) -> tuple[
     values = sum(math.prod(tensor.shape) for tensor in tensors.values())
     weights = sum(tensor.size for tensor in tensors.values())
     if config.quantization:
-        weights = values * 17 // 16
+        weights = values * 17 // 16  # a byte each, and a float32 scale for every 64
     elif config.dtype in ("bfloat16", "float16"):
         weights = 2 * values
     elif config.backend != "cpu":
@@ -141,20 +157,23 @@ def _room_on_host(config: EngineConfig, tensors: Mapping[str, Stored]) -> tuple[
     return min(max(_USUAL_KV_BYTES, _sequence_bytes(config)), spare * 3 // 4), spare
 
 
-def _room_on_gpu(survey: MemoryProfile, options: EngineOptions) -> tuple[int, int]:
-    allowed = int(options.gpu_memory_utilization * survey.total)
-    spare = survey.free - _GPU_SLACK_BYTES
-    if spare <= 0 or (allowed <= survey.taken and options.kv_cache_memory_bytes is None):
+def _room_on_gpu(profile: MemoryProfile, options: EngineOptions) -> tuple[int, int]:
+    """As `_room_on_host`."""
+    allowed = int(options.gpu_memory_utilization * profile.total)
+    spare = profile.free - _GPU_SLACK_BYTES
+    if spare <= 0 or (allowed <= profile.taken and options.kv_cache_memory_bytes is None):
         raise StartupError(
-            f"Too little GPU memory: the weights and one step take {format_size(survey.taken)}, which leaves "
-            f"{format_size(survey.free)} free, and --gpu-memory-utilization allows {format_size(allowed)}. "
+            f"Too little GPU memory: the weights and one step take {format_size(profile.taken)}, which leaves "
+            f"{format_size(profile.free)} free, and --gpu-memory-utilization allows {format_size(allowed)}. "
             "Raise it, lower --max-num-seqs, or use a smaller model."
         )
-    return min(allowed - survey.taken, spare), spare
+    return min(allowed - profile.taken, spare), spare
 
 
 def _sequence_bytes(config: EngineConfig) -> int:
-    return -(-config.max_model_len // config.block_size) * config.block_size * config.kv_bytes_per_token
+    """The KV memory of one sequence that fills the context."""
+    blocks = math.ceil(config.max_model_len / config.block_size)
+    return blocks * config.block_size * config.kv_bytes_per_token
 
 
 def _with_blocks(config: EngineConfig, usual: int, spare: int, options: EngineOptions) -> EngineConfig:

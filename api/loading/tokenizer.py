@@ -1,4 +1,4 @@
-"""Text to ids by tokenizer.json, and ids to bytes by a table made from it."""
+"""Turns text into ids by tokenizer.json, and ids into bytes by a table made from it."""
 
 import codecs
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 
 from ringmill.actors.errors import StartupError
-from ringmill.loading.files import read_json
+from ringmill.loading.files import read_json, read_text
 from ringmill.shm.arrays import Ints
 from ringmill.shm.table import Vocabulary
 
@@ -21,14 +21,15 @@ _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 class Tokenizer:
+    """Encodes with the `tokenizers` library, and knows the bytes of each token, which decoding only joins."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
         """`vocab_size` is the model's, which may be more or less than the tokenizer's."""
-        self.config = read_json(folder / "special_tokens_map.json") | read_json(
-            folder / "tokenizer_config.json"
-        )
+        self.config = read_json(folder / "special_tokens_map.json")
+        self.config |= read_json(folder / "tokenizer_config.json")
         try:
             self._inner = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-        except Exception as error:  # tokenizers raises bare Exceptions
+        except Exception as error:  # The library raises bare Exceptions.
             raise StartupError(f"{folder / 'tokenizer.json'} is missing or cannot be read: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -37,9 +38,8 @@ class Tokenizer:
             for name, token in self.config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self.bos_id, self.eos_id = (
-            self._inner.token_to_id(self.special_tokens.get(name, "")) for name in ("bos_token", "eos_token")
-        )
+        self.bos_id = self._inner.token_to_id(self.special_tokens.get("bos_token", ""))
+        self.eos_id = self._inner.token_to_id(self.special_tokens.get("eos_token", ""))
         decoders = _decoder_steps(self._inner)
         self._drops_first_space = "Strip" in decoders or "Metaspace" in decoders
         self.spellings, special = self._spell_all(vocab_size, decoders, folder)
@@ -50,25 +50,28 @@ class Tokenizer:
         self.longest_token = max(1, int(np.diff(offsets).max()))
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
-        """It lets go of the interpreter lock, so it can run in a thread."""
+        """It releases the interpreter lock, so it can run in a thread."""
+        # Where tokenizer_config.json says whether to add BOS, that overrides tokenizer.json's own template.
         by_template = add_special_tokens and self.config.get("add_bos_token") is None
         encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=by_template)
         encoded = [encoding.ids for encoding in encodings]
-        for ids in encoded if add_special_tokens else ():
+        if not add_special_tokens:
+            return encoded
+        for ids in encoded:
             if self.config.get("add_bos_token") and self.bos_id is not None:
                 ids.insert(0, self.bos_id)
             if self.config.get("add_eos_token") and self.eos_id is not None and ids[-1:] != [self.eos_id]:
                 ids.append(self.eos_id)
         return encoded
 
-    def encode_midway(self, texts: Sequence[str]) -> list[list[int]]:
-        """As they are spelled after other text, without the space that some tokenizers put first."""
-        lead = "\n" * self._drops_first_space
+    def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encode texts as they are after other text, without the space that some tokenizers put first."""
+        lead = "\n" if self._drops_first_space else ""
         skipped, *encoded = self.encode([lead + text for text in ("", *texts)], add_special_tokens=False)
         return [ids[len(skipped) :] for ids in encoded]
 
     def decode(self, ids: Ints, *, skip_special_tokens: bool = False) -> str:
-        """The text of ids that start one."""
+        """The text of these ids, taken as the start of a text."""
         shown = ids[~self.vocabulary.special[ids]] if skip_special_tokens else ids
         text = b"".join(map(self.spellings.__getitem__, shown.tolist())).decode(errors="replace")
         return text.removeprefix(" ") if self._drops_first_space else text
@@ -78,6 +81,7 @@ class Tokenizer:
         return self._inner.id_to_token(token) or ""
 
     def _spell_all(self, vocab_size: int, decoders: set[str], folder: Path) -> tuple[list[bytes], Any]:
+        """The bytes of every token, and whether each is special."""
         if not decoders & {"ByteLevel", "ByteFallback", "Metaspace"}:
             raise StartupError(f"The tokenizer in {folder} is neither byte-level nor SentencePiece-like.")
         byte_of = _byte_level_alphabet()
@@ -87,7 +91,7 @@ class Tokenizer:
                 try:
                     return codecs.charmap_encode(piece, "strict", byte_of)[0]
                 except UnicodeEncodeError:
-                    return piece.encode()  # an added token that is written as it reads
+                    return piece.encode()  # It is an added token, which is written as it reads.
             if "ByteFallback" in decoders and (found := _BYTE_TOKEN.fullmatch(piece)):
                 return bytes.fromhex(found[1])
             return piece.replace(_SPACE_MARK, " ").encode()
@@ -97,13 +101,6 @@ class Tokenizer:
             if token < vocab_size:
                 special[token] = added.special
         return [spell(self.piece(token)) for token in range(vocab_size)], special
-
-
-def read_text(path: Path) -> str:
-    """A text file in UTF-8, or in whatever its byte order mark says, with its line ends made plain."""
-    data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
 
 
 def _decoder_steps(tokenizer: Any) -> set[str]:

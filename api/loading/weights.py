@@ -24,24 +24,24 @@ from ringmill.shm.arrays import Array
 
 # A folder, or torch tensors or numpy arrays by name.
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
+# By name, the dtype and shape of each tensor, and a function that reads it.
 _Named = dict[str, tuple[Stored, Callable[[], Array]]]
 
 
 def stage(model: Model, source: Source, current: int | None) -> int:
     """Returns a new anonymous safetensors file with every tensor. What `source` lacks is as in `current`."""
     try:
-        given = (
-            _from_folder(model, Path(source))
-            if isinstance(source, str | os.PathLike)
-            else _from_tensors(source)
-        )
+        if isinstance(source, str | os.PathLike):
+            given = _from_folder(model, Path(source))
+        else:
+            given = _from_tensors(source)
         given = _checked(model, given)
         kept = model.tensors if current is None else dict(read_header(Path(f"/proc/self/fd/{current}")))
         whole = {name: (tensor, tensor.read) for name, tensor in kept.items()} | given
         with open(os.memfd_create("ringmill-weights"), "wb") as file:
-            write_safetensors(
-                file, {name: pair[0] for name, pair in whole.items()}, lambda name: whole[name][1]()
-            )
+            tensors = {name: tensor for name, (tensor, _) in whole.items()}
+            readers = {name: read for name, (_, read) in whole.items()}
+            write_safetensors(file, tensors, lambda name: readers[name]())
             return os.dup(file.fileno())
     except (StartupError, OSError, ValueError) as error:
         raise RequestError(f"The weights are unchanged. {error}", "model_path") from None
@@ -70,6 +70,7 @@ def _from_tensors(source: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> _Nam
 
 
 def _pieces(name: str, tensor: Any) -> Iterator[tuple[str, tuple[Stored, Callable[[], Array]]]]:
+    """A live tensor under the names of a checkpoint, in which each expert is a tensor of its own."""
     if not (isinstance(tensor, np.ndarray) or hasattr(tensor, "detach")):
         raise ValueError(f"{name} is a {type(tensor).__name__}, not a tensor.")
     whole = Stored(Path(), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
@@ -87,7 +88,8 @@ def _pieces(name: str, tensor: Any) -> Iterator[tuple[str, tuple[Stored, Callabl
 
 
 def _checked(model: Model, given: _Named) -> _Named:
-    names, tensors = model.config.model.names, model.tensors
+    names = model.config.model.names
+    tensors = model.tensors
     if model.config.model.tied_embeddings and (head := given.pop(f"{names.head}.weight", None)):
         given.setdefault(f"{names.embeddings}.weight", head)
     given = {name: pair for name, pair in given.items() if name not in model.unused_tensors}

@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringmill.actors.detokenizer.text import TEXT_STATE, spell
+from ringmill.actors.detokenizer.text import TEXT_STATE, detokenize
 from ringmill.loading.config import read_model_config
 from ringmill.loading.files import find_model
 from ringmill.loading.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ def chunks_of(ours, ids, stops=(), *, skip_special=False, include_stop=False, re
     tokens = np.zeros(len(ids), TOKEN)
     tokens["token"], tokens["position"], tokens["ending"][-1] = ids, np.arange(len(ids)), Ending.LENGTH
     pieces = np.zeros(20 * len(ids), OUTPUT)
-    _, count, _ = spell(
+    _, count, _ = detokenize(
         tokens[resume_at:], table, ours.vocabulary, np.zeros(1, TEXT_STATE), pieces, len(pieces)
     )
 

@@ -23,7 +23,7 @@ from support.live import fingerprint
 from support.rig import open_rig
 
 BLOCK, TOKEN_BYTES = 4, 4 * 2 * 2 * 2 * 12
-STEMS = oracle.random_prompts([24, 24])
+PREFIXES = oracle.random_prompts([24, 24])
 
 
 def cramped(blocks, **options):
@@ -35,7 +35,7 @@ def cramped(blocks, **options):
 
 
 def audit(rig):
-    pool, table, total = rig.scheduler._policy.books.pool, rig.table, rig.totals["blocks_total"]
+    pool, table, total = rig.scheduler._policy.state.pool, rig.table, rig.totals["blocks_total"]
     blocks = pool.blocks[:-1]
     held = Counter(
         int(block) for slot in np.flatnonzero(table.held) for block in table.blocks[slot, : table.held[slot]]
@@ -69,7 +69,7 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
             self.requests = []
 
         @rule(
-            stem=st.sampled_from(STEMS),
+            prefix=st.sampled_from(PREFIXES),
             shared=st.integers(0, 24),
             tail=st.lists(st.integers(3, 6), min_size=1, max_size=5),
             n=st.sampled_from([1, 1, 2, 4, 9]),
@@ -78,12 +78,12 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
             top=st.sampled_from([None, None, 2, 7]),
             priority=st.integers(0, 1),
         )
-        def submit(self, stem, shared, tail, n, beams, max_tokens, top, priority):
+        def submit(self, prefix, shared, tail, n, beams, max_tokens, top, priority):
             fields = {"n": min(n, 4) if beams else n, "use_beam_search": beams, "max_tokens": max_tokens}
             params = SamplingParams(
                 **fields, seed=0, logprobs=1, prompt_logprobs=top, priority=priority, stop="e"
             )
-            self.requests.append((rig.submit([stem[:shared] + tail], params), stem[:shared] + tail))
+            self.requests.append((rig.submit([prefix[:shared] + tail], params), prefix[:shared] + tail))
 
         @rule(count=st.integers(1, 4))
         def step(self, count):
@@ -99,7 +99,7 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
             rig.front.abort(self.requests.pop(data.draw(st.integers(0, len(self.requests) - 1)))[0])
 
         @invariant()
-        def books_balance(self):
+        def block_counts_balance(self):
             audit(rig)
 
         def teardown(self):
@@ -170,7 +170,7 @@ def test_a_stream_of_small_requests_starves_no_long_prompt_or_wide_search(tiny, 
         assert request.done
 
 
-def test_an_urgent_request_gets_past_a_stem_whose_samples_it_has_overtaken(tiny):
+def test_an_urgent_request_gets_past_a_shared_prefill_whose_samples_it_has_overtaken(tiny):
     with open_rig(tiny, max_num_seqs=1) as rig:
         requests = [rig.submit([[5, 6, 7]], SamplingParams(n=3, seed=0, priority=each)) for each in (1, 0)]
         rig.run_dry()

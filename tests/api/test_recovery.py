@@ -65,7 +65,7 @@ async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp
             async with trio.open_nursery() as nursery:
                 for name in names:
                     nursery.start_soon(read, name)
-                    await until(lambda: engine.front.slots.seated)
+                    await until(lambda: engine.front.slots.assigned)
                 await until(lambda at=at: (table.known[table.state > 0] == len(short) + at).any())
                 await trio.sleep(0.05)
                 if "in prefill" in names:

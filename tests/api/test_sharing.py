@@ -57,7 +57,7 @@ def test_a_second_option_over_a_long_context_computes_little(rig, llm):
     assert fingerprint(results[1]) == fingerprint(second)
 
 
-def test_blocks_without_scores_are_computed_again_and_then_have_them(rig):
+def test_blocks_without_logprobs_are_computed_again_and_then_have_them(rig):
     prompts, params = oracle.random_prompts([100]), SamplingParams(max_tokens=0, prompt_logprobs=1)
     rig.generate(prompts, ONE)
     (first, (cold,)), (second, (warm,)) = (computed_by(rig, prompts, params) for _ in range(2))
@@ -80,8 +80,8 @@ def test_salts_share_nothing(rig):
 
 def test_blocks_with_one_hash_are_told_apart_by_their_tokens(rig, llm):
     policy = rig.scheduler._policy
-    policy.books = policy.books._replace(
-        pool=policy.books.pool._replace(buckets=policy.books.pool.buckets[:1])
+    policy.state = policy.state._replace(
+        pool=policy.state.pool._replace(buckets=policy.state.pool.buckets[:1])
     )
     first, second = oracle.random_prompts([16, 16])
     prompts = [[*first, *second, 5], [*second, *first, 5], [*first, *first, 5], [*first, *second, 6]]

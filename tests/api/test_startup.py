@@ -131,7 +131,7 @@ def test_sampling_defaults_come_from_the_model_unless_neutral_ones_are_asked_for
         ),
     ],
 )
-def test_container_limits_are_heeded(tiny, tmp_path, monkeypatch, membership, files):
+def test_container_limits_are_respected(tiny, tmp_path, monkeypatch, membership, files):
     for name, content in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)

@@ -1,4 +1,4 @@
-"""All four actors over real rings in one process, moved one turn at a time."""
+"""All four actors over real rings in one process, run one pass of their loops at a time."""
 
 from contextlib import ExitStack, contextmanager
 
@@ -11,9 +11,8 @@ from ringmill.actors.scheduler.actor import Scheduler
 from ringmill.engine import Engine
 from ringmill.front.actor import Front
 from ringmill.inputs.settings import SettingsEncoder
-from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
-from ringmill.startup import open_shared_memory
+from ringmill.startup import load_model, open_shared_memory
 
 
 def complete(coroutine):
@@ -26,16 +25,19 @@ def complete(coroutine):
 
 
 class Rig:
+    """An engine whose actors run only when a test tells them to."""
+
     def __init__(self, folder, options, resources):
-        model = Model.load(str(folder), EngineOptions.checked(options), print)
+        model, chat_template = load_model(str(folder), EngineOptions.checked(options), print)
         self.segment, bells = open_shared_memory(model, resources)
         self.front = Front(Ports("front", self.segment, bells), model)
-        self.engine = Engine(model, self.front)
+        self.engine = Engine(model, self.front, chat_template)
         self.scheduler = Scheduler(Ports("scheduler", self.segment, bells))
         self.executor = Executor(Ports("executor", self.segment, bells), lambda text: None)
         self.detokenizer = Detokenizer(Ports("detokenizer", self.segment, bells))
         resources.callback(self.executor.team.close)
-        self.table, self.totals = self.front.ports.table, self.front.ports.counters.totals[0]
+        self.table = self.front.ports.table
+        self.totals = self.front.ports.counters.totals[0]
         self.turns = {
             "scheduler": lambda: complete(self.scheduler.run_once()),
             "executor": lambda: complete(self.executor.run_once()),

@@ -38,7 +38,7 @@ class Service:
         self.names = list(names) or [engine.model.config.model_name]
         self._scribe = TokenWriter(engine.model.tokenizer)
         self._started = int(time.time())
-        template = engine.model.chat_template.source or ""
+        template = engine.chat_template.source or ""
         tokenizer = engine.model.tokenizer
         guess = "llama3_json" if "ipython" in template and CALL not in template else "hermes"
         self._call_format = CALL_FORMATS[tool_call_parser or guess]
@@ -83,7 +83,7 @@ class Service:
             chat=True,
             exact=exact,
         )
-        free = self._thinks and not request.rules.grammar and "choices" not in request.rules.parts
+        free = self._thinks and not request.settings.is_constrained
         new_parser = functools.partial(
             Parser,
             may_think=free,
@@ -132,7 +132,7 @@ class Service:
         public = {
             name: value for name, value in tokenizer.config.items() if not name.endswith(("_file", "_path"))
         }
-        return public | tokenizer.special_tokens | {"chat_template": self._model.chat_template.source}
+        return public | tokenizer.special_tokens | {"chat_template": self.engine.chat_template.source}
 
     def models(self, name: str | None = None) -> Json:
         """The list of models, or the one with this name."""
@@ -150,7 +150,7 @@ class Service:
     async def _render(self, body: protocol.Conversation, size: int) -> str:
         # Arguments are JSON inside strings, which the look at the body passed over.
         check_json_shape(b"".join(_tool_arguments(body)), self._model.options)
-        render = functools.partial(self._model.chat_template.render, **body.template_fields())
+        render = functools.partial(self.engine.chat_template.render, **body.template_fields())
         if size < _BIG_BODY_BYTES:
             return render()
         return await trio.to_thread.run_sync(render, limiter=self._big_jobs, abandon_on_cancel=True)

@@ -1,0 +1,77 @@
+"""A request's way in: it waits for its grammar, then for slots, and then goes to the scheduler."""
+
+import numpy as np
+
+from ringmill.actors.errors import RequestError
+from ringmill.actors.ports import Ports
+from ringmill.front.grammars import Grammars
+from ringmill.front.open_requests import OpenRequests
+from ringmill.front.queue import WaitingQueue
+from ringmill.front.request import Request
+from ringmill.front.slots import SlotAllocator
+from ringmill.shm.records import SUBMISSION
+
+
+class Admission:
+    """Owns the waiting queue and the front's end of the `submit` ring."""
+
+    def __init__(self, ports: Ports, requests: OpenRequests, slots: SlotAllocator) -> None:
+        self._ports = ports
+        self._requests = requests
+        self._slots = slots
+        self._submissions = ports.writer("submit")
+        self._grammars = Grammars(ports, slots.arena)
+        self._queue = WaitingQueue()
+
+    def enqueue(self, request: Request) -> None:
+        self._requests.queued.add(request)
+        if not request.settings.grammar or self._grammars.ask_for(request):
+            self._accept(request)
+
+    def admit(self, *, actors_running: bool) -> None:
+        """Give the scheduler as many waiting sequences as there are slots for."""
+        if actors_running:
+            # A suspect's grammar may be what kills, so it is compiled by itself, with nothing else running.
+            trying_a_grammar = self._grammars.has_suspect()
+            if not trying_a_grammar and (slots := self._assign_slots()):
+                # The ring has room for every slot.
+                self._submissions.send_nowait(np.array(slots, np.int32).view(SUBMISSION))
+            self._grammars.send(one_at_a_time=trying_a_grammar)
+        queued = len(self._requests.queued)
+        self._queue.drop_aborted(queued)
+        self._ports.counters.totals["requests_queued"] = queued
+
+    def grammar_compiled(self, key: int, error: str) -> None:
+        """The executor has compiled a grammar, or says in `error` why it could not."""
+        for request in self._grammars.take_waiting(key, compiled=not error):
+            if error:
+                refusal = RequestError(f"The grammar cannot be used: {error}", "structured_outputs")
+                self._requests.abort(request, refusal)
+            else:
+                self._accept(request)
+        # An aborted request is not open, but a step may use its grammar until its slots are released.
+        with_slots = (request for request, _ in self._slots.assigned.values())
+        self._grammars.evict(in_use={request.grammar_key for request in (*self._requests, *with_slots)})
+
+    def reset(self) -> set[Request]:
+        """Forget the queue and the executor's grammars. Returns the requests whose were being compiled."""
+        self._queue = WaitingQueue()
+        return self._grammars.reset()
+
+    def _accept(self, request: Request) -> None:
+        request.accept()
+        self._queue.add(request)
+
+    def _assign_slots(self) -> list[int]:
+        slots = []
+        while request := self._queue.first():
+            slot = self._slots.assign(request, request.needs_slots[0])
+            if slot is None:
+                if self._slots.abort_idle_prefills():
+                    self._ports.bells["scheduler"].ring()
+                break
+            slots.append(slot)
+            request.needs_slots.popleft()
+            if not request.needs_slots:
+                self._requests.queued.discard(request)
+        return slots
