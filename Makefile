@@ -2,23 +2,25 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# `make serve TORCH=no` leaves out torch, and with it gigabytes of CUDA. The cpu backend does without it.
+TORCH ?= yes
 
-.PHONY: serve test check lint
+.PHONY: serve test quick lint check resolve
 
-serve: $(VENV)/.serve
+serve: $(VENV)/.serve-torch-$(TORCH)
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
 
 # Tests start hundreds of processes, which need their bytecode kept and their idle threads asleep.
-test: export PYTHONDONTWRITEBYTECODE :=
-test: export OMP_WAIT_POLICY := passive
-test: export OMP_NUM_THREADS := 1
+test quick: export PYTHONDONTWRITEBYTECODE :=
+test quick: export OMP_WAIT_POLICY := passive
+test quick: export OMP_NUM_THREADS := 1
+
 test: $(VENV)/.test
-	$(MAKE) -j2 lint check
+	$(MAKE) -j2 check lint resolve
 	$(BIN)/pytest -n 3 --dist worksteal $(FLAGS)
 
-# It also compiles the kernels, which each of pytest's workers would otherwise do for itself.
-check: $(VENV)/.test
-	$(BIN)/ringmill check --model toy
+quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(FLAGS)
 
 # mypy does not follow the package-dir mapping, so it reads a tree of links.
 lint: $(VENV)/.test
@@ -28,11 +30,30 @@ lint: $(VENV)/.test
 	cd build/types/ringmill && ln -s ../../../api/* ../../../actors ../../../shm ../../../tools ../../../web .
 	PYTHONHASHSEED=0 MYPYPATH=build/types $(BIN)/mypy -p ringmill
 
+# It also compiles the kernels, which each of pytest's workers would otherwise do for itself.
+check: $(VENV)/.test
+	$(BIN)/ringmill check --model toy
+
+# An install can pass on a local build of torch, which requires less than the index's does. So this resolves
+# the constraints as a plain Linux machine would, from the index's metadata alone.
+resolve: $(VENV)/.test
+	for python in 3.11 3.13; do \
+		$(BIN)/uv pip compile pyproject.toml --all-extras --constraints constraints.txt --no-config --quiet \
+			--python $(BIN)/python --python-version $$python --python-platform x86_64-manylinux_2_28 \
+			>/dev/null || exit 1; \
+	done
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.serve-torch-yes: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+# pip cannot leave out a dependency, and uv can.
+$(VENV)/.serve-torch-no: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt uv
+	echo torch | $(BIN)/uv pip install --python $(BIN)/python --excludes /dev/stdin -c constraints.txt -e .
 	touch $@
 
 $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python

@@ -1,4 +1,4 @@
-"""An LLM inference engine in Python whose Python costs nothing per token."""
+"""An LLM inference engine in Python, with compiled kernels for each token's work."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,11 @@ def fit_config(
         )
 
     could_be_gpu = options.backend != "cpu" and not options.quantization and devices.may_have_a_gpu()
+    if not find_spec("torch"):
+        _refuse_what_needs_torch(options, processors)
+        if could_be_gpu and options.device == "auto":
+            logger.warning("There is an NVIDIA driver, but torch is not installed, so the CPU is used.")
+        could_be_gpu = False
     if options.device == "cuda" or (options.device == "auto" and could_be_gpu):
         progress("Measuring the GPU's memory")
         config = draft("cuda")
@@ -90,6 +96,18 @@ def _default_token_budget(model: ModelConfig, device: str) -> int:
     affordable = max(1, _STEP_MULTIPLICATIONS // model.active_parameters)
     power_of_two = 1 << (affordable.bit_length() - 1)
     return min(max(power_of_two, 256), 2048)
+
+
+def _refuse_what_needs_torch(options: EngineOptions, processors: list[str]) -> None:
+    """The cpu backend does without torch, so an installation may leave it out."""
+    wanted = {
+        f"The {options.backend} backend": options.backend in ("torch", "triton"),
+        "The device cuda": options.device == "cuda",
+        "A logits processor": bool(processors),
+    }
+    for feature, is_wanted in wanted.items():
+        if is_wanted:
+            raise StartupError(f"{feature} needs torch, which is not installed. Run `pip install torch`.")
 
 
 def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
@@ -163,8 +181,9 @@ def _room_on_gpu(profile: MemoryProfile, options: EngineOptions) -> tuple[int, i
     spare = profile.free - _GPU_SLACK_BYTES
     if spare <= 0 or (allowed <= profile.taken and options.kv_cache_memory_bytes is None):
         raise StartupError(
-            f"Too little GPU memory: the weights and one step take {format_size(profile.taken)}, which leaves "
-            f"{format_size(profile.free)} free, and --gpu-memory-utilization allows {format_size(allowed)}. "
+            f"Too little GPU memory: the weights and one step take {format_size(profile.taken)}, "
+            f"which leaves {format_size(profile.free)} free, "
+            f"and --gpu-memory-utilization allows {format_size(allowed)}. "
             "Raise it, lower --max-num-seqs, or use a smaller model."
         )
     return min(allowed - profile.taken, spare), spare

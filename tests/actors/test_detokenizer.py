@@ -23,13 +23,19 @@ def chunks_of(ours, ids, stops=(), *, skip_special=False, include_stop=False, re
     specs = Table.specs(1, len(ids) + 1, 16, 4096).values()
     table = Table(*(np.zeros(spec.shape, spec.dtype) for spec in specs))
     row = table.settings[0]
-    row["detokenize"], row["skip_special_tokens"], row["include_stop"] = True, skip_special, include_stop
-    row["length"], table.tokens[0, : len(ids)] = resume_at, ids
+    row["detokenize"] = True
+    row["skip_special_tokens"] = skip_special
+    row["include_stop"] = include_stop
+    row["length"] = resume_at
+    table.tokens[0, : len(ids)] = ids
     if stops:
         automaton = build_automaton(stops)
-        table.arena[: len(automaton)], row["stop_strings"] = automaton, (0, len(automaton))
+        table.arena[: len(automaton)] = automaton
+        row["stop_strings"] = (0, len(automaton))
     tokens = np.zeros(len(ids), TOKEN)
-    tokens["token"], tokens["position"], tokens["ending"][-1] = ids, np.arange(len(ids)), Ending.LENGTH
+    tokens["token"] = ids
+    tokens["position"] = np.arange(len(ids))
+    tokens["ending"][-1] = Ending.LENGTH
     pieces = np.zeros(20 * len(ids), OUTPUT)
     _, count, _ = detokenize(
         tokens[resume_at:], table, ours.vocabulary, np.zeros(1, TEXT_STATE), pieces, len(pieces)
@@ -105,10 +111,12 @@ def test_its_state_can_be_rebuilt_from_the_ids(byte_level):
 
 @given(prompt=st.text("the a", min_size=1), more=st.text("in the é🙂\n", min_size=1))
 def test_with_byte_fallback_prompt_plus_output_is_the_decoding_of_all_ids(tmp_path_factory, prompt, more):
-    theirs, folder = checkpoints.byte_fallback_tokenizer(), tmp_path_factory.getbasetemp()
+    theirs = checkpoints.byte_fallback_tokenizer()
+    folder = tmp_path_factory.getbasetemp()
     theirs.save(str(folder / "tokenizer.json"))
     ours = Tokenizer(folder, theirs.get_vocab_size())
-    first, second = theirs.encode(prompt).ids, theirs.encode(more, add_special_tokens=False).ids
+    first = theirs.encode(prompt).ids
+    second = theirs.encode(more, add_special_tokens=False).ids
     assert ours.encode([prompt], add_special_tokens=True) == [first]
     shown = ours.decode(np.array(first), skip_special_tokens=True) + "".join(chunks_of(ours, second)[0])
     assert shown == theirs.decode(first + second)

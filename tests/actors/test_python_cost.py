@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import trio
 
 from ringmill import SamplingParams
 from ringmill.actors.executor import actor as executor
@@ -16,6 +17,8 @@ from support import oracle, plugins
 from support.live import figures
 from support.rig import open_rig
 
+# What the front may spend on telling one stream of new tokens.
+LINES_FOR_AN_EVENT = 30
 BUSY = {
     "temperature": 1,
     "top_k": 50,
@@ -59,13 +62,16 @@ def peak_objects(turn):
     return max(counts) - counts[0]
 
 
-def cost_of_a_step(rig, measure, steps=8):
-    """For each actor, the least over a few steps, which leaves out the ones where a ring wraps."""
-    costs = [{actor: measure(turn) for actor, turn in rig.turns.items()} for _ in range(steps)]
+def cost_of_a_step(rig, measure, steps=8, between_steps=lambda: None):
+    """For each actor, the median over a few steps, which leaves out the ones where a ring wraps."""
+    costs = []
+    for _ in range(steps):
+        between_steps()
+        costs.append({actor: measure(turn) for actor, turn in rig.turns.items()})
     return {actor: int(np.median([cost[actor] for cost in costs])) for actor in rig.turns}
 
 
-def steady_decode_cost(folder, batch, measure):
+def steady_decode_cost(folder, batch, measure, *, streaming=False, read=False):
     # Lengths differ by one, so some sequence fills a block at every step; and the pool is small and full
     # of cached blocks, so each new block means an eviction.
     blocks = 12 * batch
@@ -75,12 +81,19 @@ def steady_decode_cost(folder, batch, measure):
             oracle.random_prompts([48] * batch, seed=1), SamplingParams(max_tokens=0, prompt_logprobs=0)
         )
         prompts = oracle.random_prompts([8 + number % 4 for number in range(batch)])
-        rig.submit(prompts, SamplingParams(max_tokens=30, stop="never said", **BUSY))
+        params = SamplingParams(max_tokens=30, stop="never said", **BUSY)
+        request = rig.submit(prompts, params, streaming=streaming)
         rig.step(8)
-        before, cached = rig.totals["tokens_generated"], rig.totals["blocks_cached"]
+
+        def read_the_streams():
+            if read:
+                assert len(trio.run(request.take_chunks)) == batch
+
+        before = rig.totals["tokens_generated"]
+        cached = rig.totals["blocks_cached"]
         gc.disable()
         try:
-            cost = cost_of_a_step(rig, measure)
+            cost = cost_of_a_step(rig, measure, between_steps=read_the_streams)
         finally:
             gc.enable()
         assert rig.totals["tokens_generated"] - before == 8 * batch
@@ -94,6 +107,40 @@ def test_python_lines_in_a_decode_step_do_not_grow_with_the_batch(tiny):
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
 
 
+@pytest.mark.parametrize("measure", [count_lines, peak_objects])
+def test_streams_cost_python_only_in_the_front_and_only_for_each_event(tiny, measure):
+    few, many = (steady_decode_cost(tiny, batch, measure, streaming=True, read=True) for batch in (8, 512))
+    assert all(many[actor] <= few[actor] for actor in ("scheduler", "executor", "detokenizer")), (few, many)
+    for_each_event = (many["front"] - few["front"]) / (512 - 8)
+    if measure is count_lines:
+        assert 0 < for_each_event <= LINES_FOR_AN_EVENT
+    else:
+        assert for_each_event < 0.1
+
+
+def test_streams_that_are_not_being_read_cost_no_python(tiny):
+    few, many = (steady_decode_cost(tiny, batch, count_lines, streaming=True) for batch in (8, 512))
+    assert all(many[actor] <= few[actor] for actor in few), (few, many)
+
+
+def test_an_event_costs_the_same_however_many_tokens_it_has(tiny):
+    with open_rig(tiny) as rig:
+        request = rig.submit([[5]], SamplingParams(max_tokens=100, **BUSY), streaming=True)
+
+        def lines_for_an_event_of(tokens):
+            for _ in range(tokens):
+                for actor in ("scheduler", "executor", "detokenizer"):
+                    rig.turns[actor]()
+            chunks = []
+            lines = count_lines(rig.turns["front"])
+            lines += count_lines(lambda: chunks.append(request._take_chunk(request.prompts[0].samples[0])))
+            return lines, len(chunks[0].token_ids)
+
+        lines_for_an_event_of(3)
+        short = lines_for_an_event_of(1)
+        assert (short[1], lines_for_an_event_of(40)) == (1, (short[0], 40))
+
+
 def test_python_lines_in_a_beam_step_do_not_grow_with_the_width(tiny):
     def cost(width):
         with open_rig(tiny) as rig:
@@ -105,7 +152,8 @@ def test_python_lines_in_a_beam_step_do_not_grow_with_the_width(tiny):
             assert rig.totals["tokens_computed"] - before == 8 * width
             return measured
 
-    few, many = cost(4), cost(512)
+    few = cost(4)
+    many = cost(512)
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
 
 
@@ -170,7 +218,8 @@ def test_without_idleness_collection_is_by_count_and_is_counted():
     segment = Segment.create(Counters.specs(), {})
     segment.close()
     recorder = Recorder(Counters.view(segment), "front")
-    policy, record = GcPolicy(recorder), recorder.figures
+    policy = GcPolicy(recorder)
+    record = recorder.figures
     policy.start()
     try:
         assert not gc.isenabled()

@@ -22,7 +22,8 @@ from support import oracle
 from support.live import fingerprint
 from support.rig import open_rig
 
-BLOCK, TOKEN_BYTES = 4, 4 * 2 * 2 * 2 * 12
+BLOCK = 4
+TOKEN_BYTES = 4 * 2 * 2 * 2 * 12
 PREFIXES = oracle.random_prompts([24, 24])
 
 
@@ -35,7 +36,9 @@ def cramped(blocks, **options):
 
 
 def audit(rig):
-    pool, table, total = rig.scheduler._policy.state.pool, rig.table, rig.totals["blocks_total"]
+    pool = rig.scheduler._policy.state.pool
+    table = rig.table
+    total = rig.totals["blocks_total"]
     blocks = pool.blocks[:-1]
     held = Counter(
         int(block) for slot in np.flatnonzero(table.held) for block in table.blocks[slot, : table.held[slot]]
@@ -43,7 +46,9 @@ def audit(rig):
     assert blocks["users"].tolist() == [held[number] for number in range(total)]
     assert not table.held[np.isin(table.state, (State.FREE, State.WAITING))].any()
 
-    free, idle, number = pool.free[: pool.counts[FREE]].tolist(), [], pool.blocks[-1]["newer"]
+    free = pool.free[: pool.counts[FREE]].tolist()
+    idle = []
+    number = pool.blocks[-1]["newer"]
     while number != total:
         idle.append(int(number))
         number = blocks["newer"][number]
@@ -64,6 +69,8 @@ def audit(rig):
 
 def test_counts_balance_and_results_never_change_whatever_happens(tiny):
     class Machine(RuleBasedStateMachine):
+        """Submits, runs and aborts requests in any order, on an engine with too few blocks."""
+
         def __init__(self):
             super().__init__()
             self.requests = []
@@ -101,6 +108,12 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
         @invariant()
         def block_counts_balance(self):
             audit(rig)
+
+        @invariant()
+        def the_queue_holds_only_what_is_waiting(self):
+            assert all(
+                rig.table.state[entry.slot] == State.WAITING for entry in rig.scheduler._policy._waiting
+            )
 
         def teardown(self):
             rig.run_dry()
@@ -176,3 +189,19 @@ def test_an_urgent_request_gets_past_a_shared_prefill_whose_samples_it_has_overt
         rig.run_dry()
     assert all(request.done for request in requests)
     assert fingerprint(requests[0].result(0)) == fingerprint(requests[1].result(0))
+
+
+def test_requests_aborted_behind_one_that_waits_for_blocks_leave_the_queue(tiny):
+    running, blocked = oracle.random_prompts([60, 80])
+    with open_rig(tiny, **cramped(24, max_num_seqs=8)) as rig:
+        rig.submit([running], SamplingParams(max_tokens=30, ignore_eos=True))
+        head = rig.submit([blocked], SamplingParams(max_tokens=1))
+        for number in range(20):
+            request = rig.submit([[5, 6]], SamplingParams(n=2, use_beam_search=number % 2 == 0))
+            rig.turns["scheduler"]()
+            assert len(rig.scheduler._policy._waiting) > 1
+            rig.front.abort(request)
+            rig.step()
+            assert len(rig.scheduler._policy._waiting) == 1
+        rig.run_dry()
+    assert head.result(0).outputs[0].finish_reason == "length"

@@ -48,7 +48,7 @@ def test_templates_render_as_in_transformers(template, options, arguments):
     assert ours.render(MESSAGES, **options, chat_template_kwargs=arguments) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_template_file_reads_the_same_however_it_was_saved(tiny, tmp_path, encoding):
     (tmp_path / "chat.jinja").write_text(DEMANDING, encoding, newline="\r\n")
     parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]

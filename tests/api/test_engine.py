@@ -1,4 +1,4 @@
-"""The three faces, with real processes."""
+"""The trio, asyncio and blocking APIs, with real processes."""
 
 import asyncio
 import os
@@ -27,7 +27,8 @@ def children():
 
 
 async def test_generate_stream_chat_and_cancellation_under_trio(tiny, llm):
-    before, descriptors = children(), psutil.Process().num_fds()
+    before = children()
+    descriptors = psutil.Process().num_fds()
     async with ringmill.open_engine(tiny, logits_processors=[plugins.Dawdle]) as engine:
         assert len(children() - before) == 3
         async with engine.stream("the", ENDLESS) as chunks:
@@ -114,6 +115,28 @@ def test_a_script_needs_no_main_guard_no_close_and_no_torch(tiny, tmp_path):
         [sys.executable, script], capture_output=True, text=True, env=ENVIRONMENT, check=True
     )
     assert done.stdout == "2 False\n"
+
+
+def test_the_cpu_backend_runs_where_torch_is_not_installed(tiny, llm, tmp_path):
+    # Python takes a None in sys.modules for a package that is not installed, in the actors too.
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    fields = {"seed": 0, "n": 2, "logprobs": 2, "structured_outputs": {"regex": "[a-z]{9}"}}
+    needing_torch = [{"backend": "torch"}, {"device": "cuda"}, {"logits_processors": ["support.plugins:Ban"]}]
+    script = f"""
+import ringmill
+with ringmill.LLM({str(tiny)!r}) as llm:
+    print(llm.generate("the", ringmill.SamplingParams(**{fields!r}))[0].outputs[1].text)
+for options in {needing_torch!r}:
+    try:
+        ringmill.LLM({str(tiny)!r}, **options)
+    except ringmill.StartupError as error:
+        print(error)
+"""
+    environment = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([str(tmp_path), ENVIRONMENT["PYTHONPATH"]])}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    text, *refusals = done.stdout.splitlines() or [done.stderr]
+    assert text == llm.generate("the", SamplingParams(**fields))[0].outputs[1].text
+    assert ["torch, which is not installed" in refusal for refusal in refusals] == [True] * 3
 
 
 def test_the_smallest_rings_do_not_deadlock(tiny, llm, monkeypatch):

@@ -42,14 +42,17 @@ async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp
         "in prefill": (long, None, busy | {"prompt_logprobs": 2}, {}),
     }
     async with ringmill.open_engine(tiny, logits_processors=plugins.ALL, max_num_batched_tokens=32) as engine:
-        table, streams, texts = engine.front.ports.table, {}, dict.fromkeys(cases, "")
+        table = engine.front.ports.table
+        streams = {}
+        texts = dict.fromkeys(cases, "")
 
         async def read(name):
             prompt, at, fields, args = cases[name]
             args = args | {"gate": {"at": at, "path": str(gate)}}
             async with engine.stream(prompt, SamplingParams(**fields, extra_args=args)) as streams[name]:
                 async for chunk in streams[name]:
-                    texts[name] += chunk.text * (chunk.index == 0)
+                    if chunk.index == 0:
+                        texts[name] += chunk.text
 
         # A gate holds the whole step, so each moment is reached by a request of its own.
         for names in (
@@ -61,7 +64,8 @@ async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp
         ):
             await until(engine.front.slots.is_empty)
             gate.touch()
-            before, at = restarts(engine), cases[names[0]][1]
+            before = restarts(engine)
+            at = cases[names[0]][1]
             async with trio.open_nursery() as nursery:
                 for name in names:
                     nursery.start_soon(read, name)
@@ -96,7 +100,8 @@ async def test_a_stalled_actor_is_replaced_but_a_blocked_host_or_a_long_job_is_n
 
 
 async def test_a_request_that_keeps_killing_the_engine_fails_and_its_neighbours_do_not(tiny, llm):
-    prompts, params = oracle.random_prompts([4] * 6), SamplingParams(seed=0, max_tokens=60, ignore_eos=True)
+    prompts = oracle.random_prompts([4] * 6)
+    params = SamplingParams(seed=0, max_tokens=60, ignore_eos=True)
     results = {}
     async with (
         ringmill.open_engine(tiny, logits_processors=[plugins.Crash], max_num_batched_tokens=64) as engine,

@@ -25,10 +25,8 @@ def computed_by(rig, prompts, params):
 @pytest.mark.parametrize("slots", [1, 3, 64])
 @pytest.mark.parametrize("length", [32, 33, 45])
 def test_samples_prefill_their_prompt_once_even_with_too_few_slots(llm, tiny, slots, length):
-    prompts, params = (
-        oracle.random_prompts([length]),
-        SamplingParams(n=10, seed=0, max_tokens=5, ignore_eos=True),
-    )
+    prompts = oracle.random_prompts([length])
+    params = SamplingParams(n=10, seed=0, max_tokens=5, ignore_eos=True)
     with open_rig(tiny, max_num_seqs=slots, enable_prefix_caching=False) as rig:
         computed, (result,) = computed_by(rig, prompts, params)
     assert computed == length - 1 + 10 * 5
@@ -58,7 +56,8 @@ def test_a_second_option_over_a_long_context_computes_little(rig, llm):
 
 
 def test_blocks_without_logprobs_are_computed_again_and_then_have_them(rig):
-    prompts, params = oracle.random_prompts([100]), SamplingParams(max_tokens=0, prompt_logprobs=1)
+    prompts = oracle.random_prompts([100])
+    params = SamplingParams(max_tokens=0, prompt_logprobs=1)
     rig.generate(prompts, ONE)
     (first, (cold,)), (second, (warm,)) = (computed_by(rig, prompts, params) for _ in range(2))
     assert (first, second) == (99, 4)

@@ -74,8 +74,8 @@ def test_a_search_wider_than_its_catalogue_ranks_all_of_it(llm, tokenizer):
     )
     outputs = llm.generate("she", params)[0].outputs
     totals = [
-        scores.sum()
-        for scores in llm.score("she", [[*tokenizer.encode(item).ids, EOS] for item in catalogue])
+        logprobs.sum()
+        for logprobs in llm.score("she", [[*tokenizer.encode(item).ids, EOS] for item in catalogue])
     ]
     expected = sorted(zip(totals, catalogue, strict=True), reverse=True)
     assert [(output.score, output.text) for output in outputs] == [
@@ -100,34 +100,40 @@ def test_a_grammar_survives_preemption(llm, tiny, beams):
 
 
 def test_compiling_stalls_no_other_request(tiny, monkeypatch):
-    may_compile, load = threading.Event(), Matchers._load_tokenizer
+    may_compile = threading.Event()
+    load = Matchers._load_tokenizer
     monkeypatch.setattr(Matchers, "_load_tokenizer", lambda self: may_compile.wait(60) and load(self))
     with open_rig(tiny) as rig:
         slow = rig.submit([[5]], SamplingParams(structured_outputs={"regex": "ab"}))
         assert rig.generate([[5]], SamplingParams())[0].outputs[0].finish_reason
         assert not slow.done
         may_compile.set()
-        wait_for(lambda: rig.step() is None or slow.done)
+
+        def step_until_done():
+            rig.step()
+            return slow.done
+
+        wait_for(step_until_done)
     assert slow.result(0).outputs[0].text == "ab"
 
 
 def test_a_grammar_is_compiled_once_and_old_ones_are_forgotten(llm):
-    def orders_for(pattern):
-        def orders():
+    def records_for(pattern):
+        def records():
             return next(ring["written"] for ring in figures(llm)["rings"] if ring["name"] == "grammars")
 
-        before = orders()
+        before = records()
         assert (
             llm.generate("the", SamplingParams(structured_outputs={"regex": pattern}))[0].outputs[0].text
             == pattern
         )
-        return orders() - before
+        return records() - before
 
-    assert orders_for("once") > 0
-    assert orders_for("once") == 0
+    assert records_for("once") > 0
+    assert records_for("once") == 0
     for number in range(70):
-        orders_for(str(number))
-    assert orders_for("once") > 0
+        records_for(str(number))
+    assert records_for("once") > 0
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ def actor_pids(engine):
 )
 def test_logprobs_equal_the_trainers_before_and_after_an_update(checkpoint, variant, options):
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(variant), dtype=torch.float32)
-    optimizer, prompt = torch.optim.SGD(model.parameters(), lr=0.01), PROMPT[:18]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    prompt = PROMPT[:18]
     params = SamplingParams(n=2, max_tokens=4, seed=0, ignore_eos=True, logprobs=0)
     with ringmill.LLM(checkpoint(variant), generation_config="vllm", **options) as llm:
         sums = []
@@ -117,7 +118,8 @@ async def test_no_reply_mixes_versions(tiny, other, mode):
             await engine.resume()
             async for _ in chunks:
                 pass
-    (old,), (new,) = chunks.result().outputs, results["held"].outputs
+    (old,) = chunks.result().outputs
+    (new,) = results["held"].outputs
     assert (old.weight_version, new.weight_version, results["held"].cached_tokens) == (0, 1, 0)
     assert old.finish_reason == {"wait": "length", "abort": "abort"}[mode]
     oracle.assert_greedy(tiny, chunks.result())
@@ -189,7 +191,8 @@ def test_resetting_the_prefix_cache_empties_it(llm):
 def test_the_admin_routes_exist_only_when_asked_for(tiny, other, server):
     assert server.http.post("/pause").status_code == 404
     with open_server(tiny, "--enable-admin-api") as admin:
-        post, asked = admin.http.post, {"prompt": PROMPT, "temperature": 0, "return_token_ids": True}
+        post = admin.http.post
+        asked = {"prompt": PROMPT, "temperature": 0, "return_token_ids": True}
         assert post("/pause", params={"mode": "wait"}).status_code == 200
         assert admin.http.get("/is_paused").json() == {"is_paused": True}
         with admin.http.stream("POST", "/v1/completions", json=asked | {"stream": True}) as held:

@@ -87,8 +87,11 @@ def run_command(*arguments, **options):
 
 
 class Server:
+    """A `ringmill serve` process, with clients for it and a view of its shared memory."""
+
     def __init__(self, process, log):
-        self.process, self._log = process, log
+        self.process = process
+        self._log = log
 
     def wait_until_ready(self):
         def address():

@@ -24,6 +24,8 @@ class Keyed(ringmill.LogitsProcessor):
 
 
 class Ban(Keyed):
+    """Rules out these ids."""
+
     key = "ban"
 
     @classmethod
@@ -47,6 +49,8 @@ class Script(Keyed):
 
 
 class Record(Keyed):
+    """Appends each history that it is shown to a file."""
+
     key = "record"
 
     def change(self, row, path, history, generated):
@@ -55,6 +59,8 @@ class Record(Keyed):
 
 
 class Dawdle(Keyed):
+    """Makes every step take this many seconds."""
+
     key = "dawdle"
 
     def change(self, row, seconds, history, generated):
