@@ -115,7 +115,7 @@ def test_streams_cost_python_only_in_the_front_and_only_for_each_event(tiny, mea
     if measure is count_lines:
         assert 0 < for_each_event <= LINES_FOR_AN_EVENT
     else:
-        assert for_each_event < 0.1
+        assert for_each_event < 0.5  # An object for each would make it 1. Free lists blur the count a little.
 
 
 def test_streams_that_are_not_being_read_cost_no_python(tiny):
