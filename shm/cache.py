@@ -1,7 +1,14 @@
-"""The user's cache folder. An entry appears whole or not at all, and ends with a checksum."""
+"""The user's cache folder, which any number of engines and installed releases may share.
+
+An entry appears whole or not at all, and ends with a checksum. Any entry may be deleted at any time: a
+process that has read or mapped it no longer needs the file, and the next one makes it again.
+"""
 
 import os
+import re
+import shutil
 import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +16,13 @@ from typing import Any
 
 import xxhash
 
-SEAL_BYTES = 16
+CHECKSUM_BYTES = 16
+
+_DRAFT_PREFIX = "draft-"
+# A draft that has not been written to for this long was left by a process that was killed.
+_DRAFT_SECONDS = 600
+# An entry is a file named KEY or NAME-KEY. Some versions keep their kernels in a folder with a shorter key.
+_ENTRY_NAME = re.compile(r"(.+-)?[0-9a-f]{32}|[0-9a-f]{16}")
 
 
 def cache_root() -> Path:
@@ -26,26 +39,55 @@ def write_entry(path: Path, pieces: Iterable[Any]) -> None:
     """`pieces` are buffers. Where the cache cannot be written, the work is simply done again next time."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix="draft-")
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=_DRAFT_PREFIX)
         try:
             with open(descriptor, "wb") as file:
-                seal = xxhash.xxh3_128()
+                checksum = xxhash.xxh3_128()
                 for piece in pieces:
-                    seal.update(piece)
+                    checksum.update(piece)
                     file.write(piece)
-                file.write(seal.digest())
+                file.write(checksum.digest())
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
 
 
 def is_whole(entry: memoryview) -> bool:
-    return xxhash.xxh3_128_digest(entry[:-SEAL_BYTES]) == entry[-SEAL_BYTES:]
+    return xxhash.xxh3_128_digest(entry[:-CHECKSUM_BYTES]) == entry[-CHECKSUM_BYTES:]
 
 
 def read_entry(path: Path) -> bytes | None:
-    """None if it is missing or damaged."""
+    """The entry's contents, or None if it is missing or damaged."""
     with suppress(OSError):
-        if is_whole(memoryview(entry := path.read_bytes())):
-            return entry[:-SEAL_BYTES]
+        entry = path.read_bytes()
+        if is_whole(memoryview(entry)):
+            mark_used(path)
+            return entry[:-CHECKSUM_BYTES]
     return None
+
+
+def mark_used(path: Path) -> None:
+    """Make an entry the last that `prune` would delete. Not every file system records reads by itself."""
+    with suppress(OSError):
+        os.utime(path)
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Delete abandoned drafts, and all but the `keep` entries last used. Other files are left alone."""
+    last_used: dict[Path, float] = {}
+    with suppress(OSError):
+        for path in folder.iterdir():
+            with suppress(OSError):  # Another process may be pruning too.
+                status = path.stat()
+                if path.name.startswith(_DRAFT_PREFIX):
+                    if time.time() - status.st_mtime > _DRAFT_SECONDS:
+                        path.unlink()
+                elif _ENTRY_NAME.fullmatch(path.name):
+                    # Release 0.1 does not mark what it uses, so only the time of access shows that it has.
+                    last_used[path] = max(status.st_mtime, status.st_atime)
+    for path in sorted(last_used, key=last_used.__getitem__, reverse=True)[keep:]:
+        with suppress(OSError):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()

@@ -17,7 +17,8 @@ from ringmill.shm.arrays import Array, Floats
 # numpy has no bfloat16, so its bits travel as uint16.
 STORAGE = {"bfloat16": np.uint16, "float16": np.float16, "float32": np.float32}
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 
 # What wrappers put before a name: GPT-2's head model, an image model, torch.compile and torch's DDP.
 _WRAPPERS = re.compile(
@@ -27,6 +28,8 @@ _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_
 
 
 class Stored(NamedTuple):
+    """Where a tensor lies in a file, and its type and shape."""
+
     path: Path
     offset: int
     dtype: str
@@ -34,6 +37,7 @@ class Stored(NamedTuple):
 
     @property
     def size(self) -> int:
+        """In bytes."""
         return math.prod(self.shape) * (2 if self.dtype in ("bfloat16", "float16") else 4)
 
     def read(self) -> Array:
@@ -43,18 +47,25 @@ class Stored(NamedTuple):
 
 
 class Checkpoint:
+    """A model's stored tensors by name. It records which of them the model has asked for."""
+
     def __init__(self, place: str, tensors: Mapping[str, Stored], *, updated: bool = False) -> None:
-        self.place, self.tensors, self.updated = place, tensors, updated
+        """`place` names the checkpoint in messages. `updated` weights come from a trainer at run time."""
+        self.place = place
+        self.tensors = tensors
+        self.updated = updated
         self.taken: dict[str, Stored] = {}  # what `find` has been asked for
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        """It checks that every file is whole."""
-        return cls(
-            str(folder), dict(pair for name in shard_names(folder) for pair in read_header(folder / name))
-        )
+        """Read the header of every file in the folder, which also checks that none is truncated."""
+        tensors: dict[str, Stored] = {}
+        for name in shard_names(folder):
+            tensors.update(read_header(folder / name))
+        return cls(str(folder), tensors)
 
     def find(self, name: str, *shape: int) -> Stored:
+        """The tensor of that name, which must have that shape and a floating-point type."""
         tensor = self.tensors.get(name)
         if tensor is None:
             raise StartupError(f"The checkpoint in {self.place} has no tensor {name}, which the model needs.")
@@ -79,15 +90,16 @@ def shard_names(folder: Path) -> list[str]:
             f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors are loaded, never pickles."
         )
     try:
-        return sorted(
-            {str(name) for name in json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()}
-        )
+        index = json.loads((folder / INDEX_FILE).read_bytes())
+        return sorted({str(name) for name in index["weight_map"].values()})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"{folder / INDEX_FILE} is not a safetensors index ({error}).") from None
 
 
 def read_header(path: Path) -> Iterator[tuple[str, Stored]]:
+    """A file's tensors, under their usual names."""
     try:
+        # The library validates the file, but does not tell where in it the tensors lie.
         with safe_open(path, "numpy"), path.open("rb") as file:
             (size,) = struct.unpack("<Q", file.read(8))
             header = json.loads(file.read(size))
@@ -96,14 +108,18 @@ def read_header(path: Path) -> Iterator[tuple[str, Stored]]:
     header.pop("__metadata__", None)
     for name, entry in header.items():
         dtype = DTYPES.get(entry["dtype"], entry["dtype"])
-        yield from by_usual_names(
-            name, Stored(path, 8 + size + entry["data_offsets"][0], dtype, tuple(entry["shape"]))
-        )
+        offset = 8 + size + entry["data_offsets"][0]
+        yield from by_usual_names(name, Stored(path, offset, dtype, tuple(entry["shape"])))
 
 
 def write_safetensors(file: BinaryIO, tensors: Mapping[str, Stored], read: Callable[[str], Array]) -> None:
-    """One tensor at a time, which the safetensors library cannot do. Only dtypes and shapes are heeded."""
-    codes, header, end = {name: code for code, name in DTYPES.items()}, {}, 0
+    """Write one tensor at a time, which the safetensors library cannot do.
+
+    `tensors` gives only the types and shapes, and `read` gives the values.
+    """
+    codes = {name: code for code, name in DTYPES.items()}
+    header = {}
+    end = 0
     for name, tensor in tensors.items():
         header[name] = {
             "dtype": codes[tensor.dtype],
@@ -120,29 +136,30 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, Stored], read: Calla
 
 
 def by_usual_names(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
-    """Without wrappers' prefixes, and with each expert apart, which a live model keeps in one tensor."""
+    """Strip wrappers' prefixes from the name, and split a live model's fused tensor of experts."""
     name = _WRAPPERS.sub("", name)
     experts, _, fused = name.rpartition(".")
     if not (experts.endswith(".experts") and fused in _FUSED_EXPERTS and len(tensor.shape) == 3):
         yield name, tensor
         return
-    parts, (count, columns, depth) = _FUSED_EXPERTS[fused], tensor.shape
+    parts = _FUSED_EXPERTS[fused]
+    count, columns, depth = tensor.shape
     piece = tensor._replace(shape=(columns // len(parts), depth))
     for number in range(count * len(parts)):
         expert, part = divmod(number, len(parts))
-        yield (
-            f"{experts}.{expert}.{parts[part]}.weight",
-            piece._replace(offset=tensor.offset + number * piece.size),
-        )
+        offset = tensor.offset + number * piece.size
+        yield f"{experts}.{expert}.{parts[part]}.weight", piece._replace(offset=offset)
 
 
 def widened(tensor: Array) -> Floats:
+    """The tensor as float32, from any of the types in STORAGE."""
     if tensor.dtype == np.uint16:
         return (tensor.astype(np.uint32) << 16).view(np.float32)
     return tensor.astype(np.float32, copy=False)
 
 
 def converted(tensor: Array, dtype: str) -> Array:
+    """The tensor as STORAGE[dtype]."""
     if tensor.dtype == STORAGE[dtype]:
         return tensor
     if dtype != "bfloat16":

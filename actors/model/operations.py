@@ -14,21 +14,25 @@ Matrix = TypeVar("Matrix")
 class Weights:
     """A matrix in the checkpoint. A backend that has it packed already need not read it."""
 
-    columns: int
-    depth: int
+    columns: int  # output features
+    depth: int  # input features
     dtype: str
     read: Callable[[], Array]  # [columns, depth], in STORAGE[dtype]
     bias: Floats | None
-    delicate: bool = False  # small, and not worth what quantizing it would change
+    quantizable: bool = True  # A router is not: it is small, and rounding it changes the choice of experts.
 
 
 @dataclass(frozen=True)
 class Norm(Generic[Tensor]):
+    """The parameters of an RMSNorm, or with a bias, of a LayerNorm."""
+
     weight: Tensor
     bias: Tensor | None
 
 
 class Storage(Protocol[Tensor, Matrix]):  # type: ignore[misc]
+    """Takes a model's parameters, and keeps them in whatever form a backend computes with."""
+
     def vector(self, values: Floats) -> Tensor: ...
 
     def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> Matrix:
@@ -36,7 +40,11 @@ class Storage(Protocol[Tensor, Matrix]):  # type: ignore[misc]
 
 
 class Operations(Protocol[Tensor, Matrix]):  # type: ignore[misc]
-    """Activations have one row for each position. An `add_` may write into the residual's own memory."""
+    """The steps of the forward pass.
+
+    Activations have one row for each position. An `add_` method returns the residual plus its result, and
+    may write that into the residual's own memory.
+    """
 
     def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor: ...
 
@@ -51,8 +59,10 @@ class Operations(Protocol[Tensor, Matrix]):  # type: ignore[misc]
     def activated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """activation(gate(x)) * up(x), or where the model has no gates, activation(up(x))"""
 
-    def add_experts(self, residual: Tensor, x: Tensor, scores: Tensor, up: Matrix, down: Matrix) -> Tensor:
-        """Each row goes through the MLPs of its highest scores, which a softmax weighs."""
+    def add_experts(
+        self, residual: Tensor, x: Tensor, router_logits: Tensor, up: Matrix, down: Matrix
+    ) -> Tensor:
+        """Each row goes through the experts with its highest router logits, weighted by their softmax."""
 
     def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
         """Norm and rotate queries and keys, put keys and values in their blocks, and return the queries."""

@@ -14,6 +14,8 @@ from ringmill.shm.arrays import Array, Floats
 
 @dataclass
 class Layer(Generic[Tensor, Matrix]):
+    """One decoder layer's parameters. The `before_` and `after_` fields are its norms."""
+
     before_attention: Norm[Tensor] | None
     qkv: Matrix
     head_norms: list[Tensor]
@@ -27,6 +29,8 @@ class Layer(Generic[Tensor, Matrix]):
 
 
 class Parameters(Generic[Tensor, Matrix]):
+    """All of a model's parameters. Making one checks that the checkpoint has each in the right shape."""
+
     def __init__(
         self,
         model: ModelConfig,
@@ -48,24 +52,32 @@ class Parameters(Generic[Tensor, Matrix]):
         self.positions = self._table(names.positions, model.max_positions) if names.positions else None
 
     def _layer(self, number: int) -> Layer[Tensor, Matrix]:
-        model, names, storage = self._model, self._model.names, self._storage
-        layer, hidden = f"{names.layer}.{number}.", model.hidden_size
-        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        model = self._model
+        names = self._model.names
+        storage = self._storage
+        layer = f"{names.layer}.{number}."
+        hidden = model.hidden_size
+        queries = model.heads * model.head_dim
+        keys = model.kv_heads * model.head_dim
         norm_widths = (queries, keys) if model.norm_across_heads else (model.head_dim, model.head_dim)
-        mlps, inner = [f"{layer}mlp."], model.intermediate_size
-        if sparse := number in model.experts.layers:
+        mlps = [f"{layer}mlp."]
+        inner = model.intermediate_size
+        sparse = number in model.experts.layers
+        if sparse:
             mlps = [f"{layer}mlp.experts.{expert}." for expert in range(model.experts.count)]
             inner = model.experts.size
+        up_columns = [inner, inner] if model.gated else [inner]
 
         def matrix(
-            places: list[str],
+            prefixes: list[str],
             parts: Sequence[str],
             columns: list[int],
             depth: int,
             biased: bool,
             gated: bool = False,
         ) -> Matrix:
-            stacks = ([place + part for part in parts] for place in places)
+            """One expert for each prefix, with its `parts` stacked along the columns."""
+            stacks = ([prefix + part for part in parts] for prefix in prefixes)
             experts = [self._weights(stack, columns, depth, biased, model.transposed) for stack in stacks]
             return storage.matrix(experts, gated=gated)
 
@@ -79,19 +91,23 @@ class Parameters(Generic[Tensor, Matrix]):
             attention_out=matrix([layer], [names.attention_out], [hidden], queries, model.out_bias),
             after_attention=self._norm(layer, names.after_attention),
             before_mlp=self._norm(layer, names.before_mlp),
-            router=self._table(f"{layer}mlp.gate", model.experts.count, delicate=True) if sparse else None,
-            up=matrix(mlps, names.up, [inner] * (1 + model.gated), hidden, model.mlp_bias, model.gated),
+            router=self._table(f"{layer}mlp.gate", model.experts.count, quantizable=False)
+            if sparse
+            else None,
+            up=matrix(mlps, names.up, up_columns, hidden, model.mlp_bias, model.gated),
             down=matrix(mlps, [names.down], [hidden], inner, model.mlp_bias),
             after_mlp=self._norm(layer, names.after_mlp),
         )
 
-    def _table(self, name: str, rows: int, *, delicate: bool = False) -> Matrix:
-        weights = self._weights([name], [rows], self._model.hidden_size, False, False)
-        return self._storage.matrix([replace(weights, delicate=delicate)])
+    def _table(self, name: str, rows: int, *, quantizable: bool = True) -> Matrix:
+        """A matrix [rows, hidden_size] with no bias, which no family stores transposed."""
+        weights = self._weights([name], [rows], self._model.hidden_size, biased=False, transposed=False)
+        return self._storage.matrix([replace(weights, quantizable=quantizable)])
 
     def _weights(
         self, names: list[str], columns: list[int], depth: int, biased: bool, transposed: bool
     ) -> Weights:
+        """The named matrices, stacked along their columns. A single name holds them stacked already."""
         counts = dict(zip(names, columns if len(names) > 1 else [sum(columns)], strict=True))
         parts = [
             self._checkpoint.find(f"{name}.weight", *((depth, count) if transposed else (count, depth)))
@@ -103,13 +119,16 @@ class Parameters(Generic[Tensor, Matrix]):
             arrays = [converted(part.read().T if transposed else part.read(), dtype) for part in parts]
             return np.ascontiguousarray(arrays[0]) if len(arrays) == 1 else np.concatenate(arrays)
 
-        biases = [self._vector(f"{name}.bias", count) for name, count in counts.items() if biased]
-        return Weights(sum(columns), depth, dtype, read, np.concatenate(biases) if biased else None)
+        bias = None
+        if biased:
+            bias = np.concatenate([self._vector(f"{name}.bias", count) for name, count in counts.items()])
+        return Weights(sum(columns), depth, dtype, read, bias)
 
     def _norm(self, layer: str, name: str) -> Norm[Tensor] | None:
         if not name:
             return None
-        model, vector = self._model, self._storage.vector
+        model = self._model
+        vector = self._storage.vector
         weight = vector(self._vector(f"{layer}{name}.weight", model.hidden_size, model.norm_offset))
         bias = vector(self._vector(f"{layer}{name}.bias", model.hidden_size)) if model.centred_norm else None
         return Norm(weight, bias)

@@ -14,30 +14,35 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def rotary_tables(model: ModelConfig, positions: int) -> tuple[Floats, Floats]:
-    """For layers without a window and with one: [positions, rotary_dim] of cosines, then sines."""
+    """A table for layers without a window, and one for those with.
+
+    Each is [positions, rotary_dim]: cosines, then sines.
+    """
     plain, windowed = model.ropes
     table = _table(plain, model.rotary_dim, positions)
     return table, table if windowed == plain else _table(windowed, model.rotary_dim, positions)
 
 
 def _table(rope: Rope, size: int, positions: int) -> Floats:
-    """Angles are float32, as they were in training."""
+    """The cosines and sines for one kind of rope. Angles are float32, as they were in training."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     frequencies = 1 / (rope["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
-    factor, gain = rope["factor"], 1.0
+    factor = rope["factor"]
+    gain = 1.0
     match rope["rope_type"]:
         case "linear":
             frequencies = frequencies / factor
         case "llama3":
             turns = rope[_ORIGINAL] / (2 * math.pi / frequencies)
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            low = rope["low_freq_factor"]
+            high = rope["high_freq_factor"]
             frequencies = _stretch(frequencies, factor, kept=(turns - low) / (high - low))
         case "yarn":
             low, high = _yarn_band(rope, size)
             frequencies = _stretch(frequencies, factor, kept=(high - np.arange(size // 2)) / (high - low))
             gain = 1 + 0.1 * math.log(max(factor, 1))
         case "longrope":
-            # Chosen by the context and not by a sequence's length, so that a cached key stays true.
+            # The context's length chooses the factors, not a sequence's, so that cached keys stay valid.
             factors = rope["long_factor" if positions > rope[_ORIGINAL] else "short_factor"]
             frequencies = frequencies / np.array(factors, np.float32)
             gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(rope[_ORIGINAL]))
@@ -53,12 +58,16 @@ def _stretch(frequencies: Array, factor: float, kept: Array) -> Array:
 
 
 def _yarn_band(rope: Rope, size: int) -> tuple[float, float]:
-    """The waves that turn beta_fast and beta_slow times in the original context."""
+    """The indices of the waves that turn beta_fast and beta_slow times in the original context."""
     low, high = (
         size / 2 * math.log(rope[_ORIGINAL] / (2 * math.pi * turns), rope["rope_theta"])
         for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
     )
     if rope.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, size - 1)
-    return low, high + 0.001 * (low == high)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, size - 1)
+    if low == high:
+        high += 0.001  # The band's width is a divisor.
+    return low, high

@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
-from ringmill import SamplingParams
-from ringmill.shm.cache import read_entry, write_entry
+from ringmill import LLM, SamplingParams
+from ringmill.shm.cache import cache_root, read_entry, write_entry
+from ringmill.shm.compiled import COMPILING, announce_compiling, compiled
 from support import oracle
 from support.checkpoints import save_checkpoint
 from support.live import ENVIRONMENT, fingerprint
@@ -52,11 +53,13 @@ def generate(folder):
 
 
 def test_packed_weights_are_reused_rebuilt_when_damaged_and_follow_the_contents(tiny, tmp_path, monkeypatch):
-    expected, folder = fingerprint(generate(tiny)), shutil.copytree(tiny, tmp_path / "model")
+    expected = fingerprint(generate(tiny))
+    folder = shutil.copytree(tiny, tmp_path / "model")
     monkeypatch.setenv("RINGMILL_CACHE_DIR", str(tmp_path / "cache"))
     assert fingerprint(generate(folder)) == expected
     (entry,) = (tmp_path / "cache" / "weights").iterdir()
-    whole, written = entry.read_bytes(), entry.stat().st_ino
+    whole = entry.read_bytes()
+    written = entry.stat().st_ino
     assert (fingerprint(generate(folder)), entry.stat().st_ino) == (expected, written)
 
     for damaged in (b"", whole[:-1000], whole[:999] + bytes([whole[999] ^ 1]) + whole[1000:]):
@@ -80,12 +83,14 @@ def test_a_damaged_kernel_is_compiled_again(tmp_path):
         settings = ENVIRONMENT | {"RINGMILL_CACHE_DIR": str(tmp_path)}
         return subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, env=settings)
 
-    expected, entries = run().stdout, list((tmp_path / "kernels").iterdir())
+    expected = run().stdout
+    entries = list((tmp_path / "kernels").iterdir())
     written = [entry.stat().st_ino for entry in entries]
     assert entries
     assert (run().stdout, [entry.stat().st_ino for entry in entries]) == (expected, written)
     for entry in entries:
         entry.write_bytes(entry.read_bytes()[:100] + b"damage" + entry.read_bytes()[106:])
+    assert not any(map(read_entry, entries))
     assert run().stdout == expected
     assert all(map(read_entry, entries))
 
@@ -98,3 +103,45 @@ def test_an_entry_appears_whole_or_not_at_all(tmp_path):
     write_entry(tmp_path / "entry", [b"old"])
     write_entry(tmp_path / "entry", until_the_disk_is_full())
     assert [read_entry(path) for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_start_says_that_it_compiles_only_when_it_does(llm, tiny, tmp_path, monkeypatch):
+    """`llm` has filled the usual cache, so that a copy which lacks one kernel makes a quick cold start."""
+    kernels = shutil.copytree(
+        cache_root() / "kernels",
+        tmp_path / "kernels",
+        ignore=shutil.ignore_patterns("draft-*", "copy_blocks-*"),
+    )
+    monkeypatch.setenv("RINGMILL_CACHE_DIR", str(tmp_path))
+
+    def start():
+        messages = []
+        with LLM(tiny, progress=messages.append):
+            return messages
+
+    assert COMPILING in start()
+    assert list(kernels.glob("copy_blocks-*"))
+    warm = start()
+    assert "Preparing kernels" in warm
+    assert not [message for message in warm if "minute" in message or "compil" in message.lower()]
+
+
+def test_a_run_of_compiles_is_announced_once_before_it_begins(tmp_path, monkeypatch):
+    monkeypatch.setenv("RINGMILL_CACHE_DIR", str(tmp_path))
+    told = []
+
+    def run_kernel(number):
+        assert compiled(lambda: number)() == number
+
+    def note_with_entry_count(message):
+        told.append((message, len(list(tmp_path.glob("kernels/*")))))
+
+    with announce_compiling(note_with_entry_count) as progress:
+        run_kernel(1)
+        run_kernel(2)
+        progress("Loading")
+        run_kernel(3)
+        progress("Warming up")
+        run_kernel(1)
+    run_kernel(4)
+    assert told == [(COMPILING, 0), ("Loading", 2), (COMPILING, 2), ("Warming up", 3)]

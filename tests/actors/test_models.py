@@ -8,6 +8,8 @@ import torch
 
 import ringmill
 from ringmill import SamplingParams
+from ringmill.actors.executor.backends.cpu.linear import RANGE_ROWS
+from ringmill.actors.model.checkpoint import converted, widened
 from support import oracle
 from support.checkpoints import SMOL, VARIANTS, save_checkpoint
 from support.live import figures, fingerprint
@@ -29,28 +31,33 @@ def assert_matches_transformers(folder, prompts, results):
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_small_models_match_alone_ragged_chunked_and_preempted(checkpoint, variant, backend):
-    folder, prompts, params = checkpoint(variant), oracle.random_prompts(RAGGED), greedy_with_all_logprobs(24)
+    folder = checkpoint(variant)
+    prompts = oracle.random_prompts(RAGGED)
+    params = greedy_with_all_logprobs(24)
     options = {"backend": backend, "max_logprobs": -1, "max_model_len": 200, "max_num_seqs": 16}
     with open_rig(folder, enable_prefix_caching=False, **options) as rig:
         alone = [rig.generate([prompt], params)[0] for prompt in prompts]
         together = rig.generate(prompts, params)
         kv_bytes = 200 * rig.engine.model.config.kv_bytes_per_token
-    cramped = {"max_num_batched_tokens": 13, "block_size": 5, "kv_cache_memory_bytes": kv_bytes, "threads": 3}
-    with open_rig(folder, **options, **cramped) as rig:
-        squeezed = rig.generate(prompts, params)
+    scarce = {"max_num_batched_tokens": 13, "block_size": 5, "kv_cache_memory_bytes": kv_bytes, "threads": 3}
+    with open_rig(folder, **options, **scarce) as rig:
+        preempted = rig.generate(prompts, params)
         assert rig.totals["preemptions"] > 0
         (forked,) = rig.generate(prompts[-1:], replace(params, n=3))
         assert forked.cached_tokens > 0
     assert alone[4].outputs[0].token_ids.tolist() == oracle.greedy(folder, prompts[4], 24)
     last_fork = replace(forked, outputs=forked.outputs[-1:])
-    for results in (alone, together, squeezed, [*alone[:-1], last_fork]):
+    assert len(forked.outputs) == 3
+    assert_matches_transformers(folder, prompts, alone)
+    for results in (together, preempted, [*alone[:-1], last_fork]):
         assert_matches_transformers(folder, prompts, results)
         if backend == "cpu":
             assert list(map(fingerprint, results)) == list(map(fingerprint, alone))
 
 
 def test_longrope_takes_its_long_factors_from_the_context_whatever_a_sequence_has(checkpoint):
-    folder, (prompt,) = checkpoint("phi3"), oracle.random_prompts([300])
+    folder = checkpoint("phi3")
+    (prompt,) = oracle.random_prompts([300])
     with open_rig(folder) as rig:
         short, long = (
             rig.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=0))[0]
@@ -70,7 +77,7 @@ def test_gpt2_matches_on_its_real_weights():
 
 
 @pytest.mark.parametrize(
-    ("variant", "options", "most"),
+    ("variant", "options", "tolerance"),
     [
         ("llama", {"quantization": "int8"}, 0.01),
         ("gpt2", {"quantization": "int8"}, 0.01),
@@ -78,37 +85,57 @@ def test_gpt2_matches_on_its_real_weights():
         ("mistral", {"kv_cache_dtype": "float16"}, 1e-4),
     ],
 )
-def test_narrow_numbers_stay_close_and_depend_on_the_request_alone(checkpoint, variant, options, most):
-    folder, prompts, params = checkpoint(variant), oracle.random_prompts(RAGGED), greedy_with_all_logprobs(12)
+def test_low_precision_results_stay_close_and_depend_on_the_request_alone(
+    checkpoint, variant, options, tolerance
+):
+    folder = checkpoint(variant)
+    prompts = oracle.random_prompts(RAGGED)
+    params = greedy_with_all_logprobs(12)
     with open_rig(folder, max_logprobs=-1, **options) as rig:
         together = rig.generate(prompts, params)
     with open_rig(
         folder, max_logprobs=-1, max_num_batched_tokens=11, block_size=5, threads=3, **options
     ) as rig:
-        assert [fingerprint(rig.generate([prompt], params)[0]) for prompt in prompts] == list(
-            map(fingerprint, together)
-        )
+        alone = [rig.generate([prompt], params)[0] for prompt in prompts]
+    assert list(map(fingerprint, alone)) == list(map(fingerprint, together))
     divergences = []
     for prompt, result in zip(prompts, together, strict=True):
         (output,) = result.outputs
-        exact = np.take_along_axis(
-            oracle.next_logprobs(folder, prompt, output.token_ids),
-            output.logprobs.top_ids.astype(np.int64),
-            1,
-        )
+        expected = oracle.next_logprobs(folder, prompt, output.token_ids)
+        exact = np.take_along_axis(expected, output.logprobs.top_ids.astype(np.int64), 1)
         divergences += list(np.sum(np.exp(exact) * (exact - output.logprobs.top_logprobs), 1))
-    assert 1e-7 < np.mean(divergences) < most
+    assert 1e-7 < np.mean(divergences) < tolerance
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_row_swept_alone_equals_the_same_row_in_a_tile(tmp_path, quantization):
-    """Only wide matrices are swept, and these end in a band that is not whole."""
+def test_a_row_in_a_gemv_equals_the_same_row_in_a_tile(tmp_path, quantization):
+    """Only wide matrices take the GEMV, and these end in a band that is not whole."""
     folder = save_checkpoint(tmp_path, "qwen3-moe", vocab_size=1100, moe_intermediate_size=530)
-    prompts, params = oracle.random_prompts([1, 2, 3, 9]), greedy_with_all_logprobs(4)
+    prompts = oracle.random_prompts([1, 2, 3, 9])
+    params = greedy_with_all_logprobs(4)
     with open_rig(folder, max_logprobs=-1, threads=1, quantization=quantization) as rig:
         together = list(map(fingerprint, rig.generate(prompts, params)))
         for count in (1, 2):
             assert list(map(fingerprint, rig.generate(prompts[:count], params))) == together[:count]
+
+
+def test_an_expert_with_more_rows_than_one_range_holds_matches(checkpoint):
+    folder = checkpoint("qwen3-moe")
+    prompts = oracle.random_prompts([400, 400])
+    with open_rig(folder, max_logprobs=-1, max_num_batched_tokens=800) as rig:
+        experts = rig.engine.model.config.model.experts
+        assert 800 * experts.chosen / experts.count > 2 * RANGE_ROWS
+        results = rig.generate(prompts, greedy_with_all_logprobs(2))
+    assert_matches_transformers(folder, prompts, results)
+
+
+@pytest.mark.parametrize(("variant", "has_experts"), [("llama", False), ("qwen3-moe", True)])
+def test_only_a_model_with_experts_sizes_their_stages(checkpoint, variant, has_experts):
+    with open_rig(checkpoint(variant)) as rig:
+        ops = rig.executor.runner.backend.ops
+        ops._expert_extent.rows[0] = -1
+        ops.resize(3)
+        assert ops._expert_extent.rows[0] == (6 if has_experts else -1)
 
 
 @pytest.mark.parametrize("model", [*VARIANTS, SMOL])
@@ -129,8 +156,8 @@ def test_smollm2_matches_alone_ragged_chunked_and_preempted():
         "1, 2, 3, " * 4,
         "A",
     ]
-    cramped = {"max_num_batched_tokens": 24, "kv_cache_memory_bytes": 8 * 16 * 46080, "max_logprobs": -1}
-    with ringmill.LLM(SMOL, **cramped) as llm:
+    scarce = {"max_num_batched_tokens": 24, "kv_cache_memory_bytes": 8 * 16 * 46080, "max_logprobs": -1}
+    with ringmill.LLM(SMOL, **scarce) as llm:
         together = llm.generate(texts, greedy_with_all_logprobs(30), progress=False)
         assert figures(llm)["counters"]["preemptions"] > 0
         (alone,) = llm.generate(texts[0], greedy_with_all_logprobs(30), progress=False)
@@ -146,14 +173,13 @@ def test_smollm2_matches_alone_ragged_chunked_and_preempted():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_dtype_rounds_weights_as_torch_does(checkpoint, dtype):
-    from ringmill.actors.model.checkpoint import converted, widened
-
-    weights = np.random.default_rng(0).normal(size=5000).astype(np.float32)
-    assert (
-        widened(converted(weights, dtype)).tolist()
-        == torch.tensor(weights).to(getattr(torch, dtype)).tolist()
-    )
-    folder, prompts = checkpoint("qwen3"), oracle.random_prompts([9])
+    # Random values almost never lie halfway between two others, where the even one must win.
+    ties = [1 + odd / 2**bits for odd in (1, 3) for bits in (8, 11)]
+    weights = np.array([*np.random.default_rng(0).normal(size=5000), *ties], np.float32)
+    rounded_by_torch = torch.tensor(weights).to(getattr(torch, dtype))
+    assert widened(converted(weights, dtype)).tolist() == rounded_by_torch.tolist()
+    folder = checkpoint("qwen3")
+    prompts = oracle.random_prompts([9])
     with open_rig(folder, dtype=dtype) as rig:
         (result,) = rig.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0))
     exact = oracle.next_logprobs(folder, prompts[0][:1], prompts[0][1:])[np.arange(8), prompts[0][1:]]

@@ -17,7 +17,8 @@ from tokenizers import (
 )
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BOS, EOS = 1, 2
+BOS = 1
+EOS = 2
 SPECIAL = ["<unk>", "<|im_start|>", "<|im_end|>"]
 CHATML = (
     "{% if tools %}tools: {{ tools | tojson }} <tool_call>\n{% endif %}"
@@ -54,6 +55,7 @@ GEMMA_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "norm_topk_prob": True}
+# For each: transformers' name for the family, the type of its weights, and its config.
 VARIANTS = {
     "llama": ("Llama", torch.bfloat16, LLAMA | {"tie_word_embeddings": True}),
     "llama3": (
@@ -153,9 +155,10 @@ def save_checkpoint(folder, variant="llama", tokenizer=None, template=CHATML, se
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weights in model.named_parameters():
-            weights.normal_(
-                float(("norm" in name or ".ln_" in name) and "bias" not in name and variant != "gemma3"), 0.2
-            )
+            is_norm_weight = ("norm" in name or ".ln_" in name) and "bias" not in name
+            # Gemma adds 1 to its norms' weights itself.
+            mean = 1.0 if is_norm_weight and variant != "gemma3" else 0.0
+            weights.normal_(mean, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": SPECIAL[BOS], "eos_token": SPECIAL[EOS], "chat_template": template}

@@ -26,21 +26,25 @@ from ringmill.shm.table import Table
 def compile_for(triple, cpu, folder):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    machine, assembly = binding.Target.from_triple(triple).create_target_machine(cpu, opt=2), {}
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu, opt=2)
+    assembly = {}
 
     def compile_only(program, kernel, arguments, *_, **__):
         function, _ = team._compile(kernel, numba.typeof(arguments))
         if function not in assembly:
             portable = re.sub(r"^target .*", "", function.inspect_llvm(), flags=re.M)
             module = binding.parse_assembly(portable)
-            module.triple, module.data_layout = triple, str(machine.target_data)
+            module.triple = triple
+            module.data_layout = str(machine.target_data)
             assembly[function] = kernel.__name__, machine.emit_assembly(module)
 
-    team.Program.add, CpuBackend.begin = compile_only, lambda *_: None
+    team.Program.add = compile_only
+    CpuBackend.begin = lambda *_: None
     plain = Model.load(folder, EngineOptions.checked({"max_num_seqs": 4}), lambda _: None).config
     for config in (plain, replace(plain, quantization="int8")):
         table = Table.private(config.slots, config.max_model_len, config.block_size)
-        batch, space = Batch.create(config, table), Workspace.create(config, table)
+        batch = Batch.create(config, table)
+        space = Workspace.create(config, table)
         runner = HostRunner(config, batch, space, None, None, CpuBackend(config, batch, space.logits, None))
         runner.load(Checkpoint.open(Path(folder)), lambda _: None)
     return list(assembly.values())

@@ -30,9 +30,8 @@ def generate(folder, prompt, **options):
 
 
 def greedy(folder, prompt, count, **options):
-    return generate(folder, prompt, max_new_tokens=count, eos_token_id=None, **options)[
-        0, len(prompt) :
-    ].tolist()
+    sequences = generate(folder, prompt, max_new_tokens=count, eos_token_id=None, **options)
+    return sequences[0, len(prompt) :].tolist()
 
 
 def random_prompts(lengths, seed=0, vocabulary=390):
@@ -42,7 +41,9 @@ def random_prompts(lengths, seed=0, vocabulary=390):
 
 def assert_greedy(folder, result):
     """Each output has transformers' greedy tokens, and its top logprobs within 1e-3."""
+    assert result.outputs
     for output in result.outputs:
+        assert output.logprobs.top_ids.size, "there are no tokens or no logprobs to compare"
         expected = next_logprobs(folder, result.prompt_token_ids, output.token_ids)
         assert output.token_ids.tolist() == expected.argmax(1).tolist()
         listed = np.take_along_axis(expected, output.logprobs.top_ids.astype(np.int64), 1)

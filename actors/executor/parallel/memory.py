@@ -9,13 +9,14 @@ from numpy.typing import DTypeLike
 
 from ringmill.shm.arrays import Array
 
-_SLACK = 4096  # a strip may be read from an array's last element
+# Kernels read whole strips, and one may start at an array's last element.
+_SLACK_BYTES = 4096
 
 
 def _map(size: int, *, huge: bool) -> mmap.mmap:
-    memory = mmap.mmap(-1, size + _SLACK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, size + _SLACK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge:
-        with suppress(AttributeError, OSError):  # not every system has huge pages
+        with suppress(AttributeError, OSError):  # Not every system has huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
 

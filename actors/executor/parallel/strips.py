@@ -5,7 +5,7 @@ so every sum has the order that the kernel spells out. Loads and stores take an 
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,8 +13,20 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import models, overload, register_model
+from numba.extending import models, overload, register_jitable, register_model
 
+from ringmill.actors.executor.parallel.emitters import (
+    F32,
+    I8,
+    I32,
+    I64,
+    emit_address,
+    emit_concatenation,
+    emit_fence,
+    emit_fma,
+    emit_prefetch,
+    emit_shuffle,
+)
 from ringmill.shm.compiled import inlined, intrinsic
 
 FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
@@ -25,16 +37,19 @@ RUN = 16
 
 Strip: TypeAlias = Any
 
-F32, I32 = ir.FloatType(), ir.IntType(32)
 VECTOR = ir.VectorType(F32, STRIP)
 
 
 class _StripType(types.Type):  # type: ignore[misc]
+    """numba's type for a strip."""
+
     def __init__(self) -> None:
         super().__init__(name="Strip")
 
 
 class _StripModel(models.PrimitiveModel):  # type: ignore[misc]
+    """Tells numba that a strip is one LLVM vector."""
+
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, VECTOR)
 
@@ -43,40 +58,28 @@ register_model(_StripType)(_StripModel)
 strip_type = _StripType()
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide and round up, in Python or in a kernel."""
+    return -(-dividend // divisor)
+
+
+register_jitable(inline="always", _nrt=False)(ceil_div)
+
+
 def padded(width: int) -> int:
-    return -(-width // STRIP) * STRIP
+    """`width` rounded up to whole strips."""
+    return ceil_div(width, STRIP) * STRIP
 
 
-def element(context: Any, builder: Any, kind: Any, array: Any, offset: Any, target: Any) -> Any:
-    """Emit the address of a flat offset into an array, as a pointer to `target`."""
-    data = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [offset]), target.as_pointer())
-
-
-def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
-def spread(builder: Any, value: Any) -> Any:
+def emit_splat(builder: Any, value: Any) -> Any:
     first = builder.insert_element(VECTOR(ir.Undefined), value, I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(I32, STRIP)([0] * STRIP))
 
 
-def lanes(builder: Any, left: Any, right: Any, numbers: Sequence[int]) -> Any:
-    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(numbers))(list(numbers)))
-
-
 def _as_strip(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    return value if kind == strip_type else spread(builder, context.cast(builder, value, kind, types.float32))
-
-
-def joined(builder: Any, parts: list[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    left = joined(builder, parts[: len(parts) // 2])
-    right = joined(builder, parts[len(parts) // 2 :])
-    return lanes(builder, left, right, range(2 * left.type.count))
+    if kind == strip_type:
+        return value
+    return emit_splat(builder, context.cast(builder, value, kind, types.float32))
 
 
 @intrinsic
@@ -91,27 +94,29 @@ def load_from(_: Any, array: Any, start: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         def read(kind: Any, count: int, start: Any = args[1]) -> Any:
             at = builder.add(start, args[2])
-            return builder.load(
-                element(context, builder, array, args[0], at, ir.VectorType(kind, count)), align=2
-            )
+            address = emit_address(context, builder, array, args[0], at, ir.VectorType(kind, count))
+            return builder.load(address, align=2)
 
         if array.dtype != types.uint32:
             kind = F32 if array.dtype == types.float32 else ir.HalfType()
             starts = cgutils.unpack_tuple(builder, args[1])[: STRIP // RUN] if gathered else [args[1]]
-            strip = joined(builder, [read(kind, STRIP // len(starts), start) for start in starts])
+            runs = [read(kind, STRIP // len(starts), start) for start in starts]
+            strip = emit_concatenation(builder, runs)
             return strip if kind == F32 else builder.fpext(strip, VECTOR)
         pairs = read(I32, STRIP // 2)
         low = builder.shl(pairs, pairs.type([16] * (STRIP // 2)))
         high = builder.and_(pairs, pairs.type([-65536] * (STRIP // 2)))
-        return builder.bitcast(joined(builder, [low, high]), VECTOR)
+        return builder.bitcast(emit_concatenation(builder, [low, high]), VECTOR)
 
     return strip_type(array, start if gathered else types.int64, types.int64), emit
 
 
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
+    """Read a strip from an array of float32."""
+
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.load(element(context, builder, array, args[0], args[1], VECTOR), align=4)
+        return builder.load(emit_address(context, builder, array, args[0], args[1], VECTOR), align=4)
 
     return strip_type(array, types.int64), emit
 
@@ -119,13 +124,13 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, offset: Any, strip: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        builder.store(args[2], element(context, builder, array, args[0], args[1], VECTOR), align=4)
+        builder.store(args[2], emit_address(context, builder, array, args[0], args[1], VECTOR), align=4)
 
     return types.void(array, types.int64, strip_type), emit
 
 
 @intrinsic
-def put(_: Any, array: Any, offset: Any, value: Any) -> Any:
+def store_scalar(_: Any, array: Any, offset: Any, value: Any) -> Any:
     """Store one float32, or in an array of uint16, the nearest finite float16."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -134,29 +139,24 @@ def put(_: Any, array: Any, offset: Any, value: Any) -> Any:
             for beyond, bound in ((">", F32(65504)), ("<", F32(-65504))):
                 value = builder.select(builder.fcmp_ordered(beyond, value, bound), bound, value)
             value = builder.fptrunc(value, ir.HalfType())
-        builder.store(value, element(context, builder, array, args[0], args[1], value.type))
+        builder.store(value, emit_address(context, builder, array, args[0], args[1], value.type))
 
     return types.void(array, types.int64, types.float32), emit
 
 
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Ask for a cache line. The offset may lie past the array's end."""
+    """Prefetch one cache line. The offset may lie past the array's end."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        line = element(context, builder, array, args[0], args[1], ir.IntType(8))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        emit_prefetch(builder, emit_address(context, builder, array, args[0], args[1], I8))
 
     return types.void(array, types.int64), emit
 
 
-def emit_fence(builder: Any) -> None:
-    """No load moves above this, and its loop is not unrolled. With full registers, either would spill."""
-    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
-
-
 @intrinsic
 def fence(_: Any) -> Any:
+    """Keep LLVM from moving loads above this point, and from unrolling its loop."""
     return types.void(), lambda context, builder, *_: emit_fence(builder)
 
 
@@ -180,7 +180,7 @@ def _larger(builder: Any, left: Any, right: Any) -> Any:
 def _comparison(relation: str) -> Callable[..., Any]:
     def as_bits(builder: Any, left: Any, right: Any) -> Any:
         bits = builder.bitcast(builder.fcmp_ordered(relation, left, right), ir.IntType(STRIP))
-        return builder.zext(bits, ir.IntType(64))
+        return builder.zext(bits, I64)
 
     return _lanewise(as_bits, types.int64)
 
@@ -204,14 +204,17 @@ _overload(operator.gt, _comparison(">"))
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return strip_type(types.float32), lambda context, builder, _, args: spread(builder, args[0])
+    """A strip with `value` in every lane."""
+    return strip_type(types.float32), lambda context, builder, _, args: emit_splat(builder, args[0])
 
 
 @intrinsic
 def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    """left * right + addend, rounded once. Any of them may be a number that stands for all lanes."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         strips = (_as_strip(context, builder, *pair) for pair in zip(signature.args, args, strict=True))
-        return call(builder, f"llvm.fma.v{STRIP}f32", VECTOR, *strips)
+        return emit_fma(builder, *strips)
 
     return strip_type(left, right, addend), emit
 
@@ -221,17 +224,21 @@ def where_at_least(_: Any, keys: Any, floor: Any, values: Any, otherwise: Any) -
     """`values` in the lanes where `keys` >= `floor`, and the number `otherwise` in the rest."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kept = builder.fcmp_ordered(">=", args[0], spread(builder, args[1]))
-        return builder.select(kept, args[2], spread(builder, args[3]))
+        kept = builder.fcmp_ordered(">=", args[0], emit_splat(builder, args[1]))
+        return builder.select(kept, args[2], emit_splat(builder, args[3]))
 
     return strip_type(strip_type, types.float32, strip_type, types.float32), emit
 
 
 def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
+    """Make an operation that folds a strip in half until one value is left."""
+
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         left = args[0]
         while (half := left.type.count // 2) > 0:
-            left = combine(builder, *(lanes(builder, left, left, range(at, at + half)) for at in (0, half)))
+            lower = emit_shuffle(builder, left, left, range(half))
+            upper = emit_shuffle(builder, left, left, range(half, 2 * half))
+            left = combine(builder, lower, upper)
         return builder.extract_element(left, I32(0))
 
     return intrinsic(lambda _, strip: (types.float32(strip_type), emit))
@@ -243,15 +250,18 @@ largest = _reduction(_larger)
 
 @intrinsic
 def count_lanes(_: Any, bits: Any) -> Any:
+    """How many lanes a comparison holds in."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
 @intrinsic
 def first_lane(_: Any, bits: Any) -> Any:
+    """The first lane that a comparison holds in. There must be one."""
     return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
 
 
-_ROUNDER = np.float32(1.5 * 2**23 + 127)  # adding it leaves round(x) + 127 in the low bits of a float32
+# Adding this to x leaves round(x) + 127 in the low bits of a float32.
+_ROUNDER = np.float32(1.5 * 2**23 + 127)
 
 
 @intrinsic

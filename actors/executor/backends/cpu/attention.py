@@ -1,8 +1,8 @@
 """Paged attention, for prefill, decode and shared prefixes alike.
 
-A query's scores are all computed before its softmax, and its values are then summed in the order of their
-positions. That order does not depend on which other queries share the work, so neither does the result.
-A key outside its window gets a weight of exactly 0, so it makes no difference whether that key is skipped.
+A query's attention logits are all computed before its softmax, and its values are then summed in the order of
+their positions. That order does not depend on which other queries share the work, so neither does the
+result. A key outside its window gets a weight of exactly 0, so it makes no difference whether it is skipped.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import (
     RUN,
     STRIP,
+    ceil_div,
     exp,
     largest,
     load,
@@ -27,84 +28,109 @@ from ringmill.actors.executor.parallel.team import Job
 from ringmill.shm.arrays import Array, Floats, Ints
 from ringmill.shm.compiled import compiled, helper, inlined
 
-# A bundle is consecutive entries of the batch that read the same first COMMON keys: a piece of one
-# sequence's prompt, or the next tokens of sequences that share blocks. It is WANTED if any of them needs
-# logits; the last layer skips the others.
-FIRST, COUNT, COMMON, WANTED = range(4)
+# A bundle is COUNT consecutive entries of the batch, from FIRST on, that read the same first COMMON keys: a
+# piece of one sequence's prompt, or the next tokens of sequences that share blocks. Those keys are read once
+# for all of them. The last layer computes only the bundles with an entry that NEEDS_LOGITS.
+FIRST, COUNT, COMMON, NEEDS_LOGITS = range(4)
 BUNDLE_QUERIES = 4 * TILE_ROWS
-_SHARED_BLOCKS_WORTH_A_BUNDLE = 2
-_VALUES_IN_THE_CACHE = 4096
+_MIN_SHARED_BLOCKS = 2
+# This many values stay in the first-level cache while every tile of a bundle reads them.
+_CACHED_VALUES = 4096
+_UNLIMITED = 1 << 40
 
 
 def scratch_shapes(
     group: int, head_dim: int, max_length: int, block_size: int
 ) -> tuple[int, tuple[int, int]]:
-    """One thread's scores, and its sums: each query's values, with the weights' total after them."""
+    """The size of one thread's attention logits, and the shape of its sums.
+
+    A query's sums are its weighted values, with the total of the weights after them.
+    """
     queries = max(BUNDLE_QUERIES, group)
-    blocks = -(-max_length // block_size)
-    return queries * (blocks * -(-block_size // RUN) * RUN + 3 * STRIP), (queries, padded(head_dim) + RUN)
+    logits_per_query = ceil_div(max_length, block_size) * ceil_div(block_size, RUN) * RUN + 3 * STRIP
+    return queries * logits_per_query, (queries, padded(head_dim) + RUN)
 
 
 @compiled
-def bundle(batch: Batch, scored: Ints, sampled: Ints, group: int, block_size: int, bundles: Ints) -> int:
+def list_bundles(
+    batch: Batch, prompt_entries: Ints, sampled_entries: Ints, group: int, block_size: int, bundles: Ints
+) -> int:
+    """Divide the batch into bundles[count, 4], and return their count.
+
+    The two ascending lists of entries are those that need logits. `group` is the query heads per KV head.
+    """
     slots = batch.slots
     positions = batch.positions
     tables = batch.block_tables
     size = batch.size[0]
-    first = count = 0
+    first = 0
+    count = 0
     while first < size:
-        limit, end = min(size, first + max(1, BUNDLE_QUERIES // group)), first + 1
+        limit = min(size, first + max(1, BUNDLE_QUERIES // group))
+        end = first + 1
         while end < limit and slots[end] == slots[first]:
             end += 1
         common = positions[end - 1] + 1
         if end == first + 1:
+            # A lone entry is joined by the lone entries after it, for as long as they share enough blocks.
             shared = positions[first] // block_size
             while end < limit and (end + 1 == size or slots[end + 1] != slots[end]):
-                same, most = 0, min(shared, positions[end] // block_size)
+                same = 0
+                most = min(shared, positions[end] // block_size)
                 while same < most and tables[slots[end], same] == tables[slots[first], same]:
                     same += 1
-                if same < _SHARED_BLOCKS_WORTH_A_BUNDLE or (end > first + 1 and 2 * same < shared):
+                if same < _MIN_SHARED_BLOCKS or (end > first + 1 and 2 * same < shared):
                     break
-                shared, common, end = same, same * block_size, end + 1
+                shared = same
+                common = same * block_size
+                end += 1
         bundles[count, FIRST] = first
         bundles[count, COUNT] = end - first
         bundles[count, COMMON] = common
-        bundles[count, WANTED], first, count = False, end, count + 1
-    for entries in (scored, sampled):
+        bundles[count, NEEDS_LOGITS] = False
+        first = end
+        count += 1
+    for entries in (prompt_entries, sampled_entries):
         number = 0
         for entry in entries:
             while entry >= bundles[number, FIRST] + bundles[number, COUNT]:
                 number += 1
-            bundles[number, WANTED] = True
+            bundles[number, NEEDS_LOGITS] = True
     return count
 
 
 class Attend(NamedTuple):
+    """The arguments of `attend`."""
+
     queries: Floats  # [kv_heads, rows, group, head_dim]
     batch: Batch
-    bundles: Ints
+    bundles: Ints  # [bundles, 4]
     kv: Array  # see kv.py
     layer: int
     window: int  # 0 for none
     out: Floats  # [rows, padded heads * head_dim]
-    scores: Floats  # [threads, ...]
+    logits: Floats  # [threads, size]: scratch, see scratch_shapes
     sums: Floats  # [threads, queries, padded head_dim + RUN]
 
 
 @inlined
-def _below(rows: Rows, row: int, column: int) -> Rows:
-    return Rows(rows.array, rows.at + row * rows.stride + column, rows.stride)
+def _submatrix(rows: Rows, row: int, column: int) -> Rows:
+    return Rows(rows.array, rows.offset + row * rows.stride + column, rows.stride)
 
 
 @helper
-def _score(queries: Rows, height: int, keys: Rows, pages: Pages, scores: Rows) -> None:
-    """scores = queries @ keys, with each block's scores taking whole runs. It writes past their end."""
-    runs = -(-pages.size // RUN)
+def _query_key_logits(queries: Rows, height: int, keys: Rows, pages: Pages, logits: Rows) -> None:
+    """logits[height, keys] = queries[height, head_dim] @ keys[head_dim, keys], with the keys in the pages.
+
+    Each block's logits take up whole runs. Up to a strip past the last of them is overwritten.
+    """
+    runs = ceil_div(pages.size, RUN)
     last = (pages.end - 1) // pages.size * runs + (pages.end - 1) % pages.size // RUN
 
     def start(run: int) -> int:
+        """Where a run's keys begin in the KV memory."""
         index, within = divmod(min(run, last), runs)
-        return int(pages.blocks[index] * pages.stride + keys.at + within * RUN)
+        return int(pages.blocks[index] * pages.stride + keys.offset + within * RUN)
 
     for run in range(pages.begin // pages.size * runs, last + 1, STRIP // RUN):
         strip = Rows(keys.array, (start(run), start(run + 1), start(run + 2), start(run + 3)), pages.size)
@@ -112,99 +138,124 @@ def _score(queries: Rows, height: int, keys: Rows, pages: Pages, scores: Rows) -
         for row in range(0, height, TILE_ROWS):
             if STRIP > RUN:
                 later = start(run + STRIP // RUN + row // TILE_ROWS % (STRIP // RUN))
-            operands = _below(queries, row, 0), strip, queries.stride, Rows(keys.array, later, pages.size)
-            multiply(min(TILE_ROWS, height - row), _below(scores, row, run * RUN), operands)
+            operands = _submatrix(queries, row, 0), strip, queries.stride, Rows(keys.array, later, pages.size)
+            multiply(min(TILE_ROWS, height - row), _submatrix(logits, row, run * RUN), operands)
 
 
 @helper
-def _weigh(scores: Floats, begin: int, seen: range, zero_to: int, block_size: int) -> float:
-    """Turn the `seen` scores into softmax weights, short of dividing by their total, and the rest into 0."""
+def _softmax_weights(logits: Floats, begin: int, visible: range, zero_to: int, block_size: int) -> float:
+    """Turn one query's logits[positions] into softmax weights in place, and return their total.
+
+    The weights are not divided by that total. From `begin` to `zero_to`, a position that is not `visible`
+    gets a weight of 0.
+    """
     if block_size % RUN:
-        spaced = -(-block_size // RUN) * RUN
-        for position in seen:
-            scores[position] = scores[position // block_size * spaced + position % block_size]
-    begin, end = begin // STRIP * STRIP, max(seen.stop, zero_to)
-    for position in range(begin, seen.start):
-        scores[position] = -np.inf
-    for at in range(seen.stop, end + STRIP, STRIP):
-        store(scores, at, splat(-np.inf))
-    peaks, sums = splat(-np.inf), splat(0.0)
-    for at in range(begin, seen.stop, STRIP):
-        peaks = maximum(load(scores, at), peaks)
+        # Close the gaps that filling whole runs has left between blocks.
+        spaced = ceil_div(block_size, RUN) * RUN
+        for position in visible:
+            logits[position] = logits[position // block_size * spaced + position % block_size]
+    begin = begin // STRIP * STRIP
+    end = max(visible.stop, zero_to)
+    for position in range(begin, visible.start):
+        logits[position] = -np.inf
+    for at in range(visible.stop, end + STRIP, STRIP):
+        store(logits, at, splat(-np.inf))
+    peaks = splat(-np.inf)
+    sums = splat(0.0)
+    for at in range(begin, visible.stop, STRIP):
+        peaks = maximum(load(logits, at), peaks)
     peak = largest(peaks)
     for at in range(begin, end, STRIP):
-        weights = exp(load(scores, at) - peak)
-        store(scores, at, weights)
+        weights = exp(load(logits, at) - peak)
+        store(logits, at, weights)
         sums = sums + weights
     return total(sums)  # type: ignore[no-any-return]
 
 
 @helper
-def _blend(weights: Rows, height: int, keys: Rows, pages: Pages, sums: Rows) -> None:
-    """sums += weights @ values, a few blocks at a time, which every tile then finds in the cache."""
-    head_dim, size = keys.stride, pages.size
-    blocks = max(1, _VALUES_IN_THE_CACHE // (size * STRIP))
+def _add_weighted_values(weights: Rows, height: int, keys: Rows, pages: Pages, sums: Rows) -> None:
+    """sums[height, head_dim] += weights[height, keys] @ values[keys, head_dim].
+
+    It takes a few blocks at a time, which every tile after the first then finds in the cache. A block's
+    values lie just after its keys.
+    """
+    head_dim = keys.stride
+    size = pages.size
+    blocks = max(1, _CACHED_VALUES // (size * STRIP))
     for begin in range(pages.begin, pages.end, blocks * size):
-        some = Pages(pages.blocks, pages.stride, size, begin, min(pages.end, begin + blocks * size))
+        chunk = Pages(pages.blocks, pages.stride, size, begin, min(pages.end, begin + blocks * size))
         for column in range(0, head_dim, STRIP):
-            values = Rows(keys.array, keys.at + size * head_dim + column, head_dim)
+            values = Rows(keys.array, keys.offset + size * head_dim + column, head_dim)
             for row in range(0, height, TILE_ROWS):
-                out = _below(sums, row, column)
-                operands = (
-                    _below(weights, row, 0),
-                    values,
-                    some,
-                    blocks if row else 1,
-                    keys.at + size * (head_dim + column),
-                )
+                out = _submatrix(sums, row, column)
+                lead = blocks if row else 1
+                ahead_offset = keys.offset + size * (head_dim + column)
+                operands = _submatrix(weights, row, 0), values, chunk, lead, ahead_offset
                 multiply_pages(min(TILE_ROWS, height - row), out, operands)
 
 
 def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
+    """Fill out[rows, heads * head_dim] from queries[kv_heads, rows, group, head_dim] and the KV memory.
+
+    A piece is one bundle and one KV head. The common keys are multiplied for the whole bundle, and the
+    rest for each member by itself.
+    """
     job = jobs[0]
     batch = job.batch
     kv_heads, capacity, group, head_dim = job.queries.shape
-    block_size, window = job.kv.shape[-1] // head_dim, job.window or 1 << 40
-    kv_head, entry = piece % kv_heads, job.bundles[piece // kv_heads]
-    if job.layer == job.kv.shape[1] - 1 and not entry[WANTED]:
+    block_size = job.kv.shape[-1] // head_dim
+    window = job.window or _UNLIMITED
+    kv_head = piece % kv_heads
+    bundle = job.bundles[piece // kv_heads]
+    if job.layer == job.kv.shape[1] - 1 and not bundle[NEEDS_LOGITS]:
         return
-    first, count, common = entry[FIRST] + 0, entry[COUNT] + 0, entry[COMMON] + 0
+    # Adding 0 widens an int32 to int64.
+    first = bundle[FIRST] + 0
+    count = bundle[COUNT] + 0
+    common = bundle[COMMON] + 0
     keys = Rows(job.kv, (job.layer * kv_heads + kv_head) * 2 * block_size * head_dim, head_dim)
 
     def pages_of(member: int, begin: int, end: int) -> Pages:
         blocks = batch.block_tables[batch.slots[first + member]]
         return Pages(blocks, job.kv.strides[0] // job.kv.itemsize, block_size, begin, end)
 
-    longest, shortest = 0, 1 << 40
+    longest = 0
+    shortest = _UNLIMITED
     for position in batch.positions[first : first + count]:
-        longest, shortest = max(longest, position + 1), min(shortest, position + 1)
+        longest = max(longest, position + 1)
+        shortest = min(shortest, position + 1)
     begin = max(0, shortest - window) // block_size * block_size
-    stride = -(-longest // block_size) * -(-block_size // RUN) * RUN + 2 * STRIP + RUN
-    own_scores, own_sums = job.scores[thread], job.sums[thread]
+    stride = ceil_div(longest, block_size) * ceil_div(block_size, RUN) * RUN + 2 * STRIP + RUN
+    own_logits = job.logits[thread]
+    own_sums = job.sums[thread]
     queries = Rows(job.queries, (kv_head * capacity + first) * group * head_dim, head_dim)
-    scores, sums = Rows(own_scores, 0, stride), Rows(own_sums, 0, own_sums.shape[1])
+    logits = Rows(own_logits, 0, stride)
+    sums = Rows(own_sums, 0, own_sums.shape[1])
 
-    _score(queries, count * group, keys, pages_of(0, begin, common), scores)
+    _query_key_logits(queries, count * group, keys, pages_of(0, begin, common), logits)
     for member in range(count):
-        row, length = member * group, batch.positions[first + member] + 1
+        row = member * group
+        length = batch.positions[first + member] + 1
         if length > common:
             own = pages_of(member, max(begin, common), length)
-            _score(_below(queries, row, 0), group, keys, own, _below(scores, row, 0))
+            _query_key_logits(_submatrix(queries, row, 0), group, keys, own, _submatrix(logits, row, 0))
         for query in range(row, row + group):
-            seen = range(max(0, length - window), length)
-            own_sums[query, -1] = _weigh(own_scores[query * stride :], begin, seen, common, block_size)
+            visible = range(max(0, length - window), length)
+            query_logits = own_logits[query * stride :]
+            own_sums[query, -1] = _softmax_weights(query_logits, begin, visible, common, block_size)
             for at in range(0, head_dim, STRIP):
                 store(own_sums[query], at, splat(0.0))
 
-    _blend(scores, count * group, keys, pages_of(0, begin, common), sums)
+    _add_weighted_values(logits, count * group, keys, pages_of(0, begin, common), sums)
     for member in range(count):
-        row, length = member * group, batch.positions[first + member] + 1
+        row = member * group
+        length = batch.positions[first + member] + 1
         if length > common:
             own = pages_of(member, max(begin, common), length)
-            _blend(_below(scores, row, 0), group, keys, own, _below(sums, row, 0))
+            _add_weighted_values(_submatrix(logits, row, 0), group, keys, own, _submatrix(sums, row, 0))
         for head in range(group):
-            blended = own_sums[row + head]
+            weighted = own_sums[row + head]
             out = job.out[first + member, (kv_head * group + head) * head_dim :]
-            scale = np.float32(1) / blended[-1]
+            scale = np.float32(1) / weighted[-1]
             for index in range(head_dim):
-                out[index] = blended[index] * scale
+                out[index] = weighted[index] * scale

@@ -17,63 +17,85 @@ from ringmill.actors.model.decoder import Decoder
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Floats, Ints
-from ringmill.shm.compiled import source_key
+from ringmill.shm.code_keys import source_key
+from ringmill.shm.compiled import announce_compiling
 
 
 class CpuStorage:
+    """Keeps a model's parameters in the forms that the kernels read."""
+
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._config = config
         packing = source_key(__name__), STRIP, config.model, config.dtype, config.quantization
-        self.shelf = PackedWeights(checkpoint, packing)
+        self.packed = PackedWeights(checkpoint, packing)
 
     def vector(self, values: Floats) -> Tensor:
         return Tensor(np.pad(values, (0, -len(values) % STRIP)), len(values))
 
     def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> Matrix:
         """Sums are float32 in any case, so weights are widened only to make experts agree."""
-        config, dtypes = self._config, {weights.dtype for weights in experts}
+        config = self._config
+        dtypes = {weights.dtype for weights in experts}
         dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
         if config.dtype in ("bfloat16", "float16"):
             dtype = config.dtype
-        if config.quantization and not experts[0].delicate:
+        if config.quantization and experts[0].quantizable:
             dtype = config.quantization
-        return pack(experts, dtype, gated, self.shelf)
+        return pack(experts, dtype, gated, self.packed)
 
 
 class CpuBackend:
+    """Runs a step as two programs: the layers for every position, and the head for those that need logits."""
+
     def __init__(self, config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> None:
-        self._config, self._batch, self._logits, self._team = config, batch, logits, team
+        self._config = config
+        self._batch = batch
+        self._logits = logits
+        self._team = team
         self.ops = CpuOperations(config, batch)
         self._entries = np.zeros(config.max_step_tokens, np.int32)
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
-        ops, model = self.ops, self._config.model
-        self._layers = self._head = ops.record()  # lets go of any weights before these
+        model = self._config.model
+        # The programs hold the previous weights, and there may be no room for two sets.
+        self._layers_program = self._head_program = self.ops.record()
         storage = CpuStorage(self._config, checkpoint)
         parameters = Parameters(model, checkpoint, storage, progress)
+        # The padding of the logits must never be sampled.
         parameters.head.bias[model.vocab_size :] = -np.inf
-        storage.shelf.save()
+        storage.packed.save()
 
-        progress("Preparing kernels (the first start compiles them, which takes a minute)")
-        decoder = Decoder(parameters, ops)
-        self._layers.add(kv.copy_blocks, kv.Copy(self._batch, ops.kv, model.head_dim), self._batch.copy_count)
-        self._hidden = decoder.forward()
-        self._head = ops.record([(parameters.head, self._logits)])
-        decoder.logits(*(ops.pick(part, self._entries) for part in self._hidden))
-        self.begin(self._entries[:0], self._entries[:0])
+        progress("Preparing kernels")
+        with announce_compiling(progress):
+            self._record(parameters)
 
-    def forward(self, scored: Ints, sampled: Ints) -> None:
-        self.begin(scored, sampled)
-        self._team.run(self._layers)
+    def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
+        self.begin(prompt_entries, sampled_entries)
+        self._team.run(self._layers_program)
 
     def logits(self, entries: Ints) -> None:
         self._entries[: len(entries)] = entries
         self.ops.resize(len(entries))
-        self._team.run(self._head)
+        self._team.run(self._head_program)
 
-    def begin(self, scored: Ints, sampled: Ints) -> None:
-        ops, model = self.ops, self._config.model
+    def begin(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
+        """Size the stages for the step that is in the batch. The entries are those that need logits."""
+        ops = self.ops
+        model = self._config.model
         ops.resize(int(self._batch.size[0]))
-        ops.bundle_count[0] = attention.bundle(
-            self._batch, scored, sampled, model.heads // model.kv_heads, self._config.block_size, ops.bundles
+        group = model.heads // model.kv_heads
+        ops.bundle_count[0] = attention.list_bundles(
+            self._batch, prompt_entries, sampled_entries, group, self._config.block_size, ops.bundles
         )
+
+    def _record(self, parameters: Parameters[Tensor, Matrix]) -> None:
+        """Record both programs, which loads or compiles every kernel that a step needs."""
+        ops = self.ops
+        decoder = Decoder(parameters, ops)
+        self._layers_program = ops.record()
+        copies = kv.Copy(self._batch, ops.kv, self._config.model.head_dim)
+        self._layers_program.add(kv.copy_blocks, copies, self._batch.copy_count)
+        self._hidden = decoder.forward()
+        self._head_program = ops.record([(parameters.head, self._logits)])
+        decoder.logits(*(ops.pick(part, self._entries) for part in self._hidden))
+        self.begin(self._entries[:0], self._entries[:0])

@@ -12,19 +12,20 @@ from ringmill.shm.arrays import Floats, Ints, Longs
 
 
 class Embed(NamedTuple):
-    """out = matrix[ids] * scale, or with `add`, out += that"""
+    """The arguments of `embed` and `embed_int8`."""
 
-    ids: Ints
+    ids: Ints  # [rows]
     matrix: Matrix
     scale: float
-    add: int
-    out: Floats
+    add: int  # whether to add the result to `out`
+    out: Floats  # [rows, padded width]
     width: int
     rows: Longs
-    scratch: Floats
+    scratch: Floats  # [threads, at least STRIP]
 
 
 def embed(jobs: Job[Embed], piece: int, thread: int) -> None:
+    """out[rows, width] = matrix[ids[rows], width] * scale."""
     job = jobs[0]
     _, depth, words = job.matrix.panels.shape
     scratch = job.scratch[thread]
@@ -36,12 +37,11 @@ def embed(jobs: Job[Embed], piece: int, thread: int) -> None:
 
 
 def embed_int8(jobs: Job[Embed], piece: int, thread: int) -> None:
+    """out[rows, width] = matrix[ids[rows], width] * scale, from a matrix of int8."""
     job = jobs[0]
     for row in rows_of(piece, job.rows[0]):
         panel, lane = divmod(job.ids[row], STRIP)
         for k in range(job.width):
-            value = (
-                job.matrix.panels[panel, k // 2, 2 * lane + k % 2]
-                * job.matrix.scales[panel, k // GROUP, lane]
-            )
+            quantized = job.matrix.panels[panel, k // 2, 2 * lane + k % 2]
+            value = quantized * job.matrix.scales[panel, k // GROUP, lane]
             job.out[row, k] = value * np.float32(job.scale) + (job.out[row, k] if job.add else 0)

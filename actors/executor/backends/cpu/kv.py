@@ -12,15 +12,17 @@ import numpy as np
 
 from ringmill.actors.executor.backends.cpu.rowwise import rows_of
 from ringmill.actors.executor.batch import Batch
-from ringmill.actors.executor.parallel.strips import put
+from ringmill.actors.executor.parallel.strips import store_scalar
 from ringmill.actors.executor.parallel.team import Job
 from ringmill.shm.arrays import Array, Floats
 from ringmill.shm.compiled import helper
 
-KEYS, VALUES = 0, 1
+KEYS, VALUES = range(2)
 
 
 class Rotate(NamedTuple):
+    """The arguments of `rotate`."""
+
     qkv: Floats  # [rows, padded (heads + 2 * kv_heads) * head_dim]
     batch: Batch
     table: Floats  # [positions, rotary_dim]: cosines, then sines
@@ -31,35 +33,43 @@ class Rotate(NamedTuple):
     layer: int
     epsilon: float
     query_scale: float
-    scratch: Floats
+    scratch: Floats  # [threads, at least head_dim]
 
 
 @helper
-def _turn(
+def _rotate_head(
     job: Rotate, heads: Floats, number: int, weight: Floats, angles: Floats, gain: float, out: Floats
 ) -> None:
-    """out = head `number` of `heads`, normed, rotated, and times `gain`."""
-    size, half = len(out), len(angles) // 2
+    """out[head_dim] = head `number` of heads[count * head_dim], normed, rotated, and times `gain`."""
+    size = len(out)
+    half = len(angles) // 2
     head = heads[number * size :][:size]
     if len(weight):
-        across, squares = len(weight) > size, 0.0
-        for value in heads if across else head:
+        across_heads = len(weight) > size
+        squares = 0.0
+        for value in heads if across_heads else head:
             squares += value * value
         scale = np.float32(gain / math.sqrt(squares / len(weight) + job.epsilon))
-        own = weight[across * number * size :]
+        own_weight = weight[number * size if across_heads else 0 :]
         for index in range(size):
-            out[index] = head[index] * scale * own[index]
+            out[index] = head[index] * scale * own_weight[index]
     else:
         for index in range(size):
             out[index] = head[index] * np.float32(gain)
-    upper, sines = out[half:], angles[half:]
+    upper = out[half:]
+    sines = angles[half:]
     for index in range(half):
-        first, second = out[index], upper[index]
+        first = out[index]
+        second = upper[index]
         out[index] = first * angles[index] - second * sines[index]
         upper[index] = second * angles[index] + first * sines[index]
 
 
 def rotate(jobs: Job[Rotate], piece: int, thread: int) -> None:
+    """Split qkv[rows, width] into queries[kv_heads, rows, group, head_dim] and the KV memory.
+
+    Queries and keys are normed and rotated on the way. A piece is a few rows and one KV head.
+    """
     job = jobs[0]
     batch = job.batch
     kv_heads, _, group, size = job.queries.shape
@@ -71,33 +81,42 @@ def rotate(jobs: Job[Rotate], piece: int, thread: int) -> None:
         queries = job.qkv[row, : kv_heads * group * size]
         for member in range(group):
             out = job.queries[kv_head, row, member]
-            _turn(job, queries, kv_head * group + member, job.query_norm, angles, job.query_scale, out)
+            _rotate_head(job, queries, kv_head * group + member, job.query_norm, angles, job.query_scale, out)
         rest = job.qkv[row, len(queries) :]
-        _turn(job, rest[: kv_heads * size], kv_head, job.key_norm, angles, 1.0, key)
-        place, offset = divmod(batch.positions[row], block_size)
-        block = job.kv[batch.block_tables[batch.slots[row], place], job.layer, kv_head]
+        _rotate_head(job, rest[: kv_heads * size], kv_head, job.key_norm, angles, 1.0, key)
+        block_index, offset = divmod(batch.positions[row], block_size)
+        block = job.kv[batch.block_tables[batch.slots[row], block_index], job.layer, kv_head]
         keys = block[KEYS]
         values = block[VALUES]
         value = rest[(kv_heads + kv_head) * size :]
         for index in range(size):
-            put(keys, index * block_size + offset, key[index])
+            store_scalar(keys, index * block_size + offset, key[index])
         for index in range(size):
-            put(values, offset * size + index, value[index])
+            store_scalar(values, offset * size + index, value[index])
 
 
 class Copy(NamedTuple):
+    """The arguments of `copy_blocks`."""
+
     batch: Batch
     kv: Array
     head_dim: int
 
 
 def copy_blocks(jobs: Job[Copy], piece: int, thread: int) -> None:
+    """Copy the first positions of a block to another, as one row of the batch's copies[count, 3] says.
+
+    The keys are copied whole, since their first positions are not contiguous.
+    """
     job = jobs[0]
     copy = job.batch.copies[piece]
+    source_block = copy[0]
+    target_block = copy[1]
+    positions = copy[2]
     for layer in range(job.kv.shape[1]):
         for kv_head in range(job.kv.shape[2]):
-            for part, count in ((KEYS, job.kv.shape[-1]), (VALUES, copy[2] * job.head_dim)):
-                source = job.kv[copy[0], layer, kv_head, part]
-                target = job.kv[copy[1], layer, kv_head, part]
+            for part, count in ((KEYS, job.kv.shape[-1]), (VALUES, positions * job.head_dim)):
+                source = job.kv[source_block, layer, kv_head, part]
+                target = job.kv[target_block, layer, kv_head, part]
                 for index in range(count):
                     target[index] = source[index]

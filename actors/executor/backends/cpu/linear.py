@@ -1,14 +1,20 @@
-"""Linear layers. A piece of one is a span of rows times a band of columns."""
+"""Linear layers. A piece of one is a range of rows times a band of columns.
+
+Many rows are multiplied in tiles. With one or two, memory is the limit, and each row goes through several
+panels at once (a GEMV), because a core reads a third faster from four places than from one. Both ways add
+the same terms in the same order.
+"""
 
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
 from ringmill.actors.executor.backends.cpu.matrices import Matrix
-from ringmill.actors.executor.backends.cpu.tiles import STRIDE, TILE_ROWS, Rows, fetch, multiply
+from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, UNROLL, Rows, multiply, prefetch_strips
 from ringmill.actors.executor.parallel.strips import (
     STRIP,
     Strip,
+    ceil_div,
     exp,
     fma,
     load,
@@ -18,19 +24,22 @@ from ringmill.actors.executor.parallel.strips import (
     store,
 )
 from ringmill.actors.executor.parallel.team import Job
-from ringmill.shm.arrays import Array, Floats, Ints, Longs
+from ringmill.shm.arrays import Array, Floats, Ints
 from ringmill.shm.compiled import compiled, helper, inlined
 
-# The most rows in a span, which stay in the cache while the panels pass.
-SPAN_ROWS = 24 * TILE_ROWS
-# With this few rows, memory is the limit, and a core reads it a third faster from four places than from one.
-FEW_ROWS, SWEPT_PANELS = 2, 4
-SCRATCH = SWEPT_PANELS * SPAN_ROWS * STRIP
-_LEAD = 16  # how many of a panel's rows are on their way
+# The most rows in a range. They stay in the cache while the panels pass.
+RANGE_ROWS = 24 * TILE_ROWS
+# The most rows that are multiplied as GEMVs, and how many panels a GEMV reads at once.
+FEW_ROWS = 2
+GEMV_PANELS = 4
+SCRATCH_SIZE = GEMV_PANELS * RANGE_ROWS * STRIP
+# How many of a panel's rows the prefetches run ahead of the arithmetic.
+_PREFETCH_ROWS = 16
+# The columns of a table of row ranges.
 FIRST, COUNT, EXPERT = range(3)
 
 
-class Finish(IntEnum):
+class Epilogue(IntEnum):
     """What is done with the product."""
 
     STORE = 0
@@ -40,105 +49,126 @@ class Finish(IntEnum):
 
 
 class Linear(NamedTuple):
+    """The arguments of a linear layer's kernel."""
+
     x: Array  # [rows, padded depth]: float32, or for int8 weights, int16
     x_scales: Floats  # [rows]
     matrix: Matrix
     out: Floats  # [rows, padded columns]
-    spans: Ints  # [spans, 3]
+    row_ranges: Ints  # [ranges, 3]
     band: int  # the strips in a piece
-    finish: int
-    scratch: Floats  # [threads, SCRATCH]
+    epilogue: int
+    scratch: Floats  # [threads, SCRATCH_SIZE]
 
 
 @helper
-def add_spans(spans: Ints, count: int, first: int, rows: int, expert: int) -> int:
-    """List `rows` rows in spans of even size. Returns how many spans there are now."""
-    parts = -(-rows // SPAN_ROWS)
+def add_row_ranges(row_ranges: Ints, count: int, first: int, rows: int, expert: int) -> int:
+    """Split `rows` rows evenly, and list them after the `count` ranges so far. Returns the new count."""
+    parts = ceil_div(rows, RANGE_ROWS)
     for part in range(parts):
-        begin, end = rows * part // parts, rows * (part + 1) // parts
-        spans[count + part, FIRST], spans[count + part, COUNT] = first + begin, end - begin
-        spans[count + part, EXPERT] = expert
+        begin = rows * part // parts
+        end = rows * (part + 1) // parts
+        row_ranges[count + part, FIRST] = first + begin
+        row_ranges[count + part, COUNT] = end - begin
+        row_ranges[count + part, EXPERT] = expert
     return count + parts
 
 
 @compiled
-def list_spans(spans: Ints, count: Longs, rows: int) -> None:
-    count[0] = add_spans(spans, 0, 0, rows, 0)
+def list_row_ranges(row_ranges: Ints, rows: int) -> int:
+    """Fill row_ranges[ranges, 3] for a dense layer. Returns how many ranges there are."""
+    return add_row_ranges(row_ranges, 0, 0, rows, 0)
 
 
 @inlined
-def fetch_swept(job: Linear, panel: int, k: int) -> None:
-    """Ask for the swept panels' rows a little after `k`, or for the first that this thread will want next."""
+def prefetch_gemv(job: Linear, panel: int, k: int) -> None:
+    """Prefetch a GEMV's panels a little after row `k`, or the start of this thread's likely next piece."""
     _, depth, words = job.matrix.panels.shape
-    row = k + _LEAD + (k + _LEAD >= depth) * (len(job.scratch) * SWEPT_PANELS - 1) * depth
-    for each in range(SWEPT_PANELS):
-        fetch(job.matrix.panels, ((panel + each) * depth + row) * words)
+    threads = len(job.scratch)
+    row = k + _PREFETCH_ROWS
+    row += (threads * GEMV_PANELS - 1) * depth if row >= depth else 0
+    for each in range(GEMV_PANELS):
+        prefetch_strips(job.matrix.panels, ((panel + each) * depth + row) * words)
 
 
 @helper
-def _sweep(job: Linear, row: int, panel: int, out: Rows) -> None:
-    """One row times four panels."""
-    panels, x = job.matrix.panels, job.x[row]
+def _gemv(job: Linear, row: int, panel: int, out: Rows) -> None:
+    """out[GEMV_PANELS, STRIP] = x[row, depth] @ each of the panels [depth, STRIP] from `panel` on."""
+    panels = job.matrix.panels
+    x = job.x[row]
     _, depth, words = panels.shape
     a = b = c = d = splat(0.0)
     for k in range(depth):
-        if k % STRIDE == 0:
-            fetch_swept(job, panel, k)
+        if k % UNROLL == 0:
+            prefetch_gemv(job, panel, k)
         a = fma(x[k], load_from(panels, panel * depth * words, k * words), a)
         b = fma(x[k], load_from(panels, (panel + 1) * depth * words, k * words), b)
         c = fma(x[k], load_from(panels, (panel + 2) * depth * words, k * words), c)
         d = fma(x[k], load_from(panels, (panel + 3) * depth * words, k * words), d)
-    store(out.array, out.at, a)
-    store(out.array, out.at + out.stride, b)
-    store(out.array, out.at + 2 * out.stride, c)
-    store(out.array, out.at + 3 * out.stride, d)
+    store(out.array, out.offset, a)
+    store(out.array, out.offset + out.stride, b)
+    store(out.array, out.offset + 2 * out.stride, c)
+    store(out.array, out.offset + 3 * out.stride, d)
 
 
 @inlined
 def _tile(job: Linear, x: Rows, height: int, panel: int, out: Rows, ahead: Rows) -> None:
-    """A few rows times one panel."""
+    """out[height, STRIP] = x[height, depth] @ one panel [depth, STRIP]."""
     _, depth, words = job.matrix.panels.shape
     multiply(height, out, (x, Rows(job.matrix.panels, panel * depth * words, words), depth, ahead))
 
 
 @inlined
-def _activate(x: Strip, finish: int) -> Strip:
-    """GELU's tanh form is a sigmoid too."""
-    steep = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308) if finish == Finish.GELU else x
-    return x / (1.0 + exp(0.0 - maximum(-80.0, steep)))
+def _activate(x: Strip, epilogue: int) -> Strip:
+    """x * sigmoid(z). For SiLU z is x, and for GELU's tanh form it is a cubic in x."""
+    z = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308) if epilogue == Epilogue.GELU else x
+    return x / (1.0 + exp(0.0 - maximum(-80.0, z)))
 
 
 @helper
-def _finish(job: Linear, first: int, count: int, strip: int, parts: int, sums: int) -> None:
-    """Take one strip from the scratch, where any that it gates comes next, to the output."""
-    bias, gate = job.matrix.bias, strip * parts * STRIP
+def _apply_epilogue(job: Linear, first: int, count: int, strip: int, parts: int, sums: int) -> None:
+    """Take one strip of `count` rows to the output, from the sums [parts, count, STRIP] in the scratch.
+
+    A gated matrix has two parts: the gates, and what they gate.
+    """
+    bias = job.matrix.bias
+    bias_offset = strip * parts * STRIP
     for row in range(count):
         at = (first + row) * job.out.shape[1] + strip * STRIP
         scale = job.x_scales[first + row]
-        values = fma(load(job.scratch, sums + row * STRIP), scale, load(bias, gate))
-        if job.finish == Finish.ADD:
+        values = fma(load(job.scratch, sums + row * STRIP), scale, load(bias, bias_offset))
+        if job.epilogue == Epilogue.ADD:
             values = load(job.out, at) + values
-        elif job.finish != Finish.STORE:
-            values = _activate(values, job.finish)
+        elif job.epilogue != Epilogue.STORE:
+            values = _activate(values, job.epilogue)
         if parts > 1:
             gated = load(job.scratch, sums + (count + row) * STRIP)
-            values = values * fma(gated, scale, load(bias, gate + STRIP))
+            values = values * fma(gated, scale, load(bias, bias_offset + STRIP))
         store(job.out, at, values)
 
 
-def linear_with(
-    sweep: Callable[..., None], tile: Callable[..., None]
+def make_linear(
+    gemv: Callable[..., None], tile: Callable[..., None]
 ) -> Callable[[Job[Linear], int, int], None]:
+    """The kernel for one format of weights, given its two inner loops."""
+
     @helper
     def in_tiles(job: Linear, first: int, count: int, panels: range, sums: int) -> None:
-        """A lone tile fetches just ahead of itself. Several share what this thread will want next."""
+        """Fill the sums [panels, count, STRIP] in the scratch.
+
+        A lone tile prefetches just ahead of itself. Several each prefetch a share of this thread's likely
+        next piece.
+        """
         _, depth, words = job.matrix.panels.shape
-        tiles, width = -(-count // TILE_ROWS), job.x.shape[1]
-        share, later = -(-words // tiles), len(job.scratch) * len(panels) * words
+        tiles = ceil_div(count, TILE_ROWS)
+        width = job.x.shape[1]
+        share = ceil_div(words, tiles)
+        next_piece = len(job.scratch) * len(panels) * words
         for number in range(tiles):
-            # Heights are even, since a last tile of one row would leave units idle.
-            row, end = count * number // tiles, count * (number + 1) // tiles
-            lead = 2 * _LEAD * words if tiles == 1 else (later + number * share) * depth
+            # The rows are split evenly, since a last tile of one row would leave arithmetic units idle.
+            row = count * number // tiles
+            end = count * (number + 1) // tiles
+            lead = 2 * _PREFETCH_ROWS * words if tiles == 1 else (next_piece + number * share) * depth
             for panel in panels:
                 x = Rows(job.x, (first + row) * width, width)
                 out = Rows(job.scratch, sums + ((panel - panels.start) * count + row) * STRIP, STRIP)
@@ -146,24 +176,28 @@ def linear_with(
                 tile(job, x, end - row, panel, out, ahead)
 
     def linear(jobs: Job[Linear], piece: int, thread: int) -> None:
-        job, sums = jobs[0], thread * SCRATCH
+        """out[rows, columns] = epilogue(x[rows, depth] @ matrix[depth, columns] + bias[columns])."""
+        job = jobs[0]
+        sums = thread * SCRATCH_SIZE
         across = job.matrix.across
         parts = len(job.matrix.bias) // (across * STRIP)
-        number, band = divmod(piece, -(-across // job.band))
-        span = job.spans[number]
+        number, band = divmod(piece, ceil_div(across, job.band))
+        row_range = job.row_ranges[number]
         strips = range(band * job.band, min(across, (band + 1) * job.band))
-        first = span[FIRST] + 0
-        count = span[COUNT] + 0
-        panel = (span[EXPERT] * across + strips.start) * parts
-        if count <= FEW_ROWS and len(strips) * parts == SWEPT_PANELS:
+        # Adding 0 widens an int32 to int64.
+        first = row_range[FIRST] + 0
+        count = row_range[COUNT] + 0
+        panel = (row_range[EXPERT] * across + strips.start) * parts
+        if count <= FEW_ROWS and len(strips) * parts == GEMV_PANELS:
             for row in range(count):
-                sweep(job, first + row, panel, Rows(job.scratch, sums + row * STRIP, count * STRIP))
+                gemv(job, first + row, panel, Rows(job.scratch, sums + row * STRIP, count * STRIP))
         elif count:
             in_tiles(job, first, count, range(panel, panel + len(strips) * parts), sums)
         for strip in strips:
-            _finish(job, first, count, strip, parts, sums + (strip - strips.start) * parts * count * STRIP)
+            strip_sums = sums + (strip - strips.start) * parts * count * STRIP
+            _apply_epilogue(job, first, count, strip, parts, strip_sums)
 
     return linear
 
 
-linear = linear_with(_sweep, _tile)
+linear = make_linear(_gemv, _tile)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
-from ringmill.actors.executor.parallel.strips import STRIP, padded
+from ringmill.actors.executor.parallel.strips import STRIP, ceil_div
 from ringmill.actors.model.checkpoint import converted, widened
 from ringmill.actors.model.operations import Weights
 from ringmill.shm.arrays import Array, Floats
@@ -20,8 +20,10 @@ GROUP = 64
 
 
 class Matrix(NamedTuple):
-    # As float32; float16 bits as uint16; two bfloat16 in a uint32 (see load_from); or int8, where a row of a
-    # panel holds two rows' weights in turn.
+    """A packed matrix, or one for each expert."""
+
+    # [panels, rows, words], as float32; float16 bits as uint16; two bfloat16 in a uint32 (see
+    # load_from); or int8, where a row of a panel holds two rows' weights in turn.
     panels: Array
     scales: Floats  # [panels, depth / GROUP, STRIP]; empty but for int8
     bias: Floats  # [an expert's panels x STRIP]
@@ -29,20 +31,24 @@ class Matrix(NamedTuple):
     across: int  # the strips in a row of its product
 
 
-def pack(experts: Sequence[Weights], dtype: str, gated: bool, shelf: PackedWeights) -> Matrix:
-    first, parts = experts[0], 1 + gated
-    columns, groups = first.columns // parts, -(-first.depth // GROUP)
-    count = parts * padded(columns) // STRIP
-    depth, words, stored = {
+def pack(experts: Sequence[Weights], dtype: str, gated: bool, packed: PackedWeights) -> Matrix:
+    """Lay a matrix out in the next part of `packed`. If that came from the cache, no weights are read."""
+    first = experts[0]
+    parts = 2 if gated else 1
+    columns = first.columns // parts
+    across = ceil_div(columns, STRIP)
+    groups = ceil_div(first.depth, GROUP)
+    rows, words, stored = {
         "float32": (first.depth, STRIP, np.float32),
         "float16": (first.depth, STRIP, np.uint16),
         "bfloat16": (first.depth, STRIP // 2, np.uint32),
         "int8": (groups * GROUP // 2, 2 * STRIP, np.int8),
     }[dtype]
-    panels = shelf.take((len(experts) * count, depth, words), stored)
-    scales = shelf.take((len(panels) * (dtype == "int8"), groups, STRIP), np.float32)
-    for number, weights in enumerate(() if shelf.is_packed else experts):
-        for panel, block in enumerate(_blocks(weights.read(), parts), number * count):
+    panels = packed.allocate((len(experts) * parts * across, rows, words), stored)
+    scales = packed.allocate((len(panels) if dtype == "int8" else 0, groups, STRIP), np.float32)
+    if not packed.from_cache:
+        blocks = (block for weights in experts for block in _blocks(weights.read(), parts))
+        for panel, block in enumerate(blocks):
             if dtype == "int8":
                 panels[panel], scales[panel] = _quantized(widened(block))
                 continue
@@ -51,11 +57,11 @@ def pack(experts: Sequence[Weights], dtype: str, gated: bool, shelf: PackedWeigh
                 block = block[: STRIP // 2] | block[STRIP // 2 :].astype(np.uint32) << 16
             panels[panel] = block.view(stored).T
     bias = np.zeros(first.columns, np.float32) if first.bias is None else first.bias
-    return Matrix(panels, scales, np.concatenate(_blocks(bias, parts)), columns, count // parts)
+    return Matrix(panels, scales, np.concatenate(_blocks(bias, parts)), columns, across)
 
 
 def _blocks(values: Array, parts: int) -> list[Array]:
-    """Each panel's columns."""
+    """Cut values[columns, ...] into each panel's [STRIP, ...], padded with zeros."""
     stacks = values.reshape(parts, -1, *values.shape[1:])
     blocks = [stack[at : at + STRIP] for at in range(0, stacks.shape[1], STRIP) for stack in stacks]
     rest = [(0, 0)] * (values.ndim - 1)
@@ -65,7 +71,9 @@ def _blocks(values: Array, parts: int) -> list[Array]:
 
 
 def _quantized(block: Floats) -> tuple[Array, Floats]:
+    """From block[STRIP, depth], a panel [depth / 2, 2 * STRIP] and its scales [groups, STRIP]."""
     groups = np.pad(block, ((0, 0), (0, -block.shape[1] % GROUP))).reshape(STRIP, -1, GROUP)
     scales = np.abs(groups).max(2) / np.float32(127)
     steps = np.rint(groups / np.maximum(scales, np.finfo(np.float32).tiny)[..., None]).astype(np.int8)
+    # Transposing pairs of bytes leaves two neighbours along the depth side by side.
     return steps.reshape(STRIP, -1).view(np.int16).T.copy().view(np.int8), scales.T

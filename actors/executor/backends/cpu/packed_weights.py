@@ -1,11 +1,11 @@
-"""Where packed weights lie, end to end, so that a pass over them is one sweep of memory.
+"""Where packed weights lie, end to end, so that a forward pass reads memory in order.
 
 After a first start they are a file in the cache, which later starts map.
 """
 
+import hashlib
 import math
 import mmap
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -15,70 +15,76 @@ import xxhash
 from numpy.typing import DTypeLike
 
 from ringmill.actors.executor.parallel.memory import zeros
+from ringmill.actors.executor.parallel.strips import ceil_div
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array
-from ringmill.shm.cache import cache_root, is_whole, key_of, read_entry, write_entry
+from ringmill.shm.cache import cache_root, is_whole, key_of, mark_used, prune, read_entry, write_entry
+from ringmill.shm.code_keys import source_has_changed
 
-_CHUNK, _ALIGNMENT = 256 << 20, 128
+_CHUNK_BYTES = 256 << 20
+_ALIGNMENT = 128
 _MODELS_KEPT = 4
+# A model has a digest for each of its files, and may have hundreds of files.
+DIGESTS_KEPT = 1000
 
 
 class PackedWeights:
+    """Hands out the arrays of one model's packed matrices, which are always asked for in the same order."""
+
     def __init__(self, checkpoint: Checkpoint, packing: object) -> None:
         """`packing` is all else that the contents depend on. Updated weights are never cached."""
-        files = sorted({tensor.path for tensor in checkpoint.tensors.values()})
-        self._path = (
-            None if checkpoint.updated else cache_root() / "weights" / key_of(packing, *map(_digest, files))
-        )
-        self._free = _map(self._path) if self._path else np.empty(0, np.uint8)
-        self.is_packed = len(self._free) > 0
-        self._taken: list[Array] = []
+        self._path: Path | None = None
+        self._free: Array = np.empty(0, np.uint8)
+        if not checkpoint.updated:
+            files = sorted({tensor.path for tensor in checkpoint.tensors.values()})
+            self._path = cache_root() / "weights" / key_of(packing, *map(_digest, files))
+            self._free = _map(self._path)
+        self.from_cache = len(self._free) > 0
+        self._allocated: list[Array] = []
 
-    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """The next array: as it was saved if `is_packed`, and else zeros."""
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """The next array: as it was saved if `from_cache`, and otherwise zeros."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        room = -(-size // _ALIGNMENT) * _ALIGNMENT
+        room = ceil_div(size, _ALIGNMENT) * _ALIGNMENT
         if room > len(self._free):
-            self._free = zeros((max(room, _CHUNK),), np.uint8, huge=True)
-        self._taken.append(self._free[:room])
+            self._free = zeros((max(room, _CHUNK_BYTES),), np.uint8, huge=True)
+        self._allocated.append(self._free[:room])
         self._free = self._free[room:]
-        return self._taken[-1][:size].view(dtype).reshape(shape)
+        return self._allocated[-1][:size].view(dtype).reshape(shape)
 
     def save(self) -> None:
-        if self.is_packed or not self._path:
+        """Put the arrays in the cache, if the disk has four times the room."""
+        if self.from_cache or not self._path or source_has_changed():
             return
+        folder = self._path.parent
         with suppress(OSError):
-            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            for old in sorted(self._path.parent.iterdir(), key=os.path.getmtime)[: 1 - _MODELS_KEPT]:
-                old.unlink()
-            if shutil.disk_usage(self._path.parent).free > 4 * sum(map(len, self._taken)):
-                write_entry(self._path, (array.data for array in self._taken))
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            prune(folder, _MODELS_KEPT - 1)
+            if shutil.disk_usage(folder).free > 4 * sum(map(len, self._allocated)):
+                write_entry(self._path, (array.data for array in self._allocated))
 
 
 def _map(path: Path) -> Array:
-    """Empty if the entry is missing or damaged."""
+    """The entry's bytes, or none if it is missing or damaged."""
     with suppress(OSError, ValueError), path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):
+        with suppress(AttributeError, OSError):  # Not every system has huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
-            os.utime(path)
         if is_whole(memoryview(memory)):
+            mark_used(path)
             return np.frombuffer(memory, np.uint8)
     return np.empty(0, np.uint8)
 
 
 def _digest(path: Path) -> bytes:
-    """Of the contents. It is remembered until the file changes, which not even `touch` can hide."""
+    """A hash of the file's contents. It is cached until the file changes, which not even `touch` can hide."""
     status = path.stat()
-    note = (
-        cache_root()
-        / "digests"
-        / key_of(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    )
-    if not (digest := read_entry(note)):
-        hasher = xxhash.xxh3_128()
-        with path.open("rb") as file:
-            while piece := file.read(1 << 20):
-                hasher.update(piece)
-        write_entry(note, [digest := hasher.digest()])
+    key = key_of(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    entry = cache_root() / "digests" / key
+    if digest := read_entry(entry):
+        return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()
+    write_entry(entry, [digest])
+    prune(entry.parent, DIGESTS_KEPT)
     return digest

@@ -1,0 +1,56 @@
+"""Small pieces of LLVM IR that the intrinsics share. Each emits its instructions through `builder`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+F32 = ir.FloatType()
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+
+
+def emit_address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, target: Any) -> Any:
+    """The address of a flat offset into an array, as a pointer to `target`."""
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), target.as_pointer())
+
+
+def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """left * right + addend on vectors of float32, rounded once."""
+    return emit_call(builder, f"llvm.fma.v{left.type.count}f32", left.type, left, right, addend)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Start to bring the line at `address` into the second-level cache."""
+    for_reading = I32(0)
+    locality = I32(2)
+    as_data = I32(1)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)
+
+
+def emit_fence(builder: Any) -> None:
+    """No load moves above this, and its loop is not unrolled. With full registers, either would spill."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
+def emit_shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
+    """A vector of the given lanes, which are numbered through `left` and then through `right`."""
+    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def emit_concatenation(builder: Any, parts: list[Any]) -> Any:
+    """Join vectors of one width, whose number is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    left = emit_concatenation(builder, parts[: len(parts) // 2])
+    right = emit_concatenation(builder, parts[len(parts) // 2 :])
+    return emit_shuffle(builder, left, right, range(2 * left.type.count))
