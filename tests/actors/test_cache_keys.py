@@ -29,6 +29,18 @@ from ringmill.shm.compiled import helper
 def answer():
     return 1
 """
+# LLVM does not inline a recursive helper, so this one keeps a symbol that the linker has to look up.
+CONSTANTS = """
+from ringmill.shm.compiled import compiled, helper
+
+def kernel_for(number):
+    @helper
+    def inner(depth):
+        if depth < 2:
+            return number
+        return max(inner(depth - 1), inner(depth - 2))
+    return compiled(lambda depth: inner(depth))
+"""
 
 
 class Installation:
@@ -99,17 +111,11 @@ def test_kernels_follow_a_source_file_however_they_reach_it(copy):
 
 
 def test_closures_cached_by_different_processes_stay_apart(copy):
-    copy.write("ringmill.shm.factory", FACTORY)
-    copy.write(
-        "ringmill.shm.constants",
-        "from ringmill.shm.factory import make_kernel\n"
-        "from ringmill.shm.compiled import helper\n"
-        "def kernel_for(number): return make_kernel(helper(lambda: number))",
-    )
+    copy.write("ringmill.shm.constants", CONSTANTS)
 
     def results(*numbers):
         script = "from ringmill.shm.constants import kernel_for\n"
-        return copy.run(script + f"print([kernel() for kernel in [*map(kernel_for, {numbers})]])")
+        return copy.run(script + f"print([kernel(5) for kernel in [*map(kernel_for, {numbers})]])")
 
     assert results(1) == "[1]"
     assert results(2) == "[2]"
