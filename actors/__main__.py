@@ -11,6 +11,8 @@ from typing import Protocol
 import trio
 
 from ringmill.actors.errors import StartupError
+from ringmill.actors.ports import Ports
+from ringmill.shm.compiled import announce_compiling
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.segment import Segment
 
@@ -31,8 +33,6 @@ def _prepare(
     name: str, segment: Segment, bells: dict[str, Doorbell], progress: Callable[[str], None]
 ) -> Actor:
     """Each process imports only its own actor, which keeps it small and its start quick."""
-    from ringmill.actors.ports import Ports
-
     ports = Ports(name, segment, bells, owns_loop=True)
     actor: Actor
     if name == "scheduler":
@@ -63,9 +63,8 @@ def main() -> None:
 
         try:
             bells = {owner: Doorbell(*ends) for owner, ends in descriptors["bells"].items()}
-            actor = _prepare(
-                name, Segment(descriptors["segment"]), bells, lambda text: report("progress", text)
-            )
+            with announce_compiling(lambda text: report("progress", text)) as progress:
+                actor = _prepare(name, Segment(descriptors["segment"]), bells, progress)
             report("ready")
             trio.run(actor.run)
         except StartupError as error:

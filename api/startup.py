@@ -19,6 +19,7 @@ from ringmill.front.recovery import keep_running
 from ringmill.inputs.json_limits import compile_json_limits
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
+from ringmill.shm.compiled import announce_compiling
 from ringmill.shm.counters import ACTORS, Counters
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.layout import create_segment
@@ -36,11 +37,12 @@ async def open_engine(
     `options` are the fields of EngineOptions. `progress` is told of each stage of the start.
     """
     checked = EngineOptions.checked(options)
-    loaded, chat_template = await trio.to_thread.run_sync(
-        load_model, os.fspath(model), checked, progress, abandon_on_cancel=True
-    )
     error: BaseException | None = None
-    with ExitStack() as resources:
+    with ExitStack() as resources, ExitStack() as while_starting:
+        progress = while_starting.enter_context(announce_compiling(progress))
+        loaded, chat_template = await trio.to_thread.run_sync(
+            load_model, os.fspath(model), checked, progress, abandon_on_cancel=True
+        )
         segment, bells = open_shared_memory(loaded, resources)
         processes = ActorProcesses(segment, bells, progress)
         try:
@@ -49,6 +51,7 @@ async def open_engine(
                 front = await trio.to_thread.run_sync(lambda: Front(Ports("front", segment, bells), loaded))
                 if not await processes.wait_until_ready():
                     raise await processes.wait_until_ended()
+                while_starting.close()
                 front.processes = processes
                 resources.callback(front.close_weights_file)
                 nursery.start_soon(front.run)

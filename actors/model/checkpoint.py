@@ -27,7 +27,7 @@ _WRAPPERS = re.compile(
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """Where a tensor lies in a file, and its type and shape."""
 
     path: Path
@@ -49,22 +49,22 @@ class Stored(NamedTuple):
 class Checkpoint:
     """A model's stored tensors by name. It records which of them the model has asked for."""
 
-    def __init__(self, place: str, tensors: Mapping[str, Stored], *, updated: bool = False) -> None:
+    def __init__(self, place: str, tensors: Mapping[str, StoredTensor], *, updated: bool = False) -> None:
         """`place` names the checkpoint in messages. `updated` weights come from a trainer at run time."""
         self.place = place
         self.tensors = tensors
         self.updated = updated
-        self.taken: dict[str, Stored] = {}  # what `find` has been asked for
+        self.used: dict[str, StoredTensor] = {}  # what `find` has been asked for
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Read the header of every file in the folder, which also checks that none is truncated."""
-        tensors: dict[str, Stored] = {}
+        tensors: dict[str, StoredTensor] = {}
         for name in shard_names(folder):
             tensors.update(read_header(folder / name))
         return cls(str(folder), tensors)
 
-    def find(self, name: str, *shape: int) -> Stored:
+    def find(self, name: str, *shape: int) -> StoredTensor:
         """The tensor of that name, which must have that shape and a floating-point type."""
         tensor = self.tensors.get(name)
         if tensor is None:
@@ -78,7 +78,7 @@ class Checkpoint:
             raise StartupError(
                 f"{name} in {self.place} is {tensor.dtype}. Use a BF16, F16 or F32 checkpoint."
             )
-        self.taken[name] = tensor
+        self.used[name] = tensor
         return tensor
 
 
@@ -96,7 +96,7 @@ def shard_names(folder: Path) -> list[str]:
         raise StartupError(f"{folder / INDEX_FILE} is not a safetensors index ({error}).") from None
 
 
-def read_header(path: Path) -> Iterator[tuple[str, Stored]]:
+def read_header(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     """A file's tensors, under their usual names."""
     try:
         # The library validates the file, but does not tell where in it the tensors lie.
@@ -109,10 +109,12 @@ def read_header(path: Path) -> Iterator[tuple[str, Stored]]:
     for name, entry in header.items():
         dtype = DTYPES.get(entry["dtype"], entry["dtype"])
         offset = 8 + size + entry["data_offsets"][0]
-        yield from by_usual_names(name, Stored(path, offset, dtype, tuple(entry["shape"])))
+        yield from with_canonical_names(name, StoredTensor(path, offset, dtype, tuple(entry["shape"])))
 
 
-def write_safetensors(file: BinaryIO, tensors: Mapping[str, Stored], read: Callable[[str], Array]) -> None:
+def write_safetensors(
+    file: BinaryIO, tensors: Mapping[str, StoredTensor], read: Callable[[str], Array]
+) -> None:
     """Write one tensor at a time, which the safetensors library cannot do.
 
     `tensors` gives only the types and shapes, and `read` gives the values.
@@ -135,7 +137,7 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, Stored], read: Calla
     file.flush()
 
 
-def by_usual_names(name: str, tensor: Stored) -> Iterator[tuple[str, Stored]]:
+def with_canonical_names(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
     """Strip wrappers' prefixes from the name, and split a live model's fused tensor of experts."""
     name = _WRAPPERS.sub("", name)
     experts, _, fused = name.rpartition(".")

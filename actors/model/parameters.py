@@ -137,7 +137,7 @@ class Parameters(Generic[Tensor, Matrix]):
         return widened(self._checkpoint.find(name, width).read()) + np.float32(offset)
 
 
-class Nowhere:
+class NullStorage:
     """A storage that keeps nothing, for learning which tensors a model takes."""
 
     def vector(self, values: Floats) -> None:

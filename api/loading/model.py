@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import RequestError, StartupError
-from ringmill.actors.model.checkpoint import Checkpoint, Stored
-from ringmill.actors.model.parameters import Nowhere, Parameters
+from ringmill.actors.model.checkpoint import Checkpoint, StoredTensor
+from ringmill.actors.model.parameters import NullStorage, Parameters
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
 from ringmill.loading.config import read_model_config
 from ringmill.loading.files import find_model, read_json
@@ -30,7 +30,7 @@ class Model:
     tokenizer: Tokenizer
     sampling_defaults: dict[str, Any]
     processors: list[type[LogitsProcessor]]
-    tensors: dict[str, Stored]  # those that the decoder uses
+    tensors: dict[str, StoredTensor]  # those that the decoder uses
     unused_tensors: set[str]  # the checkpoint's other names
 
     @classmethod
@@ -40,13 +40,13 @@ class Model:
         progress("Reading the tokenizer")
         shape = read_model_config(folder)
         checkpoint = Checkpoint.open(folder)
-        Parameters(shape, checkpoint, Nowhere())  # This checks every tensor, and fills `checkpoint.taken`.
+        Parameters(shape, checkpoint, NullStorage())  # This checks every tensor, and fills `checkpoint.used`.
         tokenizer = Tokenizer(folder, shape.vocab_size)
         generation = read_json(folder / "generation_config.json")
         eos_ids = _eos_ids(folder, generation, tokenizer, shape.vocab_size)
         defaults = _sampling_defaults(generation if options.generation_config == "auto" else {})
         config = fit_config(
-            name, folder, shape, checkpoint.taken, eos_ids, list(processors), options, progress
+            name, folder, shape, checkpoint.used, eos_ids, list(processors), options, progress
         )
         return cls(
             options=options,
@@ -54,8 +54,8 @@ class Model:
             tokenizer=tokenizer,
             sampling_defaults=defaults,
             processors=list(processors.values()),
-            tensors=checkpoint.taken,
-            unused_tensors=checkpoint.tensors.keys() - checkpoint.taken.keys(),
+            tensors=checkpoint.used,
+            unused_tensors=checkpoint.tensors.keys() - checkpoint.used.keys(),
         )
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.checkpoint import Stored
+from ringmill.actors.model.checkpoint import StoredTensor
 from ringmill.actors.model.config import ModelConfig
 from ringmill.loading import devices, machine
 from ringmill.options import EngineOptions, format_size, parse_size
@@ -34,7 +34,7 @@ def fit_config(
     name: str,
     folder: Path,
     model: ModelConfig,
-    tensors: Mapping[str, Stored],
+    tensors: Mapping[str, StoredTensor],
     eos_ids: list[int],
     processors: list[str],
     options: EngineOptions,
@@ -124,7 +124,7 @@ def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
             raise StartupError(f"{option} is {getattr(options, option):,}; here the limit is {most:,}.")
 
 
-def _arithmetic(device: str, tensors: Mapping[str, Stored], options: EngineOptions) -> dict[str, Any]:
+def _arithmetic(device: str, tensors: Mapping[str, StoredTensor], options: EngineOptions) -> dict[str, Any]:
     """The backend and the number types, as fields of EngineConfig."""
     on_gpu = device == "cuda"
     dtype = options.dtype
@@ -155,7 +155,7 @@ def _arithmetic(device: str, tensors: Mapping[str, Stored], options: EngineOptio
     }
 
 
-def _room_on_host(config: EngineConfig, tensors: Mapping[str, Stored]) -> tuple[int, int]:
+def _room_on_host(config: EngineConfig, tensors: Mapping[str, StoredTensor]) -> tuple[int, int]:
     """The KV memory to take by default, and the most that could be taken."""
     values = sum(math.prod(tensor.shape) for tensor in tensors.values())
     weights = sum(tensor.size for tensor in tensors.values())

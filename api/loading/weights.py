@@ -13,8 +13,8 @@ from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.model.checkpoint import (
     STORAGE,
     Checkpoint,
-    Stored,
-    by_usual_names,
+    StoredTensor,
+    with_canonical_names,
     read_header,
     write_safetensors,
 )
@@ -25,7 +25,7 @@ from ringmill.shm.arrays import Array
 # A folder, or torch tensors or numpy arrays by name.
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 # By name, the dtype and shape of each tensor, and a function that reads it.
-_Named = dict[str, tuple[Stored, Callable[[], Array]]]
+_Named = dict[str, tuple[StoredTensor, Callable[[], Array]]]
 
 
 def stage(model: Model, source: Source, current: int | None) -> int:
@@ -69,14 +69,14 @@ def _from_tensors(source: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> _Nam
     return dict(pair for name, tensor in tensors.items() for pair in _pieces(str(name), tensor))
 
 
-def _pieces(name: str, tensor: Any) -> Iterator[tuple[str, tuple[Stored, Callable[[], Array]]]]:
+def _pieces(name: str, tensor: Any) -> Iterator[tuple[str, tuple[StoredTensor, Callable[[], Array]]]]:
     """A live tensor under the names of a checkpoint, in which each expert is a tensor of its own."""
     if not (isinstance(tensor, np.ndarray) or hasattr(tensor, "detach")):
         raise ValueError(f"{name} is a {type(tensor).__name__}, not a tensor.")
-    whole = Stored(Path(), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
-    for usual, piece in by_usual_names(name, whole):
+    whole = StoredTensor(Path(), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+    for usual, piece in with_canonical_names(name, whole):
 
-        def read(piece: Stored = piece) -> Array:
+        def read(piece: StoredTensor = piece) -> Array:
             values = tensor.reshape(-1, *piece.shape)[piece.offset // piece.size]
             if isinstance(values, np.ndarray):
                 return values

@@ -18,7 +18,6 @@ from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Floats, Ints
 from ringmill.shm.code_keys import source_key
-from ringmill.shm.compiled import announce_compiling
 
 
 class CpuStorage:
@@ -66,8 +65,7 @@ class CpuBackend:
         storage.packed.save()
 
         progress("Preparing kernels")
-        with announce_compiling(progress):
-            self._record(parameters)
+        self._record(parameters)
 
     def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
         self.begin(prompt_entries, sampled_entries)
