@@ -1,6 +1,7 @@
-"""The engine's face for Ray Data: a stage with one engine in each worker."""
+"""Runs the engine as a stage of Ray Data, with one engine in each worker."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,17 @@ try:
 except ImportError:
     raise StartupError("Ray is not installed. Install ringmill's ray extra.") from None
 
-_ROWS_IN_A_BATCH = 256
+_DEFAULT_BATCH_SIZE = 256
 _NO_IDS = np.zeros(0, np.int32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """How many Ray workers to start, and what each one gets."""
+
     workers: int
-    resources: dict[str, int]  # what Ray sets aside for each
-    options: dict[str, Any]  # each one's engine's
+    resources: dict[str, int]  # This is what Ray sets aside for each worker.
+    options: dict[str, Any]  # These are the options of each worker's engine.
 
     @classmethod
     def plan(cls, workers: int | None, options: dict[str, Any]) -> "Placement":
@@ -39,8 +42,9 @@ class Placement:
         if gpus or options.get("device") == "cuda":
             return cls(workers or max(gpus, 1), {"num_cpus": 0, "num_gpus": 1}, options)
         workers = workers or max(len(nodes), 1)
-        fewest = min((int(node["CPU"]) for node in nodes), default=1)
-        threads = options.get("threads") or max(1, fewest // -(-workers // max(len(nodes), 1)))
+        workers_per_node = math.ceil(workers / max(len(nodes), 1))
+        fewest_cores = min((int(node["CPU"]) for node in nodes), default=1)
+        threads = options.get("threads") or max(1, fewest_cores // workers_per_node)
         # One core is left to Ray, whose reads and writes would otherwise wait for ever.
         return cls(workers, {"num_cpus": threads - 1}, options | {"threads": threads, "device": "cpu"})
 
@@ -49,7 +53,9 @@ class Generate:
     """For `Dataset.map_batches`. It gives a row for each sample or beam, with the input's columns too."""
 
     def __init__(self, model: str, params: SamplingParams, column: str = "prompt", **options: Any) -> None:
-        self._llm, self._params, self._column = LLM(model, **options), params, column
+        self._llm = LLM(model, **options)
+        self._params = params
+        self._column = column
 
     def __call__(self, batch: dict[str, Array]) -> dict[str, Array]:
         if self._column not in batch:
@@ -57,20 +63,16 @@ class Generate:
         answers = self._answer(list(batch[self._column]))
         rows = [row for answer in answers for row in answer]
         sources = np.repeat(np.arange(len(answers)), [len(answer) for answer in answers])
-        made = {name: _column([row[name] for row in rows]) for name in rows[0]}
-        return {name: values[sources] for name, values in batch.items()} | made
+        input_columns = {name: values[sources] for name, values in batch.items()}
+        output_columns = {name: _column([row[name] for row in rows]) for name in rows[0]}
+        return input_columns | output_columns
 
     def _answer(self, prompts: list[Any]) -> list[list[dict[str, Any]]]:
-        """A refusal is tracked down by halves, so that it costs only its own row."""
+        """Each prompt's rows. A batch that is refused is split in halves, until the bad prompt is alone."""
         try:
-            if (
-                isinstance(prompts[0], list | np.ndarray)
-                and len(prompts[0])
-                and isinstance(prompts[0][0], dict)
-            ):
-                results = self._llm.chat(
-                    [list(messages) for messages in prompts], self._params, progress=False
-                )
+            if _is_conversation(prompts[0]):
+                conversations = [list(messages) for messages in prompts]
+                results = self._llm.chat(conversations, self._params, progress=False)
             else:
                 results = self._llm.generate(prompts, self._params, progress=False)
         except RequestError as error:
@@ -93,10 +95,11 @@ class Generate:
         if self._params.use_beam_search:
             row["score"] = np.nan if output.score is None else output.score
         if (top := self._params.logprobs) is not None:
-            shape = 0, 1 + max(top, 0)
+            shape = (0, 1 + max(top, 0))  # A refused prompt has no tokens.
             logprobs = output.logprobs or Logprobs(np.zeros(shape, np.int32), np.zeros(shape, np.float32))
             row |= {"logprobs": logprobs.sampled, "ranks": logprobs.ranks}
-            row |= {"top_ids": logprobs.top_ids, "top_logprobs": logprobs.top_logprobs} if top else {}
+            if top:
+                row |= {"top_ids": logprobs.top_ids, "top_logprobs": logprobs.top_logprobs}
         return row
 
 
@@ -107,7 +110,7 @@ def generate(
     *,
     column: str = "prompt",
     workers: int | None = None,
-    batch_size: int = _ROWS_IN_A_BATCH,
+    batch_size: int = _DEFAULT_BATCH_SIZE,
     **options: Any,
 ) -> Any:
     """Add the stage to a dataset whose `column` holds text, token ids or chat messages."""
@@ -122,7 +125,12 @@ def generate(
     )
 
 
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | np.ndarray) and len(prompt) > 0 and isinstance(prompt[0], dict)
+
+
 def _column(values: list[Any]) -> Array:
+    """Arrays go in a column of objects, even if they happen to have the same length in this batch."""
     if not isinstance(values[0], np.ndarray):
         return np.array(values)
     ragged = np.empty(len(values), object)

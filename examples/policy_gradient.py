@@ -19,7 +19,8 @@ PROMPTS = [
     "That winter was",
 ]
 CHEERFUL = re.compile(r"\b(happ|joy|love|smil|laugh|friend|wonderful|beautiful|good|great|warm|excit)", re.I)
-SAMPLES, TOKENS = 8, 16
+SAMPLES = 8
+TOKENS = 16
 
 
 def reward(text: str) -> float:
@@ -27,17 +28,19 @@ def reward(text: str) -> float:
 
 
 def learn_from(result: ringmill.Result, model: torch.nn.Module) -> tuple[float, float]:
-    """Add one prompt's gradient. Returns its mean reward, and how far the two sides' logprobs are apart."""
+    """Add one prompt's gradient. Returns its mean reward, and the widest gap between both sides' logprobs."""
     rewards = torch.tensor([reward(output.text) for output in result.outputs], dtype=torch.float32)
-    ids = torch.tensor(
-        np.array([[*result.prompt_token_ids, *each.token_ids] for each in result.outputs])
-    ).long()
+    sequences = [[*result.prompt_token_ids, *output.token_ids] for output in result.outputs]
+    ids = torch.tensor(np.array(sequences)).long()
     logits = model(ids[:, :-1], logits_to_keep=TOKENS).logits
     logprobs = logits.log_softmax(-1).gather(2, ids[:, -TOKENS:, None])[..., 0]
-    drawn = torch.tensor(np.array([each.logprobs.sampled for each in result.outputs if each.logprobs]))
+    sampled = [output.logprobs.sampled for output in result.outputs if output.logprobs]
+    gaps = logprobs - torch.tensor(np.array(sampled))
     # A sample is pushed up by as much as it beat the others of its prompt.
-    (-(rewards - rewards.mean())[:, None] * (logprobs - drawn).exp()).mean().backward()
-    return rewards.mean().item(), (logprobs - drawn).abs().max().item()
+    advantages = rewards - rewards.mean()
+    loss = (-advantages[:, None] * gaps.exp()).mean()
+    loss.backward()
+    return rewards.mean().item(), gaps.abs().max().item()
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: str = "20") -> None:
