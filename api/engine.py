@@ -14,13 +14,15 @@ from ringmill.chat.template import Message
 from ringmill.front.actor import Front, Status
 from ringmill.front.controls import Control
 from ringmill.front.request import Request
-from ringmill.front.statistics import Statistics, read_statistics
+from ringmill.front.statistics import Histogram, Statistics, read_statistics
 from ringmill.inputs.processor import Admission
 from ringmill.inputs.prompts import Prompt, encode, prompt_ids, vocabulary_ids
 from ringmill.loading.model import Model
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Floats
+
+__all__ = ["Engine", "Histogram", "Request", "Statistics", "Stream"]
 
 _DEFAULTS = SamplingParams()
 _CHAT_DEFAULTS = SamplingParams(max_tokens=None)

@@ -13,7 +13,7 @@ from ringmill.actors.errors import RingmillError, StartupError
 from ringmill.options import parse_size
 from ringmill.tools.flags import describe_flags, flag_summary, split_engine_flags
 from ringmill.tools.printable import printable
-from ringmill.web.settings import ServerSettings
+from ringmill.web.settings import ServerSettings, check_tool_call_parser
 
 app = typer.Typer(
     add_completion=False,
@@ -27,14 +27,14 @@ Model = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")
 Names = Annotated[
     list[str] | None, Option("--served-model-name", metavar="NAME", help="What clients call the model.")
 ]
-CallParser = Annotated[str | None, Option(metavar="NAME", help="hermes or llama3_json.")]
+ToolCallParser = Annotated[str | None, Option(metavar="NAME", help="hermes or llama3_json.")]
 MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
 Temperature = Annotated[float | None, Option(help="0 is greedy.")]
 TopP = Annotated[float | None, Option(help="Sample from this much probability.")]
 TopK = Annotated[int | None, Option(help="Sample from this many tokens.")]
-_WHICH = "Optional if only one engine runs."
-Source = Annotated[str | None, Argument(metavar="[PID|FILE]", help=_WHICH)]
-_DEFAULT = ServerSettings()
+_WHICH_ENGINE = "Optional if only one engine runs."
+Source = Annotated[str | None, Argument(metavar="[PID|FILE]", help=_WHICH_ENGINE)]
+_SERVER_DEFAULTS = ServerSettings()
 
 
 def _show_version(asked: bool) -> None:
@@ -56,8 +56,8 @@ def ringmill_command(
 def serve(
     context: Context,
     model: Model,
-    host: Annotated[str, Option(metavar="HOST")] = _DEFAULT.host,
-    port: Annotated[int, Option(metavar="N")] = _DEFAULT.port,
+    host: Annotated[str, Option(metavar="HOST")] = _SERVER_DEFAULTS.host,
+    port: Annotated[int, Option(metavar="N")] = _SERVER_DEFAULTS.port,
     names: Names = None,
     api_key: Annotated[
         list[str] | None,
@@ -66,10 +66,10 @@ def serve(
     allowed_origins: Annotated[list[str] | None, Option(metavar="URL", help="Turns CORS on for it.")] = None,
     ssl_certfile: Annotated[str | None, Option(metavar="FILE", help="Turns TLS on.")] = None,
     ssl_keyfile: Annotated[str | None, Option(metavar="FILE")] = None,
-    tool_call_parser: CallParser = None,
+    tool_call_parser: ToolCallParser = None,
     reasoning_parser: Annotated[str | None, Option(hidden=True)] = None,
     max_body_bytes: Annotated[str, Option(metavar="SIZE")] = "32MiB",
-    shutdown_timeout: Annotated[float, Option(metavar="SECONDS")] = _DEFAULT.shutdown_timeout,
+    shutdown_timeout: Annotated[float, Option(metavar="SECONDS")] = _SERVER_DEFAULTS.shutdown_timeout,
     enable_admin_api: Annotated[bool, Option("--enable-admin-api", help="Routes for trainers.")] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
@@ -80,8 +80,6 @@ def serve(
         raise StartupError(
             f"--reasoning-parser {reasoning_parser} is not supported: only <think> tags are parsed."
         )
-    if api_key and not all(key.strip() for key in api_key):
-        raise StartupError("--api-key cannot be empty.")
     settings = ServerSettings(
         host=host,
         port=port,
@@ -90,7 +88,7 @@ def serve(
         allowed_origins=[origin for given in allowed_origins or () for origin in _origins(given)],
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
-        tool_call_parser=_checked_parser(tool_call_parser),
+        tool_call_parser=tool_call_parser,
         max_body_bytes=parse_size(max_body_bytes, "--max-body-bytes"),
         shutdown_timeout=max(0.0, shutdown_timeout),
         enable_admin_api=enable_admin_api,
@@ -148,18 +146,27 @@ def batch(
         Path, Option("-o", "--output-file", metavar="FILE", help="Replies; a rerun continues it.")
     ],
     names: Names = None,
-    tool_call_parser: CallParser = None,
+    tool_call_parser: ToolCallParser = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     ray_workers: Annotated[
         int | None, Option(metavar="N", min=1, help="One for each GPU or machine.")
     ] = None,
 ) -> None:
     """Run an OpenAI batch file."""
-    from ringmill.tools.batch.runner import run_batch
+    from ringmill.tools.batch.command import BatchJob, run_batch
 
-    run_batch(
-        model, context.obj, source, target, names or (), _checked_parser(tool_call_parser), ray, ray_workers
+    check_tool_call_parser(tool_call_parser)
+    job = BatchJob(
+        model=model,
+        options=context.obj,
+        source=source,
+        target=target,
+        served_model_names=names or (),
+        tool_call_parser=tool_call_parser,
+        ray_address=ray,
+        ray_workers=ray_workers,
     )
+    run_batch(job)
 
 
 @app.command()
@@ -177,7 +184,7 @@ def inspect(
 
 
 @app.command()
-def top(pid: Annotated[int | None, Argument(metavar="[PID]", help=_WHICH)] = None) -> None:
+def top(pid: Annotated[int | None, Argument(metavar="[PID]", help=_WHICH_ENGINE)] = None) -> None:
     """Watch a running engine, live. q quits."""
     from ringmill.tools.inspector.top import run_top
 
@@ -240,15 +247,8 @@ def bench(
             from ringmill.tools.bench.compare import compare
 
             workloads = chosen_workloads(names or COMPARED, width)
-            compare(
-                workloads,
-                model or next(iter(workloads.values())).model,
-                context.obj,
-                against,
-                url or [],
-                rounds,
-                output,
-            )
+            model = model or next(iter(workloads.values())).model
+            compare(workloads, model, context.obj, against, url or [], rounds, output)
         case names:
             from ringmill.tools.bench.measure import measure
 
@@ -273,19 +273,14 @@ def options() -> None:
 
 
 def _origins(given: str) -> list[str]:
-    """vLLM takes a JSON list here."""
+    """vLLM takes a JSON list here. A shell often strips its quotes, so they and the brackets are optional."""
     return [origin.strip("[]\"' ") for origin in given.split(",")]
-
-
-def _checked_parser(name: str | None) -> str | None:
-    if name not in (None, "hermes", "llama3_json"):
-        raise StartupError(f"--tool-call-parser {name} is not supported. It can be hermes or llama3_json.")
-    return name
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
+        # Each command finds the engine's options in `context.obj`.
         engine_options, arguments = split_engine_flags(sys.argv[1:])
         app(arguments, prog_name="ringmill", obj=engine_options)
     except RingmillError as error:

@@ -1,4 +1,7 @@
-"""The engine's options as flags, which every command that starts an engine takes."""
+"""The engine's options as flags, which every command that starts an engine takes.
+
+They are parsed here, before Typer sees the command line, so that no command has to declare them all.
+"""
 
 import argparse
 import re
@@ -8,6 +11,7 @@ from typing import Any, NoReturn
 
 from ringmill import vllm_options
 from ringmill.actors.errors import StartupError
+from ringmill.flags import SWITCHES, flag, text_reader
 from ringmill.options import EngineOptions
 
 _SHORT_FLAGS = {
@@ -16,9 +20,12 @@ _SHORT_FLAGS = {
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
 }
+_FLAGS_IN_THE_SUMMARY = 12
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
+    """Raises its errors, where argparse's own would print a usage message and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message[0].upper()}{message[1:]}.")
 
@@ -26,39 +33,61 @@ class _Parser(argparse.ArgumentParser):
 def split_engine_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The engine's options, and the arguments that are left for the command."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    hyphenated = [
-        re.sub(r"^--\w[\w-]*", lambda name: name[0].replace("_", "-"), word) for word in arguments[:end]
-    ]
-    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for option in fields(EngineOptions):
-        if option.type is bool:
-            parser.add_argument(flag(option.name), action=argparse.BooleanOptionalAction)
-        elif option.name in ("max_model_len", "max_num_batched_tokens"):
-            parser.add_argument(flag(option.name), type=token_count)
-        elif option.name == "logits_processors":
-            parser.add_argument(flag(option.name), nargs="+", action="extend")
+    parsed, rest = _engine_parser().parse_known_args([_with_hyphens(word) for word in arguments[:end]])
+    options = {name: value for name, value in vars(parsed).items() if value is not None}
+    return options, _repeat_served_model_name(rest) + arguments[end:]
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    """The arguments that `split_engine_flags` would read as these options."""
+    words = []
+    for name, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
         else:
-            kind = int if option.type in (int, int | None) else float if option.type is float else str
-            parser.add_argument(flag(option.name), *_SHORT_FLAGS.get(option.name, []), type=kind)
-    for name in (*vllm_options.HARMLESS_SWITCHES, *vllm_options.REFUSED_SWITCHES):
+            values = value if isinstance(value, list) else [value]
+            words += [flag(name), *map(str, values)]
+    return words
+
+
+def flag_summary() -> str:
+    """The most used flags, for the end of a command's help."""
+    names = " ".join(flag(option.name) for option in fields(EngineOptions)[:_FLAGS_IN_THE_SUMMARY])
+    lines = textwrap.wrap(f"Engine: {names}; more in `ringmill options`.", 76, break_on_hyphens=False)
+    return "\b\n" + "\n".join(lines)  # The \b keeps Typer from wrapping the lines again.
+
+
+def describe_flags() -> str:
+    lines = []
+    for option in fields(EngineOptions):
+        line = f"{flag(option.name):26}{option.metadata['about']}"
+        if choices := option.metadata["choices"]:
+            line += f" {'|'.join(choices)}"
+        elif option.default not in (None, ()):
+            line += f" [{option.default}]"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _engine_parser() -> argparse.ArgumentParser:
+    parser = _ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in SWITCHES:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction)
-    for name in (*vllm_options.HARMLESS_VALUES, *vllm_options.REFUSED_VALUES):
-        parser.add_argument(flag(name), *_SHORT_FLAGS.get(name, []))
-    options, rest = parser.parse_known_args(hyphenated)
-    return {name: value for name, value in vars(options).items() if value is not None}, _one_name_each(
-        rest
-    ) + arguments[end:]
+    ours = [option.name for option in fields(EngineOptions) if option.name not in SWITCHES]
+    for name in (*ours, *vllm_options.HARMLESS_VALUES, *vllm_options.REFUSED_VALUES):
+        if name == "logits_processors":
+            parser.add_argument(flag(name), nargs="+", action="extend")
+        else:
+            parser.add_argument(flag(name), *_SHORT_FLAGS.get(name, []), type=text_reader(name))
+    return parser
 
 
-def token_count(text: str) -> int | None:
-    """As vLLM reads it: 8k is 8,000 and 8K is 8,192; -1 and auto ask for the default."""
-    if text in ("-1", "auto"):
-        return None
-    scale = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}.get(text[-1:])
-    return int(float(text[:-1]) * scale) if scale else int(text)
+def _with_hyphens(word: str) -> str:
+    """As in vLLM, a flag may be spelled with underscores. A value after its = is left alone."""
+    return re.sub(r"^--\w[\w-]*", lambda name: name[0].replace("_", "-"), word)
 
 
-def _one_name_each(words: list[str]) -> list[str]:
+def _repeat_served_model_name(words: list[str]) -> list[str]:
     """After MODEL, `--served-model-name a b` gives two names, as in vLLM. Typer wants the flag repeated."""
     if len(words) < 2 or words[1].startswith("-"):
         return words
@@ -68,22 +97,3 @@ def _one_name_each(words: list[str]) -> list[str]:
             repeated.append("--served-model-name")
         repeated.append(word)
     return repeated
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def flag_summary() -> str:
-    names = " ".join(flag(option.name) for option in fields(EngineOptions)[:12])
-    lines = textwrap.wrap(f"Engine: {names}; more in `ringmill options`.", 76, break_on_hyphens=False)
-    return "\b\n" + "\n".join(lines)
-
-
-def describe_flags() -> str:
-    lines = []
-    for option in fields(EngineOptions):
-        default = "" if option.default in (None, ()) else f" [{option.default}]"
-        choices = f" {'|'.join(option.metadata['choices'])}" * bool(option.metadata["choices"])
-        lines.append(f"{flag(option.name):26}{option.metadata['about']}{choices or default}")
-    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Keeps text as text on a terminal."""
+"""Keeps a terminal from obeying control characters in text that a model or a user wrote."""
 
 import re
 

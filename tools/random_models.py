@@ -30,16 +30,17 @@ _SIZES = (
     "num_key_value_heads",
     "head_dim",
 )
-_DISTINCT_VALUES = 4_000_037  # larger tensors repeat them
+_DISTINCT_VALUES = 4_000_037  # A larger tensor repeats them.
 
 
 def shape(kind: str, *sizes: int, **settings: Any) -> dict[str, Any]:
+    """A config.json for the model type `kind`. `sizes` are in the order of _SIZES."""
     usual = {"model_type": kind, "architectures": [FAMILIES[kind].architecture], "dtype": "bfloat16"}
     return usual | {"bos_token_id": 1, "eos_token_id": 2} | dict(zip(_SIZES, sizes, strict=True)) | settings
 
 
 SHAPES = {
-    # So little arithmetic that an engine's own overhead shows.
+    # This one needs so little arithmetic that an engine's own overhead shows.
     TOY: shape("llama", 2048, 64, 128, 2, 2, 1, 32, max_position_embeddings=2048, dtype="float32"),
     "random-qwen3-0.6b": shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, tie_word_embeddings=True),
     "random-qwen3-8b": shape("qwen3", 151936, 4096, 12288, 36, 32, 8, 128),
@@ -47,21 +48,25 @@ SHAPES = {
 
 
 def random_model(name: str, progress: Callable[[str], None]) -> Path:
+    """The folder of one of SHAPES, which is written to the cache when it is first needed."""
     folder = cache_root() / name
     if not folder.exists():
         progress(f"Writing random weights to {folder}")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write_random_model(draft := Path(scratch) / name, SHAPES[name])
-            for file in ("tokenizer.json", "tokenizer_config.json") if name == TOY else ():
-                shutil.copyfile(find_model(SMOL, None, progress, vet=read_model_config) / file, draft / file)
-            with suppress(OSError):  # another process was quicker
+            draft = Path(scratch) / name
+            write_random_model(draft, SHAPES[name])
+            if name == TOY:
+                source = find_model(SMOL, None, progress, vet=read_model_config)
+                for file in ("tokenizer.json", "tokenizer_config.json"):
+                    shutil.copyfile(source / file, draft / file)
+            with suppress(OSError):  # Another process may have been quicker.
                 draft.rename(folder)
     return folder
 
 
-class _Wishes(Checkpoint):
-    """Has whatever tensor a model asks for."""
+class _TensorRecorder(Checkpoint):
+    """A checkpoint that claims to have every tensor, so as to learn their names and shapes from a model."""
 
     def find(self, name: str, *shape: int) -> Stored:
         self.taken[name] = Stored(Path(), 0, self.place, shape)
@@ -73,19 +78,20 @@ def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.0
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _numbered_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
     model = read_model_config(folder)
-    wishes = _Wishes(config["dtype"], {})
+    recorder = _TensorRecorder(config["dtype"], {})
     random = np.random.default_rng(0)
-    Parameters(model, wishes, Nowhere())
+    Parameters(model, recorder, Nowhere())
 
     def make(name: str) -> Array:
-        tensor = wishes.taken[name]
+        tensor = recorder.taken[name]
         count = math.prod(tensor.shape)
-        gain = len(tensor.shape) == 1 and name.endswith(".weight")
         values = spread * random.standard_normal(min(count, _DISTINCT_VALUES), np.float32)
-        return np.resize(converted(values + gain * (1 - model.norm_offset), tensor.dtype), count)
+        is_norm_weight = len(tensor.shape) == 1 and name.endswith(".weight")
+        mean = 1 - model.norm_offset if is_norm_weight else 0
+        return np.resize(converted(values + mean, tensor.dtype), count)
 
     with (folder / SINGLE_FILE).open("wb") as file:
-        write_safetensors(file, wishes.taken, make)
+        write_safetensors(file, recorder.taken, make)
 
 
 def _numbered_tokenizer(size: int) -> Tokenizer:

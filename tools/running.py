@@ -15,18 +15,17 @@ Value = TypeVar("Value")
 
 def run_with_engine(model: str, options: dict[str, Any], use: Callable[[Engine], Awaitable[Value]]) -> Value:
     async def main() -> Value:
-        with ExitStack() as starting:
-            async with open_engine(
-                model, progress=starting.enter_context(startup_progress()), **options
-            ) as engine:
-                starting.close()
+        with ExitStack() as progress_display:
+            progress = progress_display.enter_context(startup_progress())
+            async with open_engine(model, progress=progress, **options) as engine:
+                progress_display.close()
                 return await use(engine)
 
     return run_trio(main)
 
 
 def run_trio(main: Callable[[], Awaitable[Value]]) -> Value:
-    """As trio.run, but a lone error comes out by itself, for the command line to report."""
+    """Like trio.run, but it raises the first error of a group by itself, for the command line to report."""
     try:
         return trio.run(main)
     except BaseExceptionGroup as group:

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""The HTTP server. server.py listens, app.py puts the routes together, and each protocol has a folder."""

@@ -1,6 +1,5 @@
 """The routes for trainers, which exist only with --enable-admin-api. Their names and defaults are vLLM's."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -10,69 +9,82 @@ from quart_trio import QuartTrio
 
 from ringmill.engine import Engine
 from ringmill.web.bodies import read_body
-from ringmill.web.openai.errors import HttpError
+from ringmill.web.errors import HttpError
+from ringmill.web.http import json_response, request_body
 
-Json = dict[str, Any]
 
+class _AdminBody(msgspec.Struct):
+    """The fields of every admin route. Each route reads those that it needs."""
 
-class _Order(msgspec.Struct):
     mode: str | None = None
     model_path: str | None = None
     request_ids: list[str] | None = None
 
 
-def add_admin_routes(app: QuartTrio, engine: Engine, respond: Callable[[object], Response]) -> None:
-    def route(handler: Callable[[_Order], Awaitable[Json]]) -> None:
-        async def answer() -> Response:
-            data, query = bytes(await quart.request.get_data(cache=False)), quart.request.args  # type: ignore[arg-type]
-            order = read_body(data.strip() or b"{}", _Order, engine.model.options)
-            waits = query.get("wait_for_inflight_requests", "").lower() in ("true", "1")
-            order.mode = order.mode or query.get("mode") or ("wait" if waits else None)
-            return respond(await handler(order))
+def add_admin_routes(app: QuartTrio, engine: Engine) -> None:
+    async def read_admin_body() -> _AdminBody:
+        """The body may be empty. One that is malformed is refused, even by a route that needs no field."""
+        data = await request_body()
+        return read_body(data.strip() or b"{}", _AdminBody, engine.model.options)
 
-        name = handler.__name__
-        app.add_url_rule(f"/{name}", name, answer, methods=["GET" if name.startswith("is_") else "POST"])
+    @app.post("/pause")
+    async def pause() -> Response:
+        await engine.pause(_mode(await read_admin_body(), default="abort"))
+        return json_response({"status": "paused"})
 
-    @route
-    async def pause(order: _Order) -> Json:
-        await engine.pause(order.mode or "abort")  # type: ignore[arg-type]
-        return {"status": "paused"}
-
-    @route
-    async def resume(_: _Order) -> Json:
+    @app.post("/resume")
+    async def resume() -> Response:
+        await read_admin_body()
         await engine.resume()
-        return {"status": "resumed"}
+        return json_response({"status": "resumed"})
 
-    @route
-    async def is_paused(_: _Order) -> Json:
-        return {"is_paused": engine.is_paused}
+    @app.get("/is_paused")
+    async def is_paused() -> Response:
+        await read_admin_body()
+        return json_response({"is_paused": engine.is_paused})
 
-    @route
-    async def abort_requests(order: _Order) -> Json:
-        return {"status": "aborted", "aborted": await engine.abort_all(order.request_ids or ())}
+    @app.post("/abort_requests")
+    async def abort_requests() -> Response:
+        body = await read_admin_body()
+        aborted = await engine.abort_all(body.request_ids or ())
+        return json_response({"status": "aborted", "aborted": aborted})
 
-    @route
-    async def reset_prefix_cache(_: _Order) -> Json:
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        await read_admin_body()
         await engine.reset_prefix_cache()
-        return {"success": True}
+        return json_response({"success": True})
 
-    @route
-    async def sleep(order: _Order) -> Json:
-        await engine.sleep(order.mode or "abort")  # type: ignore[arg-type]
-        return {"is_sleeping": True}
+    @app.post("/sleep")
+    async def sleep() -> Response:
+        await engine.sleep(_mode(await read_admin_body(), default="abort"))
+        return json_response({"is_sleeping": True})
 
-    @route
-    async def wake_up(_: _Order) -> Json:
+    @app.post("/wake_up")
+    async def wake_up() -> Response:
+        await read_admin_body()
         await engine.wake_up()
-        return {"is_sleeping": False}
+        return json_response({"is_sleeping": False})
 
-    @route
-    async def is_sleeping(_: _Order) -> Json:
-        return {"is_sleeping": engine.is_sleeping}
+    @app.get("/is_sleeping")
+    async def is_sleeping() -> Response:
+        await read_admin_body()
+        return json_response({"is_sleeping": engine.is_sleeping})
 
-    @route
-    async def update_weights_from_disk(order: _Order) -> Json:
-        if not order.model_path:
+    @app.post("/update_weights_from_disk")
+    async def update_weights_from_disk() -> Response:
+        body = await read_admin_body()
+        if not body.model_path:
             raise HttpError(400, "Give model_path, a folder on the server.", "model_path")
-        version = await engine.update_weights(order.model_path, order.mode or "wait")  # type: ignore[arg-type]
-        return {"success": True, "weight_version": version}
+        version = await engine.update_weights(body.model_path, _mode(body, default="wait"))
+        return json_response({"success": True, "weight_version": version})
+
+
+def _mode(body: _AdminBody, default: str) -> Any:
+    """What becomes of the running requests, from the body or else the query. The engine checks it."""
+    query = quart.request.args
+    if mode := body.mode or query.get("mode"):
+        return mode
+    if query.get("wait_for_inflight_requests", "").lower() in ("true", "1"):
+        return "wait"
+    return default

@@ -1,4 +1,4 @@
-"""Reads a JSON body."""
+"""Decodes a JSON body into a struct, or refuses it with a message that names the field at fault."""
 
 import codecs
 import re
@@ -12,6 +12,9 @@ from ringmill.options import EngineOptions
 
 Body = TypeVar("Body")
 
+# msgspec names the field only in the text of its error.
+_FIELD_IN_ERROR = re.compile(r"(?:at `\$\.|required field `)(\w+)")
+
 
 def read_body(data: bytes, kind: type[Body], limits: EngineOptions) -> Body:
     data = bytes(data).removeprefix(codecs.BOM_UTF8)
@@ -19,7 +22,7 @@ def read_body(data: bytes, kind: type[Body], limits: EngineOptions) -> Body:
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
-        field = re.search(r"(?:at `\$\.|required field `)(\w+)", str(error))
+        field = _FIELD_IN_ERROR.search(str(error))
         raise RequestError(f"The request is not valid: {error!s:.300}", field[1] if field else None) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The request is not valid JSON: {error}") from None

@@ -1,48 +1,51 @@
-"""Prometheus metrics under vLLM's names, read from the segment when they are scraped."""
+"""Prometheus metrics under vLLM's names, read from the engine's statistics when they are scraped."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 
-import numpy as np
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ringmill.actors.ports import Ports
-from ringmill.shm import counters
-from ringmill.shm.snapshot import ring_figures
-from ringmill.shm.table import State
-from ringmill.shm.traits import Role
+from ringmill.engine import Engine, Histogram, Statistics
 
+# Each table maps a metric's name to its name in the statistics and its help text.
 _COUNTERS = {
-    "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens of requests that have ended."),
-    "vllm:generation_tokens": ("tokens_generated", "Tokens generated."),
-    "vllm:prefix_cache_hits": ("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
-    "vllm:prefix_cache_queries": ("prefix_cache_queries", "Prompt tokens looked up in the prefix cache."),
-    "vllm:num_preemptions": ("preemptions", "Sequences that lost their KV blocks."),
-    "ringmill:steps": ("steps", "Steps run."),
-    "ringmill:restarts": ("restarts", "Times that the actors were started again."),
+    "vllm:prompt_tokens_total": ("prompt_tokens", "Prompt tokens of requests that have ended."),
+    "vllm:generation_tokens_total": ("tokens_generated", "Tokens generated."),
+    "vllm:prefix_cache_hits_total": ("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
+    "vllm:prefix_cache_queries_total": (
+        "prefix_cache_queries",
+        "Prompt tokens looked up in the prefix cache.",
+    ),
+    "vllm:num_preemptions_total": ("preemptions", "Sequences that lost their KV blocks."),
+    "ringmill:steps_total": ("steps", "Steps run."),
+    "ringmill:restarts_total": ("restarts", "Times that the actors were started again."),
 }
-_HISTOGRAMS = {
-    "vllm:request_queue_time_seconds": (counters.QUEUE, "From arrival to the first step."),
-    "vllm:time_to_first_token_seconds": (counters.FIRST_TOKEN, "From arrival to the first token."),
-    "vllm:inter_token_latency_seconds": (counters.BETWEEN_TOKENS, "Between two tokens of a sequence."),
-    "vllm:e2e_request_latency_seconds": (counters.END_TO_END, "From arrival to the end."),
+_LATENCIES = {
+    "vllm:request_queue_time_seconds": ("queue", "From arrival to the first step."),
+    "vllm:time_to_first_token_seconds": ("first_token", "From arrival to the first token."),
+    "vllm:inter_token_latency_seconds": ("between_tokens", "Between two tokens of a sequence."),
+    "vllm:e2e_request_latency_seconds": ("end_to_end", "From arrival to the end."),
 }
-
-
-def count_requests(ports: Ports) -> tuple[int, int]:
-    """Running and waiting. A sample counts as a request, as in vLLM, and so does a whole beam search."""
-    settings, state = ports.table.settings, ports.table.state
-    counted = (settings["role"] == Role.SAMPLE) | ((settings["sample_index"] == 0) & (settings["forks"] == 0))
-    running, waiting = (
-        int(np.count_nonzero(counted & (state == each))) for each in (State.RUNNING, State.WAITING)
-    )
-    return running, waiting + int(ports.counters.totals["requests_queued"][0])
+_RINGS = {
+    "ringmill:ring_records": ("pending", "Records that wait on a ring."),
+    "ringmill:ring_high_water_records": ("high_water", "The most that have waited on it."),
+    "ringmill:ring_stalls_total": ("stalls", "Times that its writer found it full."),
+}
+_GC_PAUSES = {
+    "ringmill:gc_pause_seconds_total": ("gc_pause_total_ms", "Time spent in them."),
+    "ringmill:gc_pause_max_seconds": ("gc_pause_max_ms", "The longest of them."),
+}
+_FINISH_REASONS = ("stop", "length", "abort", "error")
 
 
 class Metrics(Collector):
-    def __init__(self, ports: Ports, model_name: str) -> None:
-        self._ports, self._model_name = ports, model_name
+    """One engine's metrics. Every sample has the label `model_name`, as in vLLM."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -50,61 +53,74 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        ports = self._ports
-        config = self._ports.config
-        totals = self._ports.counters.totals[0]
-        running, waiting = count_requests(ports)
-        yield self._family("vllm:num_requests_running", "Requests that are running.", running)
-        yield self._family("vllm:num_requests_waiting", "Requests that are waiting.", waiting)
-        yield self._family(
-            "vllm:kv_cache_usage_perc",
-            "KV blocks in use, from 0 to 1.",
-            totals["blocks_used"] / config.blocks,
-        )
-        cache = {
-            "block_size": config.block_size,
-            "num_gpu_blocks": config.blocks,
-            "enable_prefix_caching": config.prefix_caching,
-        }
-        info = GaugeMetricFamily(
-            "vllm:cache_config_info", "The KV cache's settings.", labels=["model_name", *cache]
-        )
-        info.add_metric([self._model_name, *map(str, cache.values())], 1)
-        yield info
-        for name, (field, about) in _COUNTERS.items():
-            yield self._family(f"{name}_total", about, totals[field])
-        reasons = {reason: totals[f"finished_{reason}"] for reason in ("stop", "length", "abort", "error")}
-        yield self._family(
-            "vllm:request_success_total", "Sequences that have ended.", reasons, "finished_reason"
-        )
-
-        bounds = [*map(str, counters.LATENCY_BOUNDS), "+Inf"]
-        for name, (which, about) in _HISTOGRAMS.items():
-            *buckets, seconds = ports.counters.latencies[which]
-            histogram = HistogramMetricFamily(name, about, labels=["model_name"])
-            histogram.add_metric(
-                [self._model_name], list(zip(bounds, np.cumsum(buckets), strict=True)), seconds
+        statistics = self._engine.statistics()
+        yield from self._load(statistics)
+        yield from self._totals(statistics)
+        for name, (field, about) in _LATENCIES.items():
+            yield self._histogram(name, about, statistics.latencies[field])
+        for name, (field, about) in _RINGS.items():
+            yield self._by_label(
+                name, about, "ring", {ring["name"]: ring[field] for ring in statistics.rings}
             )
-            yield histogram
+        yield from self._garbage_collection(statistics)
 
-        rings = ring_figures(ports.segment)
-        for name, field, about in (
-            ("ringmill:ring_records", "pending", "Records that wait on a ring."),
-            ("ringmill:ring_high_water_records", "high_water", "The most that have waited on it."),
-            ("ringmill:ring_stalls_total", "stalls", "Times that its writer found it full."),
-        ):
-            yield self._family(name, about, {ring["name"]: ring[field] for ring in rings}, "ring")
-        actors = ports.counters.actors
-        for name, values, about in (
-            ("ringmill:gc_collections_total", actors["gc_collections"], "Collections since the freeze."),
-            ("ringmill:gc_pause_seconds_total", actors["gc_pause_total_ms"] / 1000, "Time spent in them."),
-            ("ringmill:gc_pause_max_seconds", actors["gc_pause_max_ms"] / 1000, "The longest of them."),
-        ):
-            yield self._family(name, about, dict(zip(counters.ACTORS, values, strict=True)), "actor")
+    def _load(self, statistics: Statistics) -> Iterator[Metric]:
+        config = self._engine.model.config
+        kv_usage = statistics.counters["blocks_used"] / config.blocks
+        yield self._single(
+            "vllm:num_requests_running", "Requests that are running.", statistics.requests_running
+        )
+        yield self._single(
+            "vllm:num_requests_waiting", "Requests that are waiting.", statistics.requests_waiting
+        )
+        yield self._single("vllm:kv_cache_usage_perc", "KV blocks in use, from 0 to 1.", kv_usage)
+        cache_labels = {
+            "block_size": str(config.block_size),
+            "num_gpu_blocks": str(config.blocks),
+            "enable_prefix_caching": str(config.prefix_caching),
+        }
+        yield self._single("vllm:cache_config_info", "The KV cache's settings.", 1, **cache_labels)
 
-    def _family(self, name: str, about: str, values: float | dict[str, float], label: str = "") -> Metric:
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(name, about, labels=["model_name", label] if label else ["model_name"])
-        for key, value in values.items() if isinstance(values, dict) else [("", values)]:
-            family.add_metric([self._model_name, key], value)
+    def _totals(self, statistics: Statistics) -> Iterator[Metric]:
+        counters = statistics.counters
+        for name, (field, about) in _COUNTERS.items():
+            yield self._single(name, about, counters[field])
+        finished = {reason: counters[f"finished_{reason}"] for reason in _FINISH_REASONS}
+        yield self._by_label(
+            "vllm:request_success_total", "Sequences that have ended.", "finished_reason", finished
+        )
+
+    def _garbage_collection(self, statistics: Statistics) -> Iterator[Metric]:
+        actors = statistics.actors.items()
+        counts = {actor: figures["gc_collections"] for actor, figures in actors}
+        yield self._by_label(
+            "ringmill:gc_collections_total", "Collections since the freeze.", "actor", counts
+        )
+        for name, (field, about) in _GC_PAUSES.items():
+            seconds = {actor: figures[field] / 1000 for actor, figures in actors}
+            yield self._by_label(name, about, "actor", seconds)
+
+    def _single(self, name: str, about: str, value: float, **labels: str) -> Metric:
+        family = _family(name, about, ["model_name", *labels])
+        family.add_metric([self._model_name, *labels.values()], value)
         return family
+
+    def _by_label(self, name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:
+        family = _family(name, about, ["model_name", label])
+        for label_value, value in values.items():
+            family.add_metric([self._model_name, label_value], value)
+        return family
+
+    def _histogram(self, name: str, about: str, histogram: Histogram) -> Metric:
+        bounds = [*map(str, histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+        family = HistogramMetricFamily(name, about, labels=["model_name"])
+        family.add_metric([self._model_name], buckets, histogram.total_seconds)
+        return family
+
+
+def _family(name: str, about: str, labels: list[str]) -> CounterMetricFamily | GaugeMetricFamily:
+    """By Prometheus's convention, a counter's name ends in _total."""
+    if name.endswith("_total"):
+        return CounterMetricFamily(name, about, labels=labels)
+    return GaugeMetricFamily(name, about, labels=labels)

@@ -2,72 +2,92 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+import quart
 import trio
 
-from ringmill.actors.ports import Ports
-from ringmill.web.openai.replies import Reply
+from ringmill.engine import Engine
 
 logger = logging.getLogger("ringmill.requests")
 
-VISIT = "ringmill.visit"
-_POLLED = ("/health", "/metrics", "/load", "/get_load")
-_CLIENT_LEFT = 499
-# A burst of requests that all started in one turn of the loop would stall every open stream.
-_STARTS_IN_A_TURN = 8
-_OBJECTS_A_VISIT = 200  # that trio, Hypercorn and Quart keep while it lasts
+_SCOPE_KEY = "ringmill.request_state"
+_POLLED_PATHS = ("/health", "/metrics", "/load", "/get_load")
+_CLIENT_CLOSED_REQUEST = 499  # This is nginx's status for a client that left before any response.
+# A burst of requests that all started in one turn of the event loop would stall every open stream.
+_MAX_STARTS_PER_TURN = 8
+# About this many objects are kept by trio, Hypercorn and Quart for as long as a request lasts.
+_OBJECTS_PER_REQUEST = 200
 
 
 @dataclass(slots=True)
-class Visit:
+class RequestState:
+    """What the middleware keeps for one HTTP request. A route finds it with `request_state()`."""
+
+    # This is closed when the response has been sent or the client has left.
     cleanup: ExitStack = field(default_factory=ExitStack)
-    status: int = _CLIENT_LEFT
-    reply: Reply | None = None
+    # A route may set this, to add to the request's line in the log.
+    log_details: Callable[[], str] | None = None
+    status: int = _CLIENT_CLOSED_REQUEST
+
+
+def request_state() -> RequestState:
+    return cast(RequestState, cast(Any, quart.request.scope)[_SCOPE_KEY])
 
 
 class RequestMiddleware:
-    """ASGI middleware. A body's generator cannot clean up: if its client has left, it is never started."""
+    """ASGI middleware that gives each request a RequestState, and cleans up after it.
 
-    def __init__(self, app: Any, ports: Ports) -> None:
-        self._app, self._ports = app, ports
-        self._door = trio.Semaphore(_STARTS_IN_A_TURN)
+    A streamed body's generator cannot do the cleaning up: if its client has left, it is never started.
+    """
+
+    def __init__(self, app: Any, engine: Engine) -> None:
+        self._app = app
+        self._engine = engine
+        self._starts = trio.Semaphore(_MAX_STARTS_PER_TURN)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        async with self._door:
+        async with self._starts:
             await trio.lowlevel.checkpoint()
-        if self._ports.gc_policy:
-            self._ports.gc_policy.collect_if_overdue(_OBJECTS_A_VISIT)
-        visit, began = Visit(), time.monotonic()
-        scope[VISIT] = visit
+        if gc_policy := self._engine.gc_policy:
+            gc_policy.collect_if_overdue(_OBJECTS_PER_REQUEST)
+        began = time.monotonic()
+        state = RequestState()
+        scope[_SCOPE_KEY] = state
 
-        async def send_to_the_end(message: Any) -> None:
-            if message["type"] != "http.response.body" or message.get("more_body"):
+        async def send_message(message: Any) -> None:
+            if message["type"] != "http.response.body":
+                state.status = message.get("status", state.status)
                 await send(message)
-                return
-            # Hypercorn reports a disconnect halfway through ending a response, and Quart then cancels the
-            # rest, which would leave the connection neither closed nor ready for another request.
-            with trio.CancelScope(shield=True):
+            elif message.get("more_body"):
                 await send(message)
+            else:
+                # Hypercorn reports a disconnect halfway through ending a response, and Quart then cancels
+                # the rest, which would leave the connection neither closed nor ready for another request.
+                with trio.CancelScope(shield=True):
+                    await send(message)
 
         try:
-            with visit.cleanup:
-                await self._app(scope, receive, send_to_the_end)
+            with state.cleanup:
+                await self._app(scope, receive, send_message)
         finally:
-            level = logging.DEBUG if scope["path"] in _POLLED else logging.INFO
-            if logger.isEnabledFor(level):
-                logger.log(level, "%s %.3fs", _describe(scope, visit), time.monotonic() - began)
-            visit.reply = None  # the scope may live on in a cycle, and the reply can be big
+            _log_request(scope, state, time.monotonic() - began)
+            # The scope may live on in a reference cycle, and this would keep a big reply alive with it.
+            state.log_details = None
 
 
-def _describe(scope: Any, visit: Visit) -> str:
-    line = f"{scope['method']} {scope['path']:.200} {visit.status}"
-    if reply := visit.reply:
-        usage = reply.usage()
-        line += f" {reply.id} prompt={usage['prompt_tokens']} completion={usage['completion_tokens']}"
-    return line.encode("unicode_escape").decode()
+def _log_request(scope: Any, state: RequestState, seconds: float) -> None:
+    level = logging.DEBUG if scope["path"] in _POLLED_PATHS else logging.INFO
+    if not logger.isEnabledFor(level):
+        return
+    line = f"{scope['method']} {scope['path']:.200} {state.status}"
+    if state.log_details:
+        line += f" {state.log_details()}"
+    # The client chooses the path and the request's id, so they may hold control characters.
+    logger.log(level, "%s %.3fs", line.encode("unicode_escape").decode(), seconds)

@@ -3,9 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ringmill.actors.errors import StartupError
+from ringmill.chat.parser import CallFormat
+
+# vLLM's names for its tool call parsers, and the format that each reads.
+TOOL_CALL_PARSERS: dict[str, CallFormat] = {"hermes": "hermes", "llama3_json": "json"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """Where a server listens and whom it answers. The engine's options are in EngineOptions."""
+
     host: str = "127.0.0.1"
     port: int = 8000
     served_model_names: Sequence[str] = ()
@@ -17,3 +25,15 @@ class ServerSettings:
     max_body_bytes: int = 32 << 20
     shutdown_timeout: float = 10.0
     enable_admin_api: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(key.strip() for key in self.api_keys):
+            raise StartupError("--api-key cannot be empty.")
+        check_tool_call_parser(self.tool_call_parser)
+
+
+def check_tool_call_parser(name: str | None) -> None:
+    if name is not None and name not in TOOL_CALL_PARSERS:
+        raise StartupError(
+            f"--tool-call-parser {name} is not supported. It can be {' or '.join(TOOL_CALL_PARSERS)}."
+        )

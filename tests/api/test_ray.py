@@ -55,11 +55,13 @@ def ray():
 
 def engines_in(title):
     """This test's Ray workers that have an engine."""
-    workers = [each for each in psutil.Process().children(recursive=True) if title in " ".join(words(each))]
+    workers = [
+        each for each in psutil.Process().children(recursive=True) if title in " ".join(command_line(each))
+    ]
     return [worker for worker in workers if len(worker.children()) == 3]
 
 
-def words(process):
+def command_line(process):
     try:
         return process.cmdline()
     except psutil.Error:
@@ -80,7 +82,9 @@ def test_two_data_workers_give_one_engines_rows_though_one_is_killed(ray, tiny, 
         if len(rows) == 1:
             wait_for(lambda: engines_in("Generate"))[0].kill()
     rows.sort(key=lambda row: (row["id"], row["sample"]))
-    assert (rows[14]["id"], "empty" in rows.pop(14)["error"]) == (7, True)
+    refused = rows.pop(14)
+    assert refused["id"] == 7
+    assert "empty" in refused["error"]
     outputs = [
         output for result in llm.generate(list(filter(None, prompts)), PARAMS) for output in result.outputs
     ]
@@ -93,7 +97,8 @@ def test_two_data_workers_give_one_engines_rows_though_one_is_killed(ray, tiny, 
 def test_a_batch_file_loses_and_doubles_no_row_when_a_worker_is_killed(ray, tiny, server, tmp_path):
     bodies = [{"prompt": f"the {number}", "seed": number, "max_tokens": 20} for number in range(2000)]
     lines = [{"custom_id": str(body["seed"]), "url": "/v1/completions", "body": body} for body in bodies]
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source = tmp_path / "in.jsonl"
+    target = tmp_path / "out.jsonl"
     source.write_text("\n".join(map(json.dumps, lines)))
     address = ray.get_runtime_context().gcs_address
     flags = ["-i", source, "-o", target, "--ray", address, "--ray-workers", "2", "--max-num-seqs", "4"]
@@ -117,14 +122,16 @@ def test_replicas_serve_the_openai_routes_and_their_streams(ray, tiny, server):
         url = f"http://127.0.0.1:{free.getsockname()[1]}"
     serve.start(http_options={"host": "127.0.0.1", "port": int(url.rpartition(":")[2])})
     try:
-        serve.run(
-            build({"model": tiny, "replicas": "2", "served_model_name": "tiny", "api_key": "k"} | OPTIONS)
-        )
+        # `serve run` gives every value as text.
+        arguments = {"model": tiny, "replicas": "2", "served_model_name": "tiny", "api_key": "0000"}
+        options = {"enable_prefix_caching": "false", "gpu_memory_utilization": "0.5"}
+        serve.run(build(arguments | options | {name: str(value) for name, value in OPTIONS.items()}))
         replicas = engines_in("ServeReplica")
         assert len(replicas) == 2
         sockets = [each for replica in replicas for each in replica.net_connections()]
+        assert sockets
         assert all(each.laddr.ip.endswith("127.0.0.1") for each in sockets)
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0)
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="0000", max_retries=0)
         for seed in range(4):
             asked = {
                 "model": "tiny",
@@ -139,5 +146,6 @@ def test_replicas_serve_the_openai_routes_and_their_streams(ray, tiny, server):
         with pytest.raises(openai.BadRequestError, match="empty"):
             client.completions.create(model="tiny", prompt="")
         assert httpx.get(f"{url}/v1/models", trust_env=False).status_code == 401
+        assert 'enable_prefix_caching="False"' in httpx.get(f"{url}/metrics", trust_env=False).text
     finally:
         serve.shutdown()

@@ -1,3 +1,5 @@
+"""The `ringmill` command, run as a user runs it."""
+
 import json
 import subprocess
 import sys
@@ -57,6 +59,9 @@ def test_each_mistake_gets_one_line(tiny, server, monkeypatch):
         (["serve", tiny, "--port", server.port], f"port {server.port}: Address already in use"),
         (["serve", tiny, "--port", 0, "--enable-lora"], "LoRA"),
         (["serve", tiny, "--threads", "many"], "--threads"),
+        (["serve", tiny, "--max-model-len", "infk"], "--max-model-len"),
+        (["serve", tiny, "--port", server.port, "--api-key", " "], "--api-key cannot be empty"),
+        (["batch", tiny, "-i", "in", "-o", "out", "--tool-call-parser", "x"], "hermes or llama3_json"),
         (["generate", tiny, ""], "empty"),
         (["inspect", 2**22 + 1], "no process"),
         (["bench", "sprint"], "no sprint"),
@@ -79,9 +84,9 @@ def test_help_fits_a_screen_and_imports_nothing_heavy(command):
     lines = done.stdout.splitlines()
     assert 5 < len(lines) <= 26
     assert max(map(len, lines)) <= 80
-    assert not {"numpy", "numba", "torch", "trio"} & {
-        line.split("|")[-1].strip() for line in done.stderr.splitlines()
-    }
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not {"numpy", "numba", "torch", "trio"} & imported
 
 
 def test_version():

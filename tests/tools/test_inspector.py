@@ -1,3 +1,5 @@
+"""`ringmill inspect`, `top` and `trace`, on real engines and on saved snapshots."""
+
 import itertools
 import json
 import os
@@ -16,6 +18,7 @@ import pytest
 
 from ringmill import RingmillError
 from ringmill.shm import snapshot_file
+from ringmill.shm.cache import cache_root
 from ringmill.shm.counters import ACTORS
 from ringmill.tools.inspector import finder
 from ringmill.tools.inspector.verdict import observe
@@ -71,7 +74,9 @@ def test_it_reads_an_engine_that_is_wholly_stopped_without_torch_or_numba(busy):
     with frozen(busy):
         command = [sys.executable, "-X", "importtime", *RINGMILL[1:], "inspect", str(busy.process.pid)]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert not {"torch", "numba"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not {"torch", "numba"} & imported
     assert "front, scheduler, executor, detokenizer are stopped" in done.stdout.splitlines()[-1]
     assert len(re.findall(r"running +beam +\d", done.stdout)) == 3
     assert max(map(len, done.stdout.splitlines())) <= 80
@@ -79,7 +84,8 @@ def test_it_reads_an_engine_that_is_wholly_stopped_without_torch_or_numba(busy):
 
 @pytest.mark.parametrize("actor", ACTORS)
 def test_the_verdict_names_an_actor_that_is_stopped_or_slowed(busy, actor):
-    pid, enough = busy.pids()[actor], threading.Event()
+    pid = busy.pids()[actor]
+    enough = threading.Event()
     with stopped(pid):
         assert observe(busy.segment, 0.1, 10)["verdict"].startswith(f"The {actor} is stopped")
 
@@ -89,7 +95,8 @@ def test_the_verdict_names_an_actor_that_is_stopped_or_slowed(busy, actor):
                 time.sleep(0.1)
             time.sleep(0.025)
 
-    (throttler := threading.Thread(target=throttle)).start()
+    throttler = threading.Thread(target=throttle)
+    throttler.start()
     verdict = observe(busy.segment, 1.5, 150)["verdict"]
     enough.set()
     throttler.join()
@@ -110,20 +117,25 @@ def test_the_verdict_on_an_idle_or_a_stuck_engine(server, tmp_path):
 
 
 def test_users_tokens_appear_only_when_asked_for(busy, tmp_path):
-    pid, private, full = busy.process.pid, tmp_path / "private", tmp_path / "full"
+    pid = busy.process.pid
+    private = tmp_path / "private"
+    full = tmp_path / "full"
     private.touch(0o644)
     with frozen(busy):
         plain = run_command("inspect", pid, "--save", private).stdout
         shown = json.loads(run_command("inspect", pid, "--save", full, "--show-tokens", "--json").stdout)
         records = run_command("inspect", pid, "--ring", "output").stdout
-    assert all(sequence["text"].startswith(SECRET) for sequence in shown["sequences"])
+    assert [sequence["text"][: len(SECRET)] for sequence in shown["sequences"]] == [SECRET] * 4
     assert "visible=" in records
     for text in (plain, records, private.read_text(), run_command("inspect", full, "--json").stdout):
+        assert text
         assert not re.search(r'secret|\b(token|token_ids|text|ids)["=]', text)
     assert private.stat().st_mode & 0o777 == 0o600
     assert run_command("inspect", private).stdout == plain
     assert "token=" in run_command("inspect", full, "--ring", "tokens", "--show-tokens").stdout
-    assert not re.search(r"[\x00-\x09\x0b-\x1f]", run_command("inspect", full, "--show-tokens").stdout)
+    report = run_command("inspect", full, "--show-tokens").stdout
+    assert "      text …" in report
+    assert not re.search(r"[\x00-\x09\x0b-\x1f]", report)
 
 
 def test_a_snapshot_of_format_1_opens_however_it_travelled(tmp_path):
@@ -172,7 +184,7 @@ def test_no_engine_another_users_or_another_layout(server, monkeypatch):
 
 
 def test_a_trace_has_a_track_for_each_actor_whose_slices_nest(server, tmp_path):
-    for _ in range(30):  # enough for the front to collect
+    for _ in range(30):  # These make enough garbage for the front to collect.
         server.complete(prompt="the")
     assert run_command("trace", server.process.pid, "-o", tmp_path / "trace.json").returncode == 0
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
@@ -196,6 +208,12 @@ def test_top_in_a_terminal_follows_a_restart_whose_snapshot_is_saved(tiny, tmp_p
     def screen():
         time.sleep(0.1)
         return subprocess.run([*tmux, "capture-pane", "-p"], capture_output=True, text=True).stdout
+
+    # These sort before every real snapshot, so they are the first to be removed.
+    snapshots = cache_root() / "snapshots"
+    snapshots.mkdir(0o700, parents=True, exist_ok=True)
+    for number in range(6):
+        (snapshots / f"0-{number}.snapshot").touch()
 
     with open_server(tiny, "--logits-processors", "support.plugins:Dawdle") as server:
         body = {"prompt": "the", "n": 30, "max_tokens": 500, "ignore_eos": True, "stream": True}

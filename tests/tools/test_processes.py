@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from ringmill.tools.bench.client import Client
+from ringmill.tools.bench.client import Client, Exchange
+from ringmill.tools.bench.soak import joined_choices
 from support.live import is_gone, open_server, run_command, wait_for
 
 DAWDLE = ("--logits-processors", "support.plugins:Dawdle")
@@ -47,17 +48,18 @@ def test_sigterm_drains_to_a_deadline_even_with_a_client_that_stopped_reading(ti
     with (
         open_server(tiny, *DAWDLE, "--shutdown-timeout", 4) as server,
         ThreadPoolExecutor() as threads,
-        socket.socket() as deaf,
+        socket.socket() as stalled_client,
     ):
         flood = json.dumps(
             {"prompt": "the", "stream": True, "n": 60, "max_tokens": 400, "logprobs": 100, "ignore_eos": True}
         )
-        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        deaf.connect(("127.0.0.1", server.port))
-        deaf.sendall(Client(server.url).message("/v1/completions", flood.encode()))
+        stalled_client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled_client.connect(("127.0.0.1", server.port))
+        stalled_client.sendall(Client(server.url).message("/v1/completions", flood.encode()))
         wait_for(lambda: server.figures()["counters"]["finished_length"] == 60)
 
-        started, pids = [], server.pids()
+        started = []
+        pids = server.pids()
         short, long = (threads.submit(stream, server, started, count, 0.05) for count in (8, 500))
         wait_for(lambda: len(started) == 2)
         server.process.terminate()
@@ -105,6 +107,18 @@ def test_an_idle_actor_is_never_woken(server):
     for name, pid in server.pids().items():
         assert server.figures()["actors"][name]["asleep"]
         wait_for(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
+
+
+def test_the_soak_compares_all_of_a_reply_however_it_was_cut():
+    def choice(text, logprobs):
+        return json.dumps({"choices": [{"index": 0, "text": text, "logprobs": {"token_logprobs": logprobs}}]})
+
+    def joined(body, streamed):
+        return joined_choices(Exchange(0, [b"HTTP/1.1 200 OK\r\n\r\n", body.encode()]), streamed)
+
+    events = f"data: {choice('a', [-1])}\n\ndata: {choice('b', [-2])}\n\ndata: [DONE]\n\n"
+    expected = {"0.index": 0, "0.text": "ab", "0.token_logprobs": [-1, -2]}
+    assert joined(events, streamed=True) == joined(choice("ab", [-1, -2]), streamed=False) == expected
 
 
 def test_a_short_soak(tiny):

@@ -1,3 +1,5 @@
+"""TLS, CORS, API keys and the server's timeouts."""
+
 import socket
 import ssl
 
@@ -14,13 +16,14 @@ from ringmill.web.openai.service import Service
 from ringmill.web.server import claim_port
 from ringmill.web.settings import ServerSettings
 from support import plugins
-from support.live import open_server
+from support.live import open_server, wait_for
 
 ORIGIN = {"Origin": "https://app.example"}
 
 
 def test_tls_cors_and_a_key_from_the_environment(tiny, tmp_path, server):
-    authority, context = trustme.CA(), ssl.create_default_context()
+    authority = trustme.CA()
+    context = ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
     authority.configure_trust(context)
     flags = "--ssl-certfile", tmp_path / "tls.pem", "--allowed-origins", '["https://app.example"]'
@@ -41,6 +44,9 @@ def test_tls_cors_and_a_key_from_the_environment(tiny, tmp_path, server):
                 status,
                 ORIGIN["Origin"],
             )
+        wait_for(lambda: "OPTIONS /v1/completions" in secure.log())
+        assert "OPTIONS /v1/completions 200" in secure.log()
+        assert "POST /v1/completions 401" in secure.log()
     assert "Access-Control-Allow-Origin" not in server.http.get("/version", headers=ORIGIN).headers
 
 
@@ -54,8 +60,10 @@ def test_binding_beyond_loopback_without_a_key_is_warned_of(caplog):
 async def test_a_stream_outlives_the_response_timeout_of_quart(tiny, monkeypatch):
     monkeypatch.setattr(QuartTrio, "default_config", {**QuartTrio.default_config, "RESPONSE_TIMEOUT": 0.05})
     body = {"prompt": "the", "stream": True, "ignore_eos": True, "vllm_xargs": {"dawdle": 0.05}}
-    listener, config = socket.create_server(("127.0.0.1", 0)), Config()
-    url, config.bind = f"http://127.0.0.1:{listener.getsockname()[1]}", [f"fd://{listener.detach()}"]
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    config = Config()
+    config.bind = [f"fd://{listener.detach()}"]
     async with (
         ringmill.open_engine(tiny, logits_processors=[plugins.Dawdle]) as engine,
         trio.open_nursery() as nursery,
@@ -65,4 +73,5 @@ async def test_a_stream_outlives_the_response_timeout_of_quart(tiny, monkeypatch
             lambda: httpx.post(f"{url}/v1/completions", json=body, trust_env=False)
         )
         nursery.cancel_scope.cancel()
+    assert '"finish_reason":"length"' in reply.text
     assert reply.text.endswith("data: [DONE]\n\n")

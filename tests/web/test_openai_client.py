@@ -51,7 +51,8 @@ def test_completions_of_batched_id_prompts_match_transformers(server, tiny):
 
 
 def test_streams_of_both_routes(server, tokenizer):
-    extra, usage = scripted(tokenizer, "a 🦩 in the river", dawdle=0.005), {"include_usage": True}
+    extra = scripted(tokenizer, "a 🦩 in the river", dawdle=0.005)
+    usage = {"include_usage": True}
     chunks = list(
         server.client.completions.create(
             model="tiny", prompt="the", stream=True, stream_options=usage, extra_body=extra
@@ -64,6 +65,7 @@ def test_streams_of_both_routes(server, tokenizer):
         model="tiny", messages=HELLO, n=2, logprobs=True, extra_body=extra
     ) as stream:
         final = stream.get_final_completion()
+    assert [choice.index for choice in final.choices] == [0, 1]
     for choice in final.choices:
         assert (choice.message.role, choice.message.content) == ("assistant", "a 🦩 in the river")
         assert (
@@ -74,9 +76,13 @@ def test_streams_of_both_routes(server, tokenizer):
 
 def test_parse_with_a_pydantic_model(server):
     class Place(pydantic.BaseModel):
+        """A nested model, which the schema refers to by $ref."""
+
         city: Literal["Paris", "Köln"]
 
     class Trip(pydantic.BaseModel):
+        """What the reply must be."""
+
         to: Place
         by_boat: bool
 
@@ -122,10 +128,10 @@ def test_thinking_goes_to_reasoning(server, tokenizer):
     assert (message.reasoning, message.content) == ("the wheel", "turns")
 
 
-def test_models(server):
+def test_models(server, tiny):
     (model,) = server.client.models.list()
     assert (model.id, model.max_model_len) == ("tiny", 512)
-    assert server.client.models.retrieve("tiny").root == model.root
+    assert server.client.models.retrieve("tiny").root == model.root == str(tiny)
 
 
 def test_each_error_class(tiny, tmp_path):

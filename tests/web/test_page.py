@@ -46,7 +46,8 @@ def test_output_stays_text_and_tokens_show_their_alternatives(page, server, toke
     expect(page.locator("#log")).to_contain_text("<b>the</b>")
     assert page.locator("#log img, #log b").count() == 0
 
-    tokens, tip = page.locator(".token"), page.get_by_role("tooltip")
+    tokens = page.locator(".token")
+    tip = page.get_by_role("tooltip")
     assert tokens.first.evaluate("token => getComputedStyle(token).backgroundColor") != "rgba(0, 0, 0, 0)"
     tokens.first.hover()
     expect(tip.locator(".chosen")).to_contain_text('"<"')

@@ -1,3 +1,5 @@
+"""The parser of what a model says, and the writing of floats as JSON."""
+
 import itertools
 import json
 
@@ -7,15 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringmill.chat.parser import Arguments, Call, Content, Parser
-from ringmill.web.openai.json_kernels import Scores, Spellings, write_completion
+from ringmill.web.openai.json_kernels import JsonTable, TokenLogprobs, write_completion
 
-F, G = '{"name": "f", "arguments": {"a": "}\\"</tool_call>"}}', '{"arguments": {"b": [1]}, "name": "g"}'
-CALL_F, CALL_G = ["f", '{"a": "}\\"</tool_call>"}'], ["g", '{"b": [1]}']
+F = '{"name": "f", "arguments": {"a": "}\\"</tool_call>"}}'
+G = '{"arguments": {"b": [1]}, "name": "g"}'
+CALL_F = ["f", '{"a": "}\\"</tool_call>"}']
+CALL_G = ["g", '{"b": [1]}']
 
 
 def parse(pieces, call_format, is_thinking=False):
     parser = Parser(may_think=True, is_thinking=is_thinking, call_format=call_format, tools={"f", "g"})
-    reasoning, content, calls = "", "", []
+    reasoning = ""
+    content = ""
+    calls = []
     for number, piece in enumerate(pieces, 1):
         for part in parser.feed(piece, final=number == len(pieces)):
             if isinstance(part, Call):
@@ -83,9 +89,12 @@ def test_the_parts_do_not_depend_on_how_the_text_is_cut(parts, call_format, size
 def test_any_float32_is_written_as_json_that_reads_back_the_same(values):
     values = np.float32([*values, *(-(10.0**power) for power in range(-45, 5))])
     values = np.concatenate([values, np.nextafter(values, np.float32(0))])
-    zeros, out = np.zeros(len(values), np.int32), np.empty(100 * len(values), np.uint8)
-    names = Spellings(np.array([0, 3]), np.frombuffer(b'"a"', np.uint8))
-    size = write_completion(out, Scores(zeros, zeros.reshape(-1, 1), values.reshape(-1, 1)), names, zeros, 0)
+    zeros = np.zeros(len(values), np.int32)
+    out = np.empty(100 * len(values), np.uint8)
+    names = JsonTable(np.array([0, 3]), np.frombuffer(b'"a"', np.uint8))
+    size = write_completion(
+        out, TokenLogprobs(zeros, zeros.reshape(-1, 1), values.reshape(-1, 1)), names, zeros, 0
+    )
     written = json.loads(out[:size].tobytes())
     assert (
         np.float32(written["token_logprobs"]).tolist()

@@ -16,7 +16,8 @@ from support import oracle
 from support.checkpoints import EOS
 from support.live import wait_for
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "the wheel"}]
 
 
@@ -169,6 +170,7 @@ def test_json_floats_and_base64_are_the_in_process_arrays_bit_for_bit(server, ll
     ]
     assert listed["tokens"] == [f"token_id:{id}" for id in output.token_ids]
     assert np.float32(listed["token_logprobs"]).tolist() == output.logprobs.sampled.tolist()
+    assert len(listed["top_logprobs"]) == len(output.token_ids) > 0
     for step, top in enumerate(listed["top_logprobs"]):
         assert top[listed["tokens"][step]] == listed["token_logprobs"][step]
         values = [top[f"token_id:{id}"] for id in output.logprobs.top_ids[step]]
@@ -183,12 +185,15 @@ def test_tokens_that_are_ruled_out_are_floored(server):
     response = server.http.post(
         COMPLETIONS, json={"prompt": "the", "top_k": 1, "logprobs": 3, "logprobs_mode": "processed_logprobs"}
     )
-    for top in strict(response.text)["choices"][0]["logprobs"]["top_logprobs"]:
+    reply = strict(response.text)
+    tops = reply["choices"][0]["logprobs"]["top_logprobs"]
+    assert len(tops) == reply["usage"]["completion_tokens"] > 0
+    for top in tops:
         assert list(top.values()) == [0.0, -9999.0, -9999.0]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
-def test_echo_scores_the_prompt_and_then_even_an_eos(server, tiny, tokenizer, max_tokens):
+def test_echo_gives_the_logprobs_of_the_prompt_and_then_even_of_an_eos(server, tiny, tokenizer, max_tokens):
     text = "the café wheel"
     ids = tokenizer.encode(text).ids
     reply = server.complete(prompt=text, echo=True, logprobs=1, max_tokens=max_tokens, logit_bias={EOS: 100})
@@ -305,7 +310,8 @@ def test_bad_input_gets_one_clear_message_and_the_next_request_works(server, bod
 
 
 def send(server, body):
-    connection, content = socket.create_connection(("127.0.0.1", server.port)), json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    content = json.dumps(body).encode()
     connection.sendall(
         b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content)
     )
@@ -332,7 +338,7 @@ def test_a_disconnect_aborts_every_sample_within_two_steps(server, tmp_path, str
     wait_for(server.is_idle)
     after = server.figures()["counters"]
     assert after["steps"] <= before["steps"] + 3 + 2
-    assert after["finished_abort"] - before["finished_abort"] == 64 + 3 * queued
+    assert after["finished_abort"] - before["finished_abort"] == (64 + 3 if queued else 64)
 
 
 def test_a_connection_is_closed_or_reused_after_every_reply(server):
@@ -355,20 +361,39 @@ def test_token_routes(server, tokenizer):
     assert server.http.get("/get_load").json().keys() == {"load"}
 
 
-def test_metrics_count_what_was_served(server):
-    def scrape():
-        wait_for(server.is_idle)
-        samples = [
-            each
-            for family in text_string_to_metric_families(server.http.get("/metrics").text)
-            for each in family.samples
-        ]
-        assert {sample.labels["model_name"] for sample in samples} == {"tiny"}
-        return {sample.name + sample.labels.get("finished_reason", ""): sample.value for sample in samples}
+def scrape(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    assert {sample.labels["model_name"] for sample in samples} == {"tiny"}
+    return {sample.name + sample.labels.get("finished_reason", ""): sample.value for sample in samples}
 
-    before = scrape()
+
+def test_metrics_and_the_load_show_a_request_while_it_runs_and_the_log_that_its_client_left(server, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    wait_for(server.is_idle)
+    steps = server.figures()["counters"]["steps"]
+    body = {"prompt": [5], "n": 3, "ignore_eos": True, "request_id": "left"}
+    try:
+        with send(server, body | {"vllm_xargs": {"gate": {"at": 3, "path": str(gate)}}}):
+            wait_for(lambda: server.figures()["counters"]["steps"] == steps + 3)
+            metrics = scrape(server)
+            kv = server.figures()["kv"]
+            assert (metrics["vllm:num_requests_running"], metrics["vllm:num_requests_waiting"]) == (3, 0)
+            assert metrics["vllm:kv_cache_usage_perc"] == kv["blocks_used"] / kv["blocks_total"] > 0
+            assert server.http.get("/load").json() == {"server_load": 1}
+            assert server.http.get("/get_load").json() == {"load": 1}
+        wait_for(lambda: "cmpl-left" in server.log())
+    finally:
+        gate.unlink()
+    assert "POST /v1/completions 499 cmpl-left" in server.log()
+
+
+def test_metrics_count_what_was_served(server):
+    wait_for(server.is_idle)
+    before = scrape(server)
     server.complete(prompt=[7] * 5, max_tokens=4, ignore_eos=True)
-    after = scrape()
+    wait_for(server.is_idle)
+    after = scrape(server)
     expected = {
         "prompt_tokens_total": 5,
         "generation_tokens_total": 4,

@@ -1,46 +1,52 @@
-"""Reads a file of JSON lines, however it was saved."""
+"""Reads a file of JSON lines, in any encoding that JSON allows and with any line ends."""
 
 import codecs
 import hashlib
 import io
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
 MAX_LINE_CHARACTERS = 32 << 20
 
+# Bytes that are not text become lone surrogates, so that they fail their own line and no other. Python's
+# "surrogateescape" does that for UTF-8 only, and its "replace" would let a damaged prompt run.
+_MARK_DAMAGE = "ringmill-mark"
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", getattr(error, "end", 0)))
 
-class Line(NamedTuple):
+
+class InputLine(NamedTuple):
+    """A line of the input that is not blank. Numbers start at 1, and count the blank lines too."""
+
     number: int
-    text: str  # bytes that are not text are lone surrogates here
-    too_long: bool
+    text: str
+    too_long: bool  # If so, `text` is only its start.
 
     def row_id(self, model: str) -> str:
-        """Ties an output row to this very line and model, which is how a rerun knows its own output."""
+        """Ties an output row to this very line and model, which is how a rerun knows its own output.
+
+        It is part of the stored format: if `text` were read differently, no earlier run could be continued.
+        """
         digest = hashlib.sha256(f"{model}\n{self.text}".encode(errors="surrogatepass")).hexdigest()
         return f"batch_req_{self.number}_{digest[:16]}"
 
 
-def read_lines(file: io.BufferedReader) -> Iterator[Line]:
-    """The lines that are not blank."""
-    encoding = _guess_encoding(file.peek(4)[:4])
-    text = io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8" else "ringmill-mark")
+def read_lines(file: io.BufferedReader) -> Iterator[InputLine]:
+    # A UTF-8 byte order mark stays in the text, since the loop strips one from any line.
+    encoding = json.detect_encoding(file.peek(4)).removesuffix("-sig")
+    text = io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8" else _MARK_DAMAGE)
     number = 0
     while line := text.readline(MAX_LINE_CHARACTERS):
-        number, rest = number + 1, line
+        number += 1
         too_long = len(line) == MAX_LINE_CHARACTERS and not line.endswith("\n")
-        while too_long and rest and not rest.endswith("\n"):
-            rest = text.readline(1 << 20)
+        if too_long:
+            _skip_rest_of_line(text)
         # Files that were joined have a byte order mark in the middle, and DOS tools end one with Ctrl-Z.
         if line := line.strip().strip("\ufeff\x1a").strip():
-            yield Line(number, line, too_long)
+            yield InputLine(number, line, too_long)
 
 
-def _guess_encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8"
-
-
-codecs.register_error("ringmill-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+def _skip_rest_of_line(text: io.TextIOWrapper) -> None:
+    while piece := text.readline(1 << 20):
+        if piece.endswith("\n"):
+            return

@@ -6,12 +6,12 @@ import numpy as np
 
 from ringmill.blocking import LLM
 from ringmill.params import SamplingParams
-from ringmill.shm.arrays import Floats
+from ringmill.shm.arrays import Array, Floats
 from ringmill.tools.bench.peers.contender import open_peer
 from ringmill.tools.bench.peers.environment import python_with
 from ringmill.tools.bench.race import folder_of, say
 
-_OPENINGS = (
+_PROMPTS = (
     "The",
     "In 1848,",
     "def parse(",
@@ -35,7 +35,7 @@ def measure_accuracy(model: str, options: dict[str, Any]) -> None:
     options = options | {"max_logprobs": -1, "generation_config": "vllm", "max_reply_logprobs": 1 << 27}
     with LLM(folder, **options) as llm:
         results = llm.generate(
-            _OPENINGS, SamplingParams(max_tokens=_LENGTH, ignore_eos=True, seed=0), progress=False
+            _PROMPTS, SamplingParams(max_tokens=_LENGTH, ignore_eos=True, seed=0), progress=False
         )
     texts = [
         np.concatenate([each.prompt_token_ids, each.outputs[0].token_ids])[:_LENGTH].tolist()
@@ -52,12 +52,13 @@ def measure_accuracy(model: str, options: dict[str, Any]) -> None:
     print(f"| Over {len(exact):,} positions | Mean KL divergence | Top-1 agreement |\n|---|--:|--:|")
     for name, settings in _SETTINGS.items():
         with LLM(folder, **options | settings) as llm:
-            _report(name, exact, np.concatenate([_every_logprob(llm, ids) for ids in texts]))
+            _report(name, exact, np.concatenate([_full_logprobs(llm, ids) for ids in texts]))
     if python_with("llama.cpp"):
         _report("llama.cpp Q8_0", exact, peer_logprobs("llama.cpp", True))
 
 
-def _every_logprob(llm: LLM, ids: list[int]) -> Floats:
+def _full_logprobs(llm: LLM, ids: list[int]) -> Floats:
+    """[len(ids) - 1, vocabulary]: the logprob of every token at each position after the first."""
     (result,) = llm.generate([ids], SamplingParams(max_tokens=0, prompt_logprobs=-1), progress=False)
     assert result.prompt_logprobs is not None
     order = result.prompt_logprobs.top_ids[1:]
@@ -68,12 +69,15 @@ def _every_logprob(llm: LLM, ids: list[int]) -> Floats:
 
 
 def _report(name: str, exact: Floats, found: Floats) -> None:
+    """Print a row of the table. Both arrays are [positions, vocabulary], of logits or of logprobs."""
     divergences = []
-    for pair in zip(exact, found, strict=True):
-        shifted = [row.astype(np.float64) - row.max() for row in pair]
-        truth, other = (row - np.log(np.exp(row).sum()) for row in shifted)
-        divergences.append(np.exp(truth) @ (truth - other))
-    print(
-        f"| {name} | {np.mean(divergences):.1e} | {np.mean(exact.argmax(1) == found.argmax(1)):.2%} |",
-        flush=True,
-    )
+    for exact_row, found_row in zip(exact, found, strict=True):
+        truth = _log_softmax(exact_row)
+        divergences.append(np.exp(truth) @ (truth - _log_softmax(found_row)))
+    agreement = np.mean(exact.argmax(1) == found.argmax(1))
+    print(f"| {name} | {np.mean(divergences):.1e} | {agreement:.2%} |", flush=True)
+
+
+def _log_softmax(row: Floats) -> Array:
+    shifted = row.astype(np.float64) - row.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))

@@ -14,7 +14,7 @@ from ringmill.loading.config import read_model_config
 from ringmill.tools.bench.limits import Limits
 from ringmill.tools.bench.measure import contenders_in
 from ringmill.tools.bench.peers.environment import PEERS, python_with
-from ringmill.tools.bench.race import Figures, open_field, say, shown, speed
+from ringmill.tools.bench.race import Figures, format_median, open_benchmark, relative_speed, say
 from ringmill.tools.bench.workloads import Workload
 from ringmill.tools.running import run_trio
 
@@ -34,38 +34,42 @@ def compare(
     rounds: int,
     output: Path,
 ) -> None:
-    peers = [peer for peer in contenders_in(against) if peer != _OURS] or [
-        peer for peer in PEERS if python_with(peer)
-    ]
-    if missing := [peer for peer in PEERS if not python_with(peer)]:
+    installed = [peer for peer in PEERS if python_with(peer)]
+    peers = [peer for peer in contenders_in(against) if peer != _OURS] or installed
+    if missing := [peer for peer in PEERS if peer not in installed]:
         say(f"Not installed: {', '.join(missing)}. `ringmill bench setup` installs them.")
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise RingmillError(f"Cannot make the folder {output}: {error.strerror}.") from None
     say("Measuring the machine's limits")
-    limits, results = Limits.measure(), Results()
+    limits = Limits.measure()
+    results = Results()
 
-    async def race_both() -> None:
-        async with open_field(model, options, [_OURS, *peers], urls) as field:
-            for row in await field.race(workloads, rounds):
+    async def measure_both_precisions() -> None:
+        async with open_benchmark(model, options, [_OURS, *peers], urls) as benchmark:
+            for row in await benchmark.run(workloads, rounds):
                 if row["contender"] == _OURS:
-                    binding, best = limits.best(workloads[row["workload"]], read_model_config(field.folder))
-                    row |= {"limit": binding, "share_of_limit": speed(row, best)}
+                    config = read_model_config(benchmark.folder)
+                    binding, best = limits.best(workloads[row["workload"]], config)
+                    row |= {"limit": binding, "share_of_limit": relative_speed(row, best)}
                 results.setdefault(row["workload"], {})[row["contender"]] = row
-        narrow = {f"{name}, int8": workloads[name] for name in _ALSO_IN_INT8 if name in workloads}
-        if narrow and (others := [peer for peer in peers if peer != "transformers"]):
-            async with open_field(model, options | {"quantization": "int8"}, [_OURS, *others], []) as field:
-                for row in await field.race(narrow, rounds):
+        int8_workloads = {f"{name}, int8": workloads[name] for name in _ALSO_IN_INT8 if name in workloads}
+        int8_peers = [peer for peer in peers if peer != "transformers"]
+        if int8_workloads and int8_peers:
+            int8_options = options | {"quantization": "int8"}
+            async with open_benchmark(model, int8_options, [_OURS, *int8_peers], []) as benchmark:
+                for row in await benchmark.run(int8_workloads, rounds):
                     results.setdefault(row["workload"], {})[row["contender"]] = row
 
-    run_trio(race_both)
+    run_trio(measure_both_precisions)
     heading = (
         f"{model} on {machine.usable_cores()} cores of {_processor()}, which read "
         f"{limits.bytes_per_second / 1e9:.1f} GB/s and do {limits.flops / 1e9:.0f} GFLOP/s. "
         f"Medians of {rounds} rounds."
     )
-    print(report := "\n".join([heading, "", *_table(results), "", *_notes(results)]))
+    report = "\n".join([heading, "", *_table(results), "", *_notes(results)])
+    print(report)
     (output / "compare.md").write_text(report + "\n")
     (output / "compare.json").write_text(
         json.dumps({"limits": limits._asdict(), "results": results}, indent=2)
@@ -90,8 +94,10 @@ def _peers(results: Results) -> list[str]:
 
 
 def _lead(rows: dict[str, Figures]) -> float | None:
+    """How many times as fast as the best peer this engine is, on one workload."""
     return min(
-        (speed(rows[_OURS], row["median"]) for kind, row in rows.items() if kind != _OURS), default=None
+        (relative_speed(rows[_OURS], row["median"]) for kind, row in rows.items() if kind != _OURS),
+        default=None,
     )
 
 
@@ -100,10 +106,11 @@ def _table(results: Results) -> Iterator[str]:
     yield "| " + " | ".join(["Workload", "ringmill", *peers, "To the best peer", "Of the limit"]) + " |"
     yield "|---" + "|--:" * (len(peers) + 3) + "|"
     for name, rows in results.items():
-        ours, lead = rows[_OURS], _lead(rows)
+        ours = rows[_OURS]
+        lead = _lead(rows)
         cells = [
             f"{name} ({ours['unit']})",
-            *(shown(rows[kind]) if kind in rows else "" for kind in (_OURS, *peers)),
+            *(format_median(rows[kind]) if kind in rows else "" for kind in (_OURS, *peers)),
         ]
         cells.append(f"**{lead:.2f}x**" if lead else "")
         cells.append(f"{ours['share_of_limit']:.0%} of {ours['limit']}" if "limit" in ours else "")
@@ -117,23 +124,23 @@ def _notes(results: Results) -> Iterator[str]:
         tokens = (
             "the same greedy tokens" if agreed == 1 else f"OTHER GREEDY TOKENS after {agreed:.0%} of a reply"
         )
-        ways = "".join(f"; {name}: {row['settings']}" for name, row in rows.items() if "settings" in row)
-        yield f"- {peer} gave {tokens}{ways}."
+        settings = "".join(f"; {name}: {row['settings']}" for name, row in rows.items() if "settings" in row)
+        yield f"- {peer} gave {tokens}{settings}."
 
 
 def _chart(results: Results, title: str) -> Any:
     from matplotlib.figure import Figure
 
     figure = Figure((9, 4), layout="constrained")
-    axes, kinds = figure.subplots(), [_OURS, *_peers(results)]
+    axes = figure.subplots()
+    kinds = [_OURS, *_peers(results)]
     width = 0.85 / len(kinds)
     for number, kind in enumerate(kinds):
-        bars = {
-            place + (number - (len(kinds) - 1) / 2) * width: (_lead(rows) or 1)
-            * speed(rows[kind], rows[_OURS]["median"])
-            for place, rows in enumerate(results.values())
-            if kind in rows
-        }
+        offset = (number - (len(kinds) - 1) / 2) * width
+        bars = {}
+        for place, rows in enumerate(results.values()):
+            if kind in rows:
+                bars[place + offset] = (_lead(rows) or 1) * relative_speed(rows[kind], rows[_OURS]["median"])
         drawn = axes.bar(list(bars), list(bars.values()), width, label="ringmill" if kind == _OURS else kind)
         if kind == _OURS:
             axes.bar_label(drawn, fmt="%.2fx")

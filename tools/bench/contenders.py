@@ -1,4 +1,4 @@
-"""Who can run a workload: a server, and this engine in process. Peers are in their own folder."""
+"""What a workload can run on: a server, or this engine in process. Other engines are in peers/."""
 
 import time
 from abc import ABC, abstractmethod
@@ -16,6 +16,8 @@ from ringmill.tools.bench.workloads import Prompts, Timing, Workload
 
 
 class Contender(ABC):
+    """An engine that a benchmark measures, however it is reached."""
+
     async def warm_up(self, workload: Workload, prompts: Prompts) -> bool:
         """Tells whether it can run the workload."""
         await self.run(replace(workload, tokens_out=min(4, workload.tokens_out)), prompts)
@@ -26,18 +28,24 @@ class Contender(ABC):
 
     @abstractmethod
     async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
-        """The ids of a greedy reply, for each of the ways in which it runs."""
+        """The ids of a greedy reply, for each configuration that it runs in."""
 
 
 class _Usage(msgspec.Struct):
+    """The one field of a reply's usage that is needed."""
+
     completion_tokens: int
 
 
-class _Counted(msgspec.Struct):
+class _ReplyWithUsage(msgspec.Struct):
+    """A reply or its last event. Decoding it skips everything but the usage."""
+
     usage: _Usage | None = None
 
 
 class OverHttp(Contender):
+    """Any server that has OpenAI's /v1/completions."""
+
     def __init__(self, url: str) -> None:
         self._client = Client(url)
 
@@ -45,7 +53,10 @@ class OverHttp(Contender):
         fields = await self._fields(workload)
         if workload.streamed:
             fields |= {"stream": True, "stream_options": {"include_usage": True}}
-        bodies = [fields | {"prompt": prompt} for prompt in ([prompts] if workload.one_request else prompts)]
+        if workload.one_request:
+            bodies = [fields | {"prompt": prompts}]
+        else:
+            bodies = [fields | {"prompt": prompt} for prompt in prompts]
         messages = [self._client.message("/v1/completions", body) for body in bodies]
         exchanges: list[Exchange] = []
 
@@ -58,14 +69,14 @@ class OverHttp(Contender):
                 nursery.start_soon(ask, message)
         seconds = time.perf_counter() - began
         tokens = sum(_tokens_in(exchange.body(), workload.streamed) for exchange in exchanges)
-        arrivals = [[at - each.sent for at in each.event_times()] for each in exchanges if workload.streamed]
+        arrivals = []
+        if workload.streamed:
+            arrivals = [[at - each.sent for at in each.event_times()] for each in exchanges]
         return Timing(seconds, tokens, arrivals)
 
     async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
-        body = await self._fields(Workload("", 1, len(prompt), count)) | {
-            "prompt": prompt,
-            "return_token_ids": True,
-        }
+        body = await self._fields(Workload("", 1, len(prompt), count))
+        body |= {"prompt": prompt, "return_token_ids": True}
         reply = await self._client.exchange(self._client.message("/v1/completions", body))
         ids = msgspec.json.decode(reply.body())["choices"][0].get("token_ids")
         return [ids] if ids else []
@@ -75,41 +86,46 @@ class OverHttp(Contender):
 
 
 def _tokens_in(body: bytes, streamed: bool) -> int:
-    if streamed:
+    if streamed:  # The usage is in the last event.
         body = body[body.rindex(b"data: {") + len(b"data: ") :].partition(b"\n")[0]
-    usage = msgspec.json.decode(body, type=_Counted).usage
+    usage = msgspec.json.decode(body, type=_ReplyWithUsage).usage
     if usage is None:
         raise RingmillError(f"The server's reply ended without usage: {body[:300].decode(errors='replace')}")
     return usage.completion_tokens
 
 
 class InProcess(Contender):
+    """This engine, called from Python with no HTTP in between."""
+
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
 
     async def run(self, workload: Workload, prompts: Prompts) -> Timing:
-        params, timing = SamplingParams(**workload.fields()), Timing(0, 0, [])
+        params = SamplingParams(**workload.fields())
+        timing = Timing(seconds=0, tokens=0, arrivals=[])
+        requests = [prompts] if workload.one_request else [[prompt] for prompt in prompts]
 
         async def generate(some: Prompts) -> None:
-            results = await self._engine.generate_batch(some, params)
+            results = await self.engine.generate_batch(some, params)
             timing.tokens += sum(len(output.token_ids) for result in results for output in result.outputs)
 
         async def stream(some: Prompts) -> None:
-            timing.arrivals.append(arrivals := [])
-            async with self._engine.stream(some[0], params) as chunks:
+            arrivals: list[float] = []
+            timing.arrivals.append(arrivals)
+            async with self.engine.stream(some[0], params) as chunks:
                 async for chunk in chunks:
                     arrivals.append(time.perf_counter() - began)
                     timing.tokens += len(chunk.token_ids)
 
         began = time.perf_counter()
         async with trio.open_nursery() as nursery:
-            for some in [prompts] if workload.one_request else ([prompt] for prompt in prompts):
+            for some in requests:
                 nursery.start_soon(stream if workload.streamed else generate, some)
         timing.seconds = time.perf_counter() - began
         return timing
 
     async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
-        result = await self._engine.generate(
+        result = await self.engine.generate(
             prompt, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
         )
         return [result.outputs[0].token_ids.tolist()]

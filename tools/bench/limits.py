@@ -14,18 +14,25 @@ from ringmill.loading import machine
 from ringmill.shm.arrays import Floats
 from ringmill.tools.bench.workloads import Workload
 
-_PIECE, _PIECES = 1 << 20, 256  # a GiB, which no cache holds
-_STREAMS = 4  # a core fetches faster from several places than from one
-_CHAINS, _STEPS = 6, 1 << 17
+_PIECE = 1 << 20
+_PIECES = 256  # Together they are a GiB of float32, which no cache holds.
+_STREAMS = 4  # A core fetches faster from several places than from one.
+_CHAINS = 6  # `_multiply` has this many independent sums, so that none waits for its last result.
+_STEPS = 1 << 17
 
 
 class _Probe(NamedTuple):
+    """The arrays of the two kernels that measure the machine."""
+
     values: Floats
-    out: Floats
+    out: Floats  # [threads, STRIP]. Storing a result keeps the compiler from removing the work.
 
 
 def _read(jobs: Job[_Probe], piece: int, thread: int) -> None:
-    values, sums, share = jobs[0].values, splat(0.0), _PIECE // _STREAMS
+    """Sum one piece of values [_PIECES * _PIECE], as fast as memory allows."""
+    values = jobs[0].values
+    sums = splat(0.0)
+    share = _PIECE // _STREAMS
     for offset in range(piece * _PIECE, piece * _PIECE + share, STRIP):
         for at in range(offset, offset + _PIECE, share):
             for line in range(0, STRIP, 16):
@@ -35,8 +42,14 @@ def _read(jobs: Job[_Probe], piece: int, thread: int) -> None:
 
 
 def _multiply(jobs: Job[_Probe], piece: int, thread: int) -> None:
+    """Multiply and add values [STRIP] in registers, as fast as the arithmetic units allow."""
     x = load(jobs[0].values, 0)
-    a, b, c, d, e, f = x, x + 1.0, x + 2.0, x + 3.0, x + 4.0, x + 5.0
+    a = x
+    b = x + 1.0
+    c = x + 2.0
+    d = x + 3.0
+    e = x + 4.0
+    f = x + 5.0
     for _ in range(_STEPS):
         a = fma(x, x, a)
         b = fma(x, x, b)
@@ -67,8 +80,10 @@ def measure_bandwidth() -> float:
 
 
 class Limits(NamedTuple):
+    """The machine's memory bandwidth and arithmetic rate, with all its cores at work."""
+
     bytes_per_second: float
-    flops: float  # of float32 multiply-adds, each counted as two
+    flops: float  # A float32 multiply-add counts as two.
 
     @classmethod
     def measure(cls) -> "Limits":
@@ -78,13 +93,16 @@ class Limits(NamedTuple):
     def best(self, workload: Workload, model: ModelConfig) -> tuple[str, float]:
         """Which limit binds the workload with 16-bit weights and float32 sums, and its figure there."""
         head = model.vocab_size * model.hidden_size
-        body = model.active_parameters - head * (2 - model.tied_embeddings)
+        embeddings_and_head = head if model.tied_embeddings else 2 * head
+        body = model.active_parameters - embeddings_and_head
         per_key = 2 * model.layers * model.heads * model.head_dim
-        rows, steps = workload.prompts * max(workload.beams, 1), workload.tokens_out - 1
+        rows = workload.prompts * max(workload.beams, 1)
+        steps = workload.tokens_out - 1
         work = rows * steps * (body + head + per_key * (workload.tokens_in + steps / 2))
+        passes = steps
         if not workload.decode_only:
+            passes += 1
             work += workload.prompts * (workload.tokens_in * (body + per_key * workload.tokens_in / 2) + head)
-        passes = steps + (not workload.decode_only)
         seconds = {
             "arithmetic": 2 * work / self.flops,
             "memory": 2 * (body + head) * passes / self.bytes_per_second,

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ringmill.actors.errors import RingmillError
-from ringmill.tools.bench.race import KINDS, Figures, open_field, shown, speed
+from ringmill.tools.bench.race import KINDS, Figures, format_median, open_benchmark, relative_speed
 from ringmill.tools.bench.workloads import SMOL, Workload
 from ringmill.tools.running import run_trio
 
@@ -43,19 +43,26 @@ def measure(
     for name, workload in workloads.items():
         by_model[model or workload.model][name] = workload
 
-    async def race_all() -> list[Figures]:
+    async def measure_all() -> list[Figures]:
         rows = []
         for name, some in by_model.items():
-            usual = [] if urls else ["http", "transformers"] if name == SMOL else ["http"]
-            async with open_field(name, options, kinds or usual, urls) as field:
-                rows += await field.race(some, rounds)
+            async with open_benchmark(
+                name, options, kinds or _default_contenders(name, urls), urls
+            ) as benchmark:
+                rows += await benchmark.run(some, rounds)
         return rows
 
-    rows = run_trio(race_all)
+    rows = run_trio(measure_all)
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
         Console(width=None if sys.stdout.isatty() else 120).print(_table(rows))
+
+
+def _default_contenders(model: str, urls: list[str]) -> list[str]:
+    if urls:
+        return []
+    return ["http", "transformers"] if model == SMOL else ["http"]
 
 
 def _table(rows: list[Figures]) -> Table:
@@ -68,8 +75,8 @@ def _table(rows: list[Figures]) -> Table:
         table.add_row(
             row["workload"],
             row["contender"],
-            f"{shown(row)} {row['unit']}",
-            f"{speed(row, baselines[row['workload']]):.2f}x",
+            f"{format_median(row)} {row['unit']}",
+            f"{relative_speed(row, baselines[row['workload']]):.2f}x",
             *(f"{row[name]:,.1f}" if name in row else "" for name in _COLUMNS),
         )
     return table

@@ -1,10 +1,8 @@
 """Runs workloads on contenders in turns, and takes medians."""
 
-import os
 import statistics
 import sys
-from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,7 +31,8 @@ Figures = dict[str, Any]
 KINDS = ("http", "python", *PEERS)
 _FIRST_ORDINARY_ID = 20
 _QUIET_PERCENT_OF_A_CORE = 25
-_GREEDY_PROMPT, _GREEDY_TOKENS = "The old mill stood by the river, and every morning the miller", 32
+_GREEDY_PROMPT = "The old mill stood by the river, and every morning the miller"
+_GREEDY_TOKENS = 32
 
 
 def say(text: str) -> None:
@@ -41,29 +40,32 @@ def say(text: str) -> None:
 
 
 def folder_of(model: str) -> Path:
-    return (
-        random_model(model, say) if model in SHAPES else find_model(model, None, say, vet=read_model_config)
-    )
+    """The folder of a model on the hub, on the disk, or among the random ones."""
+    if model in SHAPES:
+        return random_model(model, say)
+    return find_model(model, None, say, vet=read_model_config)
 
 
 @dataclass
-class Field:
-    """The contenders, all started. The first is the one whose greedy tokens the others are held to."""
+class Benchmark:
+    """A model's contenders, all started. The others' greedy tokens are compared with those of the first."""
 
     folder: Path
     contenders: dict[str, Contender] = field(default_factory=dict)
-    pids: dict[str, int] = field(default_factory=dict)
+    server_pid: int | None = None  # This is the process of the contender "http".
 
-    async def race(self, workloads: Mapping[str, Workload], rounds: int) -> list[Figures]:
+    async def run(self, workloads: Mapping[str, Workload], rounds: int) -> list[Figures]:
+        """A row of figures for each workload on each contender that can run it."""
         vocabulary = read_model_config(self.folder).vocab_size
-        random = np.random.default_rng()  # fresh prompts, so that a long-lived server's cache cannot help it
+        # It has no seed, so that a long-lived server's prefix cache cannot have seen the prompts.
+        random = np.random.default_rng()
 
         def prompts(workload: Workload) -> Any:
             return random.integers(
                 _FIRST_ORDINARY_ID, vocabulary, (workload.prompts, workload.tokens_in)
             ).tolist()
 
-        timings: defaultdict[tuple[str, str], list[Timing]] = defaultdict(list)
+        timings: dict[tuple[str, str], list[Timing]] = {}
         for name, workload in workloads.items():
             say(f"{name}: warming up")
             for kind, contender in self.contenders.items():
@@ -83,7 +85,7 @@ class Field:
         return [
             {"workload": name, "contender": kind, "greedy_agreement": agreement[kind]}
             | _summarise(workloads[name], runs)
-            | self._facts(kind, workloads[name])
+            | self._contender_figures(kind, workloads[name])
             for (name, kind), runs in timings.items()
         ]
 
@@ -95,53 +97,49 @@ class Field:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         prompt = [token % size for token in tokenizer.encode(_GREEDY_PROMPT).ids]
         replies = {kind: await each.greedy(prompt, _GREEDY_TOKENS) for kind, each in self.contenders.items()}
-        expected = next((ways[0] for ways in replies.values() if ways), [])
+        expected = next((each[0] for each in replies.values() if each), [])
         return {
-            kind: min((float(np.cumprod(np.equal(ids, expected)).mean()) for ids in ways), default=0.0)
-            for kind, ways in replies.items()
+            kind: min((_matching_share(ids, expected) for ids in each), default=0.0)
+            for kind, each in replies.items()
         }
 
-    def _facts(self, kind: str, workload: Workload) -> Figures:
-        """An engine's are over all its rounds, on all the workloads."""
-        if isinstance(contender := self.contenders[kind], Peer):
+    def _contender_figures(self, kind: str, workload: Workload) -> Figures:
+        """A peer's chosen settings, or this engine's GC and memory figures, which cover all its runs."""
+        contender = self.contenders[kind]
+        if isinstance(contender, Peer):
             return {"settings": contender.chosen[workload]}
-        if kind not in self.pids:
+        if isinstance(contender, InProcess):
+            return _gc_figures(contender.engine.statistics().actors.values())
+        if kind != "http":
             return {}
-        actors = snapshot(attach(self.pids[kind]))["actors"].values()
-        figures = {
-            "gc_collections": sum(actor["gc_collections"] for actor in actors),
-            "gc_pause_max_ms": max(actor["gc_pause_max_ms"] for actor in actors),
-        }
-        if self.pids[kind] != os.getpid():
-            figures["pss_mib"] = (
-                sum(psutil.Process(actor["pid"]).memory_full_info().pss for actor in actors) / 2**20
-            )
-        return figures
+        # The server is another process, so it is read as the inspector reads it.
+        actors = snapshot(attach(self.server_pid))["actors"].values()
+        memory = sum(psutil.Process(actor["pid"]).memory_full_info().pss for actor in actors)
+        return _gc_figures(actors) | {"pss_mib": memory / 2**20}
 
 
 @asynccontextmanager
-async def open_field(
+async def open_benchmark(
     model: str, options: dict[str, Any], kinds: Sequence[str], urls: Sequence[str]
-) -> AsyncIterator[Field]:
+) -> AsyncIterator[Benchmark]:
     """With the option `quantization`, peers run in int8 too."""
     raise_open_file_limit()
-    entered = Field(folder_of(model))
+    benchmark = Benchmark(folder_of(model))
     async with AsyncExitStack() as stack:
         for kind in kinds:
             say(f"Starting {kind}")
             if kind == "http":
-                url, entered.pids[kind] = await stack.enter_async_context(
-                    open_server(str(entered.folder), options)
-                )
-                entered.contenders[kind] = OverHttp(url)
+                server = open_server(str(benchmark.folder), options)
+                url, benchmark.server_pid = await stack.enter_async_context(server)
+                benchmark.contenders[kind] = OverHttp(url)
             elif kind == "python":
-                engine = await stack.enter_async_context(open_engine(entered.folder, **options))
-                entered.contenders[kind], entered.pids[kind] = InProcess(engine), os.getpid()
+                engine = await stack.enter_async_context(open_engine(benchmark.folder, **options))
+                benchmark.contenders[kind] = InProcess(engine)
             else:
                 int8 = bool(options.get("quantization"))
-                entered.contenders[kind] = stack.enter_context(open_peer(kind, entered.folder, int8=int8))
-        entered.contenders |= {url: OverHttp(url) for url in urls}
-        yield entered
+                benchmark.contenders[kind] = stack.enter_context(open_peer(kind, benchmark.folder, int8=int8))
+        benchmark.contenders |= {url: OverHttp(url) for url in urls}
+        yield benchmark
 
 
 async def wait_for_quiet() -> None:
@@ -153,6 +151,19 @@ async def wait_for_quiet() -> None:
             return
 
 
+def _matching_share(ids: list[int], expected: list[int]) -> float:
+    """The share of `ids` that comes before the first difference."""
+    matches_so_far = np.logical_and.accumulate(np.equal(ids, expected))
+    return float(matches_so_far.mean())
+
+
+def _gc_figures(actors: Collection[Figures]) -> Figures:
+    return {
+        "gc_collections": sum(actor["gc_collections"] for actor in actors),
+        "gc_pause_max_ms": max(actor["gc_pause_max_ms"] for actor in actors),
+    }
+
+
 def _summarise(workload: Workload, runs: list[Timing]) -> Figures:
     values = [workload.figure(run.seconds, run.arrivals[0][0] if workload.decode_only else 0) for run in runs]
     figures = {"median": statistics.median(values), "unit": workload.unit, "runs": values}
@@ -160,14 +171,17 @@ def _summarise(workload: Workload, runs: list[Timing]) -> Figures:
         firsts = [stream[0] for stream in streams]
         gaps = np.concatenate([np.diff(stream) for stream in streams])
         for name, samples in (("ttft", firsts), ("gap", gaps)):
-            for share in (50, 90, 99) if len(samples) else ():
-                figures[f"{name}_p{share}_ms"] = 1000 * float(np.percentile(samples, share))
+            if len(samples):
+                for percent in (50, 90, 99):
+                    figures[f"{name}_p{percent}_ms"] = 1000 * float(np.percentile(samples, percent))
     return figures
 
 
-def speed(row: Figures, baseline: float) -> float:
+def relative_speed(row: Figures, baseline: float) -> float:
+    """How many times as fast as `baseline` the row is. The baseline is in the row's own unit."""
     return float(baseline / row["median"] if row["unit"] == "s" else row["median"] / baseline)
 
 
-def shown(row: Figures) -> str:
-    return f"{row['median']:,.{3 if row['unit'] == 's' else 1}f}"
+def format_median(row: Figures) -> str:
+    decimals = 3 if row["unit"] == "s" else 1
+    return f"{row['median']:,.{decimals}f}"

@@ -12,17 +12,7 @@ from typing import Any
 import trio
 
 from ringmill.actors.errors import RingmillError
-from ringmill.tools.flags import flag
-
-
-def as_flags(options: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in options.items():
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        else:
-            words += [flag(name), *map(str, value if isinstance(value, list) else [value])]
-    return words
+from ringmill.tools.flags import as_flags
 
 
 @asynccontextmanager
@@ -32,12 +22,18 @@ async def open_server(model: str, options: dict[str, Any]) -> AsyncIterator[tupl
     with tempfile.NamedTemporaryFile() as log:
         process = await trio.lowlevel.open_process(command, stdin=subprocess.DEVNULL, stderr=log.fileno())
         try:
-            while not (found := re.search(r"Serving .* at (\S+)", said := Path(log.name).read_text())):
-                if process.returncode is not None:
-                    raise RingmillError(f"The server did not start:\n{said}")
-                await trio.sleep(0.05)
-            yield found[1], process.pid
+            yield await _wait_for_url(process, Path(log.name)), process.pid
         finally:
             process.kill()
             with trio.CancelScope(shield=True):
                 await process.wait()
+
+
+async def _wait_for_url(process: trio.Process, log: Path) -> str:
+    while True:
+        logged = log.read_text()
+        if found := re.search(r"Serving .* at (\S+)", logged):
+            return found[1]
+        if process.returncode is not None:
+            raise RingmillError(f"The server did not start:\n{logged}")
+        await trio.sleep(0.05)

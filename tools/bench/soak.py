@@ -1,4 +1,7 @@
-"""A seeded storm of requests and killed actors, with each reply compared with the same request run alone."""
+"""`ringmill bench soak`: random requests under load, while actors are killed.
+
+Each reply must equal that of the same request run alone, and the server must not grow.
+"""
 
 import json
 import os
@@ -23,10 +26,12 @@ from ringmill.tools.running import run_trio
 
 Json = dict[str, Any]
 
-_CLIENTS, _CASES, _PROMPT_IDS = 24, 150, range(20, 380)
-_LONGEST_CALM_SECONDS = 15
+_CLIENTS = 24
+_CASES = 150
+_PROMPT_IDS = range(20, 380)
+_MAX_KILL_INTERVAL_SECONDS = 15
 _GROWTH_ALLOWED = 1.1
-# Few blocks and slots, so that sequences are preempted, evicted and queued all the time.
+# There are few blocks and slots, so that sequences are preempted, evicted and queued all the time.
 _OPTIONS = {"max_num_seqs": 48, "max_model_len": 400, "kv_cache_memory_bytes": "768KiB", "max_restarts": 1000}
 _BAD_BODIES: tuple[Any, ...] = (
     b"{",
@@ -37,90 +42,90 @@ _BAD_BODIES: tuple[Any, ...] = (
 )
 
 
-def make_case(dice: random.Random, stems: list[list[int]]) -> Json:
-    stem = dice.choice(stems)
-    prompt = stem[: dice.randrange(len(stem))] + dice.choices(_PROMPT_IDS, k=dice.randint(1, 30))
+def make_case(rng: random.Random, prefixes: list[list[int]]) -> Json:
+    """A request's body, with a random mix of features. Its prompt starts like others, to use the cache."""
+    prefix = rng.choice(prefixes)
+    prompt = prefix[: rng.randrange(len(prefix))] + rng.choices(_PROMPT_IDS, k=rng.randint(1, 30))
     case: Json = {
         "prompt": prompt,
-        "seed": dice.getrandbits(32),
-        "max_tokens": dice.randint(1, 200),
+        "seed": rng.getrandbits(32),
+        "max_tokens": rng.randint(1, 200),
         "return_token_ids": True,
     }
     options: list[Json] = [
         {"stream": True},
-        {"n": dice.randint(2, 5)},
-        {"logprobs": dice.choice([0, 3, 20])},
-        {"echo": True, "logprobs": dice.choice([1, 8])},
+        {"n": rng.randint(2, 5)},
+        {"logprobs": rng.choice([0, 3, 20])},
+        {"echo": True, "logprobs": rng.choice([1, 8])},
         {"top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.5},
         {"stop": ["e t", "ing ", "aa"]},
-        dice.choice([{"guided_regex": "([a-m]{1,3}[0-9]){12}"}, {"guided_choice": list("abcdefghij")}, {}]),
-        dice.choice(
-            [{"use_beam_search": True, "n": dice.randint(2, 8), "max_tokens": dice.randint(1, 24)}, {}]
-        ),
+        rng.choice([{"guided_regex": "([a-m]{1,3}[0-9]){12}"}, {"guided_choice": list("abcdefghij")}, {}]),
+        rng.choice([{"use_beam_search": True, "n": rng.randint(2, 8), "max_tokens": rng.randint(1, 24)}, {}]),
     ]
     for option in options:
-        case |= option if dice.random() < 0.4 else {}
+        if rng.random() < 0.4:
+            case |= option
     return case
 
 
-def essence(exchange: Exchange, streamed: bool) -> Json:
+def joined_choices(exchange: Exchange, streamed: bool) -> Json:
     """What a reply says of each choice, joined up if it came in events."""
     body = exchange.body()
-    events = [event.removeprefix(b"data: ") for event in body.split(b"\n\n")[:-1]] if streamed else [body]
-    if streamed and events.pop() != b"[DONE]":
-        raise RingmillError("A stream ended without [DONE].")
+    events = [body]
+    if streamed:
+        events = [event.removeprefix(b"data: ") for event in body.split(b"\n\n")[:-1]]
+        if events.pop() != b"[DONE]":
+            raise RingmillError("A stream ended without [DONE].")
     joined: Json = {}
     for event in map(json.loads, events):
         if "error" in event:
             raise RingmillError(event["error"]["message"])
         for choice in event["choices"]:
-            for name, value in (choice | (choice["logprobs"] or {}) | {"logprobs": None}).items():
+            logprobs = choice.pop("logprobs") or {}
+            for name, value in (choice | logprobs).items():
                 key = f"{choice['index']}.{name}"
                 joined[key] = joined[key] + value if isinstance(joined.get(key), str | list) else value
     return joined
 
 
 class Soak:
+    """One soak test of a running server. The same seed gives the same requests."""
+
     def __init__(self, url: str, pid: int, seed: int) -> None:
         self._client = Client(url)
         self._front = psutil.Process(pid)
-        self._segment = attach(pid)
+        self._segment = attach(pid)  # The server is another process, so it is read as the inspector reads it.
         self._seed = seed
-        self._cases: list[tuple[Json, Json]] = []
+        self._cases: list[tuple[Json, Json]] = []  # Each body is paired with its expected reply.
         self.counts: Counter[str] = Counter(compared=0, different=0, lost=0, kills=0)
 
     async def run(self, seconds: float) -> Json:
-        dice = random.Random(self._seed)
-        stems = [dice.choices(_PROMPT_IDS, k=120) for _ in range(4)]
-        for case in (make_case(dice, stems) for _ in range(_CASES)):
-            self._cases.append(
-                (case, essence(await self._client.exchange(self._message(case)), "stream" in case))
-            )
-        calm = min(_LONGEST_CALM_SECONDS, seconds / 6)
+        rng = random.Random(self._seed)
+        prefixes = [rng.choices(_PROMPT_IDS, k=120) for _ in range(4)]
+        for case in (make_case(rng, prefixes) for _ in range(_CASES)):
+            exchange = await self._client.exchange(self._message(case))
+            self._cases.append((case, joined_choices(exchange, "stream" in case)))
+        kill_interval = min(_MAX_KILL_INTERVAL_SECONDS, seconds / 6)
         # The first quarter brings memory to its working size, and the rest must not add to it.
-        await self._storm(seconds / 4, calm, dice)
+        await self._apply_load(seconds / 4, kill_interval, rng)
         early = await self._at_rest()
-        await self._storm(seconds * 3 / 4, calm, dice)
+        await self._apply_load(seconds * 3 / 4, kill_interval, rng)
         late = await self._at_rest()
-        flat = all(late[name] <= early[name] * _GROWTH_ALLOWED for name in ("memory_mib", "descriptors"))
-        whole = not (early["blocks_used"] or early["sequences"] or late["blocks_used"] or late["sequences"])
-        passed = (
-            flat
-            and whole
-            and self.counts["compared"] > 0
-            and not self.counts["different"] + self.counts["lost"]
-        )
+        grew = any(late[name] > early[name] * _GROWTH_ALLOWED for name in ("memory_mib", "descriptors"))
+        leaked = any(figures["blocks_used"] or figures["sequences"] for figures in (early, late))
+        all_replies_right = self.counts["different"] == 0 and self.counts["lost"] == 0
+        passed = self.counts["compared"] > 0 and all_replies_right and not grew and not leaked
         return {"passed": passed, **self.counts, "after_a_quarter": early, "at_the_end": late}
 
-    async def _storm(self, seconds: float, calm: float, dice: random.Random) -> None:
+    async def _apply_load(self, seconds: float, kill_interval: float, rng: random.Random) -> None:
         deadline = trio.current_time() + seconds
         async with trio.open_nursery() as nursery:
             for _ in range(_CLIENTS):
-                nursery.start_soon(self._be_a_client, random.Random(dice.random()), deadline)
+                nursery.start_soon(self._run_client, random.Random(rng.random()), deadline)
             with trio.move_on_at(deadline):
                 while True:
-                    await trio.sleep(calm * dice.uniform(0.3, 1.3))
-                    await self._kill(dice.choice(ACTORS[1:]))
+                    await trio.sleep(kill_interval * rng.uniform(0.3, 1.3))
+                    await self._kill(rng.choice(ACTORS[1:]))
 
     async def _kill(self, actor: str) -> None:
         before = snapshot(self._segment)
@@ -131,24 +136,26 @@ class Soak:
             while snapshot(self._segment)["restarts"] == before["restarts"] or not await self._is_healthy():
                 await trio.sleep(0.1)
 
-    async def _be_a_client(self, dice: random.Random, deadline: float) -> None:
+    async def _run_client(self, rng: random.Random, deadline: float) -> None:
+        """Mostly it asks and compares. Sometimes it sends a bad body, hangs up early or is slow to read."""
         while trio.current_time() < deadline:
-            (case, expected), habit = dice.choice(self._cases), dice.random()
+            case, expected = rng.choice(self._cases)
+            roll = rng.random()
             try:
-                if habit < 0.05:
-                    status, _ = (await self._client.exchange(self._message(dice.choice(_BAD_BODIES)))).parse()
+                if roll < 0.05:
+                    status, _ = (await self._client.exchange(self._message(rng.choice(_BAD_BODIES)))).parse()
                     self.counts["refused" if status == 400 else "different"] += 1
-                elif habit < 0.15:
+                elif roll < 0.15:
                     async with await self._client.connect() as stream:
                         await stream.send_all(self._message(case))
-                        await trio.sleep(dice.uniform(0, 0.05))
+                        await trio.sleep(rng.uniform(0, 0.05))
                     self.counts["disconnects"] += 1
                 else:
-                    stall = dice.uniform(0.5, 2) if habit < 0.17 else 0
+                    stall = rng.uniform(0.5, 2) if roll < 0.17 else 0
                     exchange = await self._client.exchange(self._message(case), stall=stall)
-                    self.counts["stalls"] += bool(stall)
+                    self.counts["stalls"] += 1 if stall else 0
                     self.counts["compared"] += 1
-                    if essence(exchange, "stream" in case) != expected:
+                    if joined_choices(exchange, "stream" in case) != expected:
                         self.counts["different"] += 1
                         print(f"A different reply to {json.dumps(case)}", file=sys.stderr)
             except (RingmillError, trio.BrokenResourceError, trio.TooSlowError) as error:
@@ -158,6 +165,7 @@ class Soak:
                     raise RingmillError("The server has exited.") from None
 
     async def _at_rest(self) -> Json:
+        """What the server holds once it is idle."""
         # Abandoned connections are closed, and garbage collected, only after a quiet spell.
         with trio.move_on_after(30):
             while not await self._is_healthy() or len(self._front.net_connections()) > 1:
@@ -190,4 +198,4 @@ def run_soak(model: str | None, options: dict[str, Any], seconds: float) -> int:
 
     report = run_trio(soak)
     print(json.dumps(report, indent=2))
-    return int(not report["passed"])
+    return 0 if report["passed"] else 1

@@ -9,7 +9,7 @@ from typing import Any
 from ringmill.actors.errors import RingmillError
 from ringmill.tools.bench.peers import environment
 from ringmill.tools.bench.race import folder_of, say
-from ringmill.tools.bench.servers import as_flags
+from ringmill.tools.flags import as_flags
 
 _PROMPT = "The capital of France is"
 _WITH_TRANSFORMERS = """
@@ -38,8 +38,8 @@ def measure_start(model: str, options: dict[str, Any], rounds: int) -> None:
                 assert process.stdout
                 process.stdout.read(1)
                 times[name].append(time.perf_counter() - began)
-                _, said = process.communicate()
+                _, errors = process.communicate()
             if process.returncode:
-                raise RingmillError(f"{name} failed:\n{said[-2000:].decode(errors='replace')}")
+                raise RingmillError(f"{name} failed:\n{errors[-2000:].decode(errors='replace')}")
     for name, seconds in times.items():
         print(f"{name:14}{statistics.median(seconds[1:]):.2f} s")

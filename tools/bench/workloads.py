@@ -14,6 +14,8 @@ Prompts = Sequence[list[int]]
 
 @dataclass(frozen=True)
 class Workload:
+    """A number of prompts of one length, how to continue them, and how to ask for that."""
+
     model: str
     prompts: int
     tokens_in: int
@@ -21,9 +23,9 @@ class Workload:
     temperature: float = 0.0
     logprobs: int | None = None
     beams: int = 0
-    one_request: bool = False  # or else a client for each prompt
+    one_request: bool = False  # Otherwise each prompt has a client of its own.
     streamed: bool = False
-    decode_only: bool = False  # the time to the first token is left out
+    decode_only: bool = False  # The time to the first token is left out.
 
     @property
     def unit(self) -> str:
@@ -34,18 +36,20 @@ class Workload:
         return self.prompts * self.tokens_out * max(self.beams, 1)
 
     def figure(self, seconds: float, first_token: float) -> float:
-        """In its unit. Where only one token is made, it is the prompt's that are counted."""
+        """A run's result, in `unit`. Where only one token is made, the prompt's tokens are counted."""
         if self.decode_only:
             return (self.tokens_out - 1) / (seconds - first_token)
         counted = self.tokens_out if self.tokens_out > 1 else self.tokens_in
         return seconds if self.beams else self.prompts * counted / seconds
 
     def fields(self) -> dict[str, Any]:
-        """As SamplingParams and HTTP both spell them."""
+        """The sampling fields, which SamplingParams and HTTP spell alike."""
         fields = {"max_tokens": self.tokens_out, "temperature": self.temperature, "ignore_eos": True}
         if self.logprobs is not None:
             fields["logprobs"] = self.logprobs
-        return fields | {"n": self.beams, "use_beam_search": True} if self.beams else fields
+        if self.beams:
+            fields |= {"n": self.beams, "use_beam_search": True}
+        return fields
 
 
 WORKLOADS = {
@@ -65,13 +69,14 @@ COMPARED = ("single", "batch", "beams", "prefill-128", "prefill-2048")
 def chosen_workloads(names: Sequence[str], width: int) -> dict[str, Workload]:
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise RingmillError(f"There is no {unknown[0]} to measure. Choose from {', '.join(WORKLOADS)}.")
-    return {name: replace(WORKLOADS[name], beams=width * bool(WORKLOADS[name].beams)) for name in names}
+    chosen = {name: WORKLOADS[name] for name in names}
+    return {name: replace(each, beams=width) if each.beams else each for name, each in chosen.items()}
 
 
 @dataclass
 class Timing:
-    """One run, in seconds from its start."""
+    """What one run of a workload took and gave. Times are in seconds from its start."""
 
     seconds: float
     tokens: int
-    arrivals: list[list[float]]  # for each stream, when each piece of it came
+    arrivals: list[list[float]]  # For each stream, this is when each piece of it came.

@@ -1,5 +1,6 @@
 """`ringmill inspect` and `ringmill trace`, on a running engine or a saved snapshot."""
 
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,9 @@ from ringmill.tools.inspector.trace import chrome_trace
 from ringmill.tools.inspector.verdict import observe
 from ringmill.tools.printable import printable
 
-_WATCH_SECONDS, _LOOKS = 0.25, 40
+_WATCH_SECONDS = 0.25
+_POLLS = 40
+_HISTORY_KEYS = ("ring_tails", "flight")
 
 
 def inspect(
@@ -25,7 +28,7 @@ def inspect(
 ) -> None:
     if ring is not None and ring not in RINGS:
         raise RingmillError(f"There is no ring {ring}. The rings are {', '.join(RINGS)}.")
-    with _clear_errors(save):
+    with _as_ringmill_errors(save):
         figures = _read(source, show_tokens=show_tokens, history=bool(ring or save))
         if save:
             snapshot_file.save(figures, save)
@@ -34,18 +37,14 @@ def inspect(
             records = figures["ring_tails"][ring]
             print(json.dumps(records, indent=2) if as_json else printable(report.record_lines(records)))
         elif as_json:
-            print(
-                json.dumps(
-                    {name: figures[name] for name in figures if name not in ("ring_tails", "flight")},
-                    indent=2,
-                )
-            )
+            current = {name: value for name, value in figures.items() if name not in _HISTORY_KEYS}
+            print(json.dumps(current, indent=2))
         else:
             print(printable(report.full_report(figures)))
 
 
 def trace(source: str | None, target: Path) -> None:
-    with _clear_errors(target):
+    with _as_ringmill_errors(target):
         traced = chrome_trace(_read(source, show_tokens=False, history=True))
         snapshot_file.write_privately(target, json.dumps(traced).encode())
     print(
@@ -55,26 +54,29 @@ def trace(source: str | None, target: Path) -> None:
 
 
 def _read(source: str | None, *, show_tokens: bool, history: bool) -> Figures:
+    """`source` is a process id, a saved snapshot's path, or None for the only engine that is running."""
     if source is None or source.isdecimal():
         segment = attach(None if source is None else int(source))
-        figures = observe(segment, _WATCH_SECONDS, _LOOKS, show_tokens=show_tokens)
+        figures = observe(segment, _WATCH_SECONDS, _POLLS, show_tokens=show_tokens)
         return snapshot_file.with_history(segment, figures, show_tokens=show_tokens) if history else figures
     try:
         figures = snapshot_file.load(Path(source))
     except OSError as error:
         raise RingmillError(f"{source}: {error.strerror}.") from None
     if not show_tokens:
-        for item in (
-            *figures["sequences"],
-            *(each for tail in figures["ring_tails"].values() for each in tail),
-        ):
-            for name in PRIVATE_FIELDS:
-                item.pop(name, None)
+        _remove_private_fields(figures)
     return figures
 
 
+def _remove_private_fields(figures: Figures) -> None:
+    for item in itertools.chain(figures["sequences"], *figures["ring_tails"].values()):
+        for name in PRIVATE_FIELDS:
+            item.pop(name, None)
+
+
 @contextmanager
-def _clear_errors(target: Path | None) -> Iterator[None]:
+def _as_ringmill_errors(target: Path | None) -> Iterator[None]:
+    """The command line reports a RingmillError in one line. `target` is the file that the block writes."""
     try:
         yield
     except SegmentError as error:

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from ringmill.shm.snapshot import Figures
 
 _TEXT_SHOWN = 60
+_MODEL_NAME_WIDTH = 44
 
 
 def heading(figures: Figures) -> str:
-    model = figures["model"] if len(figures["model"]) <= 44 else "…" + figures["model"][-43:]
+    model = figures["model"]
+    if len(model) > _MODEL_NAME_WIDTH:
+        model = "…" + model[-(_MODEL_NAME_WIDTH - 1) :]
     restarts = figures["restarts"]
-    return f"{model} on {figures['backend']}, {restarts} restart{'s' * (restarts != 1)}"
+    noun = "restart" if restarts == 1 else "restarts"
+    return f"{model} on {figures['backend']}, {restarts} {noun}"
 
 
 def actor_lines(figures: Figures) -> list[str]:
@@ -19,7 +23,7 @@ def actor_lines(figures: Figures) -> list[str]:
         f"{'MEMORY':>11}{'GC RUNS':>9}{'LONGEST':>10}"
     ]
     for name, actor in figures["actors"].items():
-        # A snapshot taken at an actor's death has no time to watch.
+        # A snapshot taken at an actor's death has neither of these, since there was no time to watch.
         busy = f"{actor['busy_share']:.0%}" if "busy_share" in actor else ""
         memory = f"{actor['memory_bytes'] / 2**20:,.0f} MiB" if "memory_bytes" in actor else ""
         age = duration(actor["heartbeat_age"]) if actor["pid"] else ""
@@ -31,6 +35,7 @@ def actor_lines(figures: Figures) -> list[str]:
 
 
 def ring_lines(figures: Figures) -> list[str]:
+    """The rings, in two tables side by side."""
     cells = [
         f"{ring['name']:9}{ring['pending'] / ring['capacity']:>5.0%}"
         f"{ring['high_water'] / ring['capacity']:>12.0%}{ring['stalls']:>10,}"
@@ -45,7 +50,8 @@ def ring_lines(figures: Figures) -> list[str]:
 
 
 def memory_line(figures: Figures) -> str:
-    kv, counters = figures["kv"], figures["counters"]
+    kv = figures["kv"]
+    counters = figures["counters"]
     hits = counters["prefix_cache_hits"] / max(1, counters["prefix_cache_queries"])
     return (
         f"KV blocks {kv['blocks_used']:,} used, {kv['blocks_cached']:,} cached of {kv['blocks_total']:,}; "
@@ -58,7 +64,8 @@ def sequence_lines(figures: Figures, most: int) -> list[str]:
     sequences = sorted(figures["sequences"], key=lambda sequence: -sequence["age"])
     shown = sequences if len(sequences) <= most else sequences[: max(0, most - 1)]
     lines = [
-        f"{'SLOT':6}{'STATE':9}{'ROLE':8}{'GROUP':>5}{'PROMPT':>8}{'CACHED':>8}{'DONE':>8}{'LENGTH':>8}{'BLOCKS':>8}{'AGE':>7}"
+        f"{'SLOT':6}{'STATE':9}{'ROLE':8}{'GROUP':>5}{'PROMPT':>8}{'CACHED':>8}"
+        f"{'DONE':>8}{'LENGTH':>8}{'BLOCKS':>8}{'AGE':>7}"
     ]
     for each in shown:
         group = "" if each["beam_group"] is None else each["beam_group"]
@@ -96,8 +103,13 @@ def record_lines(records: Sequence[Figures]) -> str:
 
 
 def duration(seconds: float) -> str:
+    """In at most three digits. Each threshold is where rounding would add one."""
+    if seconds < 0.00995:
+        return f"{seconds * 1000:.1f} ms"
     if seconds < 0.9995:
-        return f"{seconds * 1000:.{int(seconds < 0.00995)}f} ms"
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
     if seconds < 600:
-        return f"{seconds:.{int(seconds < 9.95)}f} s"
+        return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 36000 else f"{seconds / 3600:.0f} h"

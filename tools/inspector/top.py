@@ -24,8 +24,9 @@ from ringmill.tools.inspector.finder import attach
 from ringmill.tools.inspector.verdict import observe
 from ringmill.tools.printable import printable
 
-_REFRESH_SECONDS, _LOOKS = 1.0, 10
-_LATENCY_WINDOW = 30  # refreshes
+_REFRESH_SECONDS = 1.0
+_POLLS_PER_REFRESH = 10
+_REFRESHES_KEPT = 30
 _LATENCIES = {"first_token": "TTFT", "between_tokens": "gap", "end_to_end": "total"}
 _TITLES = ("ACTOR", "RING", "SLOT")
 
@@ -35,7 +36,7 @@ def run_top(pid: int | None) -> None:
     console = Console()
     if not console.is_terminal:
         raise RingmillError("top needs a terminal. For a pipe or a file, use `ringmill inspect`.")
-    history: deque[tuple[float, Figures]] = deque(maxlen=_LATENCY_WINDOW)
+    history: deque[tuple[float, Figures]] = deque(maxlen=_REFRESHES_KEPT)
     with (
         _single_keys(),
         Live(console=console, screen=True, auto_refresh=False) as live,
@@ -47,7 +48,7 @@ def run_top(pid: int | None) -> None:
                 with suppress(RingmillError):
                     segment = attach(None)
                 continue
-            figures = observe(segment, _REFRESH_SECONDS if history else 0.1, _LOOKS)
+            figures = observe(segment, _REFRESH_SECONDS if history else 0.1, _POLLS_PER_REFRESH)
             front = figures["actors"]["front"]
             if front["state"] == "gone" or not front["pid"]:
                 segment = None
@@ -61,12 +62,15 @@ def run_top(pid: int | None) -> None:
 
 
 def _screen(history: deque[tuple[float, Figures]], steps: Array, height: int) -> list[str]:
-    (then, before), (now, figures) = history[max(0, len(history) - 2)], history[-1]
+    """The screen's lines. `history` holds the last snapshots, each with the time when it was taken."""
+    then, before = history[max(0, len(history) - 2)]
+    now, figures = history[-1]
     gained = {name: count - before["counters"][name] for name, count in figures["counters"].items()}
     steps = steps[len(steps) - min(len(steps), gained["steps"]) :]
     pace = f"{gained['tokens_generated'] / max(now - then, 1e-9):,.0f} tokens/s"
     if len(steps):
-        sampled, tokens = steps["sampled"].mean(), steps["tokens"].mean()
+        sampled = steps["sampled"].mean()
+        tokens = steps["tokens"].mean()
         step = report.duration(float(np.median(steps["ended"] - steps["began"])))
         pace += f"; a step takes {step}, with {sampled:,.0f} decode + {tokens - sampled:,.0f} prefill"
     lines = [
@@ -79,7 +83,8 @@ def _screen(history: deque[tuple[float, Figures]], steps: Array, height: int) ->
         *report.ring_lines(figures),
     ]
     lines += report.sequence_lines(figures, height - len(lines) - 2)
-    return [*lines[: height - 1], *[""] * (height - 1 - len(lines)), figures["verdict"]]
+    padding = [""] * (height - 1 - len(lines))
+    return [*lines[: height - 1], *padding, figures["verdict"]]
 
 
 def _latency_line(before: Figures, now: Figures) -> str:
@@ -89,24 +94,29 @@ def _latency_line(before: Figures, now: Figures) -> str:
     for name, title in _LATENCIES.items():
         recent = np.subtract(now[name], before[name])
         counts = np.cumsum(recent if recent.any() else now[name])
-        shares = [
+        percentiles = [
             tops[np.searchsorted(counts, share * counts[-1])] if counts[-1] else "-" for share in (0.5, 0.99)
         ]
-        parts.append(f"{title} {' / '.join(shares)}")
+        parts.append(f"{title} {' / '.join(percentiles)}")
     return "p50 / p99 at most:  " + "   ".join(parts)
 
 
 def _styled(lines: list[str], figures: Figures) -> Text:
-    well = all(actor["state"] == "running" for actor in figures["actors"].values())
+    healthy = all(actor["state"] == "running" for actor in figures["actors"].values())
     text = Text(no_wrap=True, overflow="crop")
     for number, line in enumerate(lines[:-1]):
-        style = "bold" if number == 0 else "bold cyan" if line.startswith(_TITLES) else ""
+        style = ""
+        if number == 0:
+            style = "bold"
+        elif line.startswith(_TITLES):
+            style = "bold cyan"
         text.append(printable(line).replace("\n", " ") + "\n", style)
-    return text.append(lines[-1], "bold green" if well else "bold red")
+    return text.append(lines[-1], "bold green" if healthy else "bold red")
 
 
 @contextmanager
 def _single_keys() -> Iterator[None]:
+    """Have the terminal pass on each key without waiting for Enter."""
     if not sys.stdin.isatty():
         yield
         return
@@ -119,6 +129,10 @@ def _single_keys() -> Iterator[None]:
 
 
 def _asked_to_quit() -> bool:
-    return (
-        sys.stdin.isatty() and bool(select.select([0], [], [], 0)[0]) and b"q" in (os.read(0, 1024) or b"q")
-    )
+    if not sys.stdin.isatty():
+        return False
+    readable, _, _ = select.select([0], [], [], 0)
+    if not readable:
+        return False
+    keys = os.read(0, 1024)
+    return b"q" in keys or not keys  # Nothing is read once the terminal has closed.

@@ -10,48 +10,57 @@ from ringmill.shm.counters import ACTORS
 from ringmill.shm.segment import Segment
 from ringmill.shm.snapshot import Figures, ring_figures, snapshot
 
-_SATURATED = 0.5
+_SATURATED_SHARE = 0.5
 _STUCK_SECONDS = 1.0
 
 
-def observe(segment: Segment, seconds: float, looks: int, *, show_tokens: bool = False) -> Figures:
-    """A snapshot, with each actor's memory and busy share over the next `seconds`, and a verdict.
-
-    An actor is busy when it is awake, or has been called and has not come. One that waits for room on a
-    ring is not: that is its reader's doing.
-    """
-    actors, team = segment.arrays["counters.actors"], segment.arrays["counters.team"]
-    pulse, beats = team.tobytes(), actors["heartbeat"].copy()
-    busy, stopped = Counter[str](), Counter[str]()
-    for _ in range(looks):
-        time.sleep(seconds / looks)
+def observe(segment: Segment, seconds: float, polls: int, *, show_tokens: bool = False) -> Figures:
+    """A snapshot, with each actor's memory and busy share over the next `seconds`, and a verdict."""
+    actors = segment.arrays["counters.actors"]
+    team = segment.arrays["counters.team"]
+    team_before = team.tobytes()
+    heartbeats_before = actors["heartbeat"].copy()
+    busy = Counter[str]()
+    stopped = Counter[str]()
+    for _ in range(polls):
+        time.sleep(seconds / polls)
         rings = ring_figures(segment)
         for name, actor in zip(ACTORS, actors, strict=True):
-            called = any(ring["reader"] == name and ring["reader_called"] for ring in rings)
-            blocked = any(ring["writer"] == name and ring["stalled"] for ring in rings)
-            is_stopped = _status(int(actor["pid"])) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-            busy[name] += is_stopped or not actor["asleep"] or (called and not blocked)
-            stopped[name] += is_stopped
+            if _status(int(actor["pid"])) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                stopped[name] += 1
+                busy[name] += 1
+            elif not actor["asleep"] or _is_late(name, rings):
+                busy[name] += 1
 
     figures = snapshot(segment, show_tokens=show_tokens)
     for number, (name, actor) in enumerate(figures["actors"].items()):
-        moved = actors["heartbeat"][number] != beats[number] or (
-            name == "executor" and team.tobytes() != pulse
-        )
+        moved = actors["heartbeat"][number] != heartbeats_before[number]
+        if name == "executor":  # In a long step, only the words that its threads share change.
+            moved = moved or team.tobytes() != team_before
         state = "running"
         if _status(actor["pid"]) in (None, psutil.STATUS_ZOMBIE):
             state = "gone"
-        elif stopped[name] == looks:
+        elif stopped[name] == polls:
             state = "stopped"
         elif not actor["ready"]:
             state = "starting"
-        elif busy[name] == looks and not moved and actor["heartbeat_age"] > _STUCK_SECONDS:
+        elif busy[name] == polls and not moved and actor["heartbeat_age"] > _STUCK_SECONDS:
             state = "stuck"
-        actor |= {"state": state, "busy_share": busy[name] / looks, "memory_bytes": _memory(actor["pid"])}
-    return figures | {"verdict": _judge(figures)}
+        actor |= {"state": state, "busy_share": busy[name] / polls, "memory_bytes": _memory(actor["pid"])}
+    return figures | {"verdict": _verdict(figures)}
 
 
-def _judge(figures: Figures) -> str:
+def _is_late(name: str, rings: list[Figures]) -> bool:
+    """Whether an actor's doorbell has rung and it has not read the ring yet.
+
+    One that is waiting for room on a ring is not late: that is the doing of that ring's reader.
+    """
+    called = any(ring["reader"] == name and ring["reader_called"] for ring in rings)
+    blocked = any(ring["writer"] == name and ring["stalled"] for ring in rings)
+    return called and not blocked
+
+
+def _verdict(figures: Figures) -> str:
     actors = figures["actors"]
     if figures["counters"]["asleep"]:
         return "The engine is asleep; requests wait until it is woken."
@@ -66,7 +75,7 @@ def _judge(figures: Figures) -> str:
     # The executor is meant to be busy, so it is to blame only if no other is.
     busiest = max(("detokenizer", "front", "scheduler"), key=lambda name: actors[name]["busy_share"])
     for name in (busiest, "executor"):
-        if (share := actors[name]["busy_share"]) > _SATURATED:
+        if (share := actors[name]["busy_share"]) > _SATURATED_SHARE:
             return f"The {name} is the bottleneck: busy {share:.0%} of the time.{_why_waiting(figures)}"
     if figures["counters"]["frozen"]:
         return "The engine is paused."
@@ -82,6 +91,7 @@ def _why_waiting(figures: Figures) -> str:
 
 
 def _status(pid: int) -> str | None:
+    """None if the process is gone. An actor that has no process id yet counts as waking."""
     with suppress(psutil.Error):
         return str(psutil.Process(pid).status()) if pid else psutil.STATUS_WAKING
     return None

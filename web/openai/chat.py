@@ -4,88 +4,101 @@ import uuid
 from collections.abc import Callable
 
 from ringmill.chat.parser import Arguments, Call, Content, Parser, Part
-from ringmill.front.request import Request
+from ringmill.engine import Request
 from ringmill.outputs import Output
 from ringmill.web.openai.protocol import Generation
 from ringmill.web.openai.replies import Json, Reply
-from ringmill.web.openai.token_writer import TokenWriter, as_base64, scores_of
+from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
 
-_ROLE = {"role": "assistant", "content": ""}
+_EMPTY_MESSAGE = {"role": "assistant", "content": ""}
 
 
 class ChatReply(Reply):
+    """A reply whose choices are messages. Each has a parser, which finds reasoning and tool calls in it."""
+
     ID_PREFIX = "chatcmpl"
-    OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(
         self,
         request: Request,
         body: Generation,
-        scribe: TokenWriter,
+        writer: TokenWriter,
         model_name: str,
         new_parser: Callable[[], Parser],
         echo: str,
     ) -> None:
-        super().__init__(request, body, scribe, model_name)
-        self._new_parser, self._echo = new_parser, echo
+        """`echo` is text that each choice's content starts with."""
+        super().__init__(request, body, writer, model_name)
+        self._new_parser = new_parser
+        self._echo = echo
         self._parsers: dict[int, Parser] = {}
 
-    def preamble(self) -> Json:
-        return self.prompt_details(0)
+    def top_level_fields(self) -> Json:
+        return self.prompt_fields(0)
 
-    def opening(self, index: int) -> list[Json]:
-        # A chunk of its own, since the openai client counts a first chunk's logprobs twice.
-        return [{"index": index, "delta": _ROLE, "logprobs": None, "finish_reason": None}]
+    def opening_choices(self, index: int) -> list[Json]:
+        # The role has an event of its own, since the openai client counts a first event's logprobs twice.
+        return [{"index": index, "delta": _EMPTY_MESSAGE, "logprobs": None, "finish_reason": None}]
 
-    def choice(self, output: Output, *, first: bool) -> Json:
+    def choice_fields(self, output: Output, *, first: bool) -> Json:
         if first:
             self._parsers[output.index] = self._new_parser()
         parser = self._parsers[output.index]
         parts = parser.feed(output.text, final=output.finish_reason is not None)
-        message = _gather([Content(self._echo), *parts] if first and self._echo else parts)
-        if not self.request.streaming:
-            message = _ROLE | message
-            for call in message.get("tool_calls", ()):
-                del call["index"]
-            if parser.calls and not message["content"]:
-                message["content"] = None
-        choice: Json = {
-            "delta" if self.request.streaming else "message": message,
-            "logprobs": self._logprobs(output),
-        }
+        if first and self._echo:
+            parts = [Content(self._echo), *parts]
+
+        delta = _delta(parts)
+        if self.request.streaming:
+            fields: Json = {"delta": delta}
+        else:
+            fields = {"message": _whole_message(delta)}
+        fields["logprobs"] = self._logprobs(output)
         if parser.calls and output.finish_reason == "stop":
-            choice["finish_reason"] = "tool_calls"
-        return choice
+            fields["finish_reason"] = "tool_calls"
+        return fields
 
     def _logprobs(self, output: Output) -> object:
         if output.logprobs is None:
             return None
-        scores = scores_of(output.token_ids, output.logprobs)
+        logprobs = token_logprobs(output.token_ids, output.logprobs)
         if self.body.logprobs_format == "base64":
-            return as_base64(scores)
-        return self.scribe.chat(
-            scores, as_ids=self._as_ids, skip_special=self.request.params.skip_special_tokens
-        )
+            return as_base64(logprobs)
+        skip_special = self.request.params.skip_special_tokens
+        return self.writer.chat_logprobs(logprobs, as_ids=self._as_ids, skip_special=skip_special)
 
 
-def _gather(parts: list[Part]) -> Json:
-    message: Json = {}
+def _delta(parts: list[Part]) -> Json:
+    """What the parts add to a message."""
+    delta: Json = {}
     calls: dict[int, Json] = {}
     for part in parts:
         if isinstance(part, Call):
-            function = {"name": part.name, "arguments": ""}
             calls[part.number] = {
                 "id": f"call_{uuid.uuid4().hex[:24]}",
                 "type": "function",
-                "function": function,
+                "function": {"name": part.name, "arguments": ""},
             }
         elif isinstance(part, Arguments):
-            calls.setdefault(part.number, {"function": {"arguments": ""}})["function"]["arguments"] += (
-                part.text
-            )
+            # The call may have begun in an earlier chunk.
+            call = calls.setdefault(part.number, {"function": {"arguments": ""}})
+            call["function"]["arguments"] += part.text
         else:
             field = "content" if isinstance(part, Content) else "reasoning"
-            message[field] = message.get(field, "") + part.text
+            delta[field] = delta.get(field, "") + part.text
     if calls:
-        message["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
+        delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
+    return delta
+
+
+def _whole_message(delta: Json) -> Json:
+    """The message of a reply that is not streamed, from the one delta that holds all of it."""
+    message: Json = _EMPTY_MESSAGE | delta
+    calls = message.get("tool_calls", [])
+    for call in calls:
+        del call["index"]
+    if calls and not message["content"]:
+        message["content"] = None
     return message

@@ -2,52 +2,66 @@
 
 import numpy as np
 
-from ringmill.front.request import Request
+from ringmill.engine import Request
 from ringmill.outputs import Output
 from ringmill.shm.arrays import Ints
-from ringmill.web.openai.json_kernels import Scores
+from ringmill.web.openai.json_kernels import TokenLogprobs
 from ringmill.web.openai.protocol import Generation
 from ringmill.web.openai.replies import Json, Reply
-from ringmill.web.openai.token_writer import TokenWriter, as_base64, scores_of
+from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
 
 
 class CompletionReply(Reply):
+    """A reply whose choices are plain text. There are `n` of them for each prompt."""
+
     ID_PREFIX = "cmpl"
-    OBJECT = CHUNK_OBJECT = "text_completion"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, request: Request, body: Generation, scribe: TokenWriter, model_name: str) -> None:
-        super().__init__(request, body, scribe, model_name)
-        self._characters: dict[int, int] = {}  # how far each choice's text has come
+    def __init__(self, request: Request, body: Generation, writer: TokenWriter, model_name: str) -> None:
+        super().__init__(request, body, writer, model_name)
+        self._next_offsets: dict[int, int] = {}  # For each choice, where its next chunk's text starts.
 
-    def choice(self, output: Output, *, first: bool) -> Json:
-        number = output.index // self.request.params.n
-        choice: Json = {"text": output.text, "logprobs": self._logprobs(output, number, first)}
-        return choice | self.prompt_details(number) if first else choice
+    def choice_fields(self, output: Output, *, first: bool) -> Json:
+        prompt_number = output.index // self.request.params.n
+        fields: Json = {"text": output.text, "logprobs": self._logprobs(output, prompt_number, first)}
+        if first:
+            fields |= self.prompt_fields(prompt_number)
+        return fields
 
-    def _logprobs(self, output: Output, number: int, first: bool) -> object:
+    def _logprobs(self, output: Output, prompt_number: int, first: bool) -> object:
         if output.logprobs is None:
             return None
-        params, branches = self.request.params, self.request.prompts[number]
-        scores = scores_of(output.token_ids, output.logprobs)
-        lengths = self.scribe.characters[params.skip_special_tokens][output.token_ids]
-        start = self._characters.get(output.index, len(branches.echo))
-        offsets = _starts(lengths, start)
+        params = self.request.params
+        prompt = self.request.prompts[prompt_number]
+        logprobs = token_logprobs(output.token_ids, output.logprobs)
+        lengths = self.writer.text_lengths[params.skip_special_tokens][output.token_ids]
+        start = self._next_offsets.get(output.index, len(prompt.echo))
+        offsets = _text_offsets(lengths, start)
         if self.request.streaming:
-            self._characters[output.index] = start + int(lengths.sum())
+            self._next_offsets[output.index] = start + int(lengths.sum())
 
-        echoed = self.request.prompt_logprobs(number) if first and params.echo else None
+        # With `echo`, the prompt's tokens come before those of the first chunk.
+        echoed = self.request.prompt_logprobs(prompt_number) if first and params.echo else None
         if echoed is not None:
-            prompt = scores_of(branches.ids, echoed, scores.ids.shape[1] - 1)
-            scores = Scores._make(map(np.concatenate, zip(prompt, scores, strict=True)))
-            lengths = self.scribe.characters[False][branches.ids]
-            # The tokenizer may have put a BOS or a space before the text.
-            before = _starts(lengths, min(0, len(branches.echo) - int(lengths.sum())))
-            offsets = np.concatenate([np.maximum(before, 0), offsets])
+            before = token_logprobs(prompt.ids, echoed, top=logprobs.ids.shape[1] - 1)
+            logprobs = TokenLogprobs._make(map(np.concatenate, zip(before, logprobs, strict=True)))
+            offsets = np.concatenate([self._prompt_offsets(prompt.ids, prompt.echo), offsets])
+
         if self.body.logprobs_format == "base64":
-            return as_base64(scores)
-        return self.scribe.completion(scores, offsets, as_ids=self._as_ids, unscored=int(echoed is not None))
+            return as_base64(logprobs)
+        null_rows = 0 if echoed is None else 1  # A prompt's first token has no logprob.
+        return self.writer.completion_logprobs(logprobs, offsets, as_ids=self._as_ids, null_rows=null_rows)
+
+    def _prompt_offsets(self, ids: Ints, text: str) -> Ints:
+        lengths = self.writer.text_lengths[False][ids]
+        # The tokenizer may have put a BOS or a space before the text, and those start at 0 too.
+        start = min(0, len(text) - int(lengths.sum()))
+        offsets: Ints = np.maximum(_text_offsets(lengths, start), 0)
+        return offsets
 
 
-def _starts(lengths: Ints, first: int) -> Ints:
-    starts: Ints = lengths.cumsum(dtype=np.int32) - lengths + first
-    return starts
+def _text_offsets(lengths: Ints, start: int) -> Ints:
+    """Where each token's text starts, if the first one's starts at `start`."""
+    offsets: Ints = lengths.cumsum(dtype=np.int32) - lengths + start
+    return offsets

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ringmill.actors.errors import EngineError, OverloadedError, RequestError, RingmillError
+from ringmill.actors.errors import RingmillError
+from ringmill.web.errors import http_status
 
 _TYPES = {
     401: "authentication_error",
@@ -13,21 +14,14 @@ _TYPES = {
 }
 
 
-class HttpError(RingmillError):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param = status, param
-
-
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
-    statuses = {RequestError: 400, OverloadedError: 429, EngineError: 503}
-    status = error.status if isinstance(error, HttpError) else statuses.get(type(error), 500)
+def error_body(error: Exception) -> dict[str, Any]:
+    status = http_status(error)
     message = str(error) if isinstance(error, RingmillError) else "The server failed; its log says why."
     details = {
+        # A message may quote a lone surrogate from the request, which cannot be written as UTF-8.
         "message": message.encode(errors="replace").decode(),
         "type": _TYPES.get(status, "invalid_request_error"),
         "param": getattr(error, "param", None),
         "code": status,
     }
-    return status, {"error": details}
+    return {"error": details}

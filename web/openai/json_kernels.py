@@ -1,4 +1,8 @@
-"""Writes logprobs as JSON, straight from their arrays. Each writer takes an offset and returns the next."""
+"""Writes logprobs as JSON, straight from their arrays.
+
+A helper writes into the byte buffer `out` at the offset `at`, and returns the offset after what it wrote.
+A kernel writes from the buffer's start, and returns the size. The caller makes sure that there is room.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,23 +13,28 @@ from numba.core import cgutils
 from ringmill.shm.arrays import Array, Bytes, Floats, Ints, Longs
 from ringmill.shm.compiled import compiled, helper, inlined, intrinsic
 
-FLOOR = -9999.0
-# The most bytes that a writer adds to a token's own spellings, for one entry.
+# JSON has no infinity, so a lower logprob is written as this one.
+MIN_LOGPROB = -9999.0
+# For one logprob, the most bytes that a kernel writes beside what it copies from the tables.
 ENTRY_OVERHEAD = 128
 
-_TRIPLES = np.frombuffer("".join(f"{number:03}" for number in range(1000)).encode(), np.uint8)
-_POWERS = 10.0 ** np.arange(56)
-_POINT, _MINUS, _ZERO = b".-0"
+# This is "000001002...999", so that digits can be copied three at a time.
+_THREE_DIGITS = np.frombuffer("".join(f"{number:03}" for number in range(1000)).encode(), np.uint8)
+_POWERS_OF_TEN = 10.0 ** np.arange(56)
+_POINT = ord(".")
+_MINUS = ord("-")
+_ZERO = ord("0")
+_COMMA = ord(",")
 
 
-class Spellings(NamedTuple):
-    """Entry t is text[offsets[t]:offsets[t + 1]], ready to paste into JSON."""
+class JsonTable(NamedTuple):
+    """A piece of JSON for each token. That of token t is text[offsets[t]:offsets[t + 1]]."""
 
-    offsets: Longs
+    offsets: Longs  # [vocabulary + 1]
     text: Bytes
 
 
-class Scores(NamedTuple):
+class TokenLogprobs(NamedTuple):
     """T tokens and their logprobs. Column 0 holds the token's own rank and logprob, and the top k follow."""
 
     tokens: Ints  # [T]
@@ -35,6 +44,7 @@ class Scores(NamedTuple):
 
 @intrinsic
 def _put(_: Any, out: Any, at: Any, literal: Any) -> Any:
+    """Write a string literal, as one store."""
     if not isinstance(literal, types.StringLiteral):
         return None
     data = literal.literal_value.encode()
@@ -50,6 +60,8 @@ def _put(_: Any, out: Any, at: Any, literal: Any) -> Any:
 
 @intrinsic
 def _copy(_: Any, out: Any, at: Any, source: Any, begin: Any, count: Any) -> Any:
+    """Write source[begin:begin + count], as one memcpy."""
+
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         target = builder.gep(context.make_array(out)(context, builder, args[0]).data, [args[1]])
         origin = builder.gep(context.make_array(source)(context, builder, args[2]).data, [args[3]])
@@ -60,125 +72,170 @@ def _copy(_: Any, out: Any, at: Any, source: Any, begin: Any, count: Any) -> Any
 
 
 @inlined
-def _spell(out: Bytes, at: int, spellings: Spellings, token: int) -> int:
-    begin = spellings.offsets[token]
-    return int(_copy(out, at, spellings.text, begin, spellings.offsets[token + 1] - begin))
+def _put_entry(out: Bytes, at: int, table: JsonTable, token: int) -> int:
+    begin = table.offsets[token]
+    return int(_copy(out, at, table.text, begin, table.offsets[token + 1] - begin))
 
 
 @inlined
-def _close(out: Bytes, at: int) -> int:
+def _drop_comma(out: Bytes, at: int) -> int:
     """Step back over the comma that follows the last item, if there was an item."""
-    return at - (out[at - 1] == ord(","))  # type: ignore[no-any-return]
+    return at - 1 if out[at - 1] == _COMMA else at
 
 
 @helper
-def _integer(out: Bytes, at: int, value: int) -> int:
+def _put_integer(out: Bytes, at: int, value: int) -> int:
+    """Write an integer that is not negative."""
     digits = 1
-    while value >= _POWERS[digits]:
+    while value >= _POWERS_OF_TEN[digits]:
         digits += 1
     for place in range(digits - 1, -1, -1):
-        out[at + place], value = _ZERO + value % 10, value // 10
+        out[at + place] = _ZERO + value % 10
+        value = value // 10
     return at + digits
 
 
 @inlined
-def _number(out: Bytes, at: int, value: float) -> int:
-    """Nine significant digits, which always read back as the same float32."""
-    if not value > FLOOR:
+def _put_float(out: Bytes, at: int, value: float) -> int:
+    """Write nine significant digits, which always read back as the same float32."""
+    if not value > MIN_LOGPROB:  # NaN comes here too.
         return int(_put(out, at, "-9999.0"))
     if value == 0:
         return int(_put(out, at, "0.0"))
     out[at] = _MINUS
-    at += value < 0
-    size = min(abs(np.float64(value)), -FLOOR)
-    whole_digits, shift = 1 + (size >= 10) + (size >= 100) + (size >= 1000), 0
-    while size * _POWERS[shift] < 1:
+    at += 1 if value < 0 else 0
+
+    size = min(abs(np.float64(value)), -MIN_LOGPROB)
+    whole_digits = 1
+    whole_digits += 1 if size >= 10 else 0
+    whole_digits += 1 if size >= 100 else 0
+    whole_digits += 1 if size >= 1000 else 0
+    shift = 0  # A value below 1 is written as d.dddddddde-shift.
+    while size * _POWERS_OF_TEN[shift] < 1:
         shift += 1
-    digits = np.uint32(min(size * _POWERS[9 - whole_digits + shift] + 0.5, 999_999_999))
+    digits = np.uint32(min(size * _POWERS_OF_TEN[9 - whole_digits + shift] + 0.5, 999_999_999))
+
+    # The digits are written one place to the right. Those before the point then move left, to make room.
     thousands = digits // np.uint32(1000)
-    _copy(out, at + 1, _TRIPLES, 3 * (thousands // np.uint32(1000)), 3)
-    _copy(out, at + 4, _TRIPLES, 3 * (thousands % np.uint32(1000)), 3)
-    _copy(out, at + 7, _TRIPLES, 3 * (digits % np.uint32(1000)), 3)
+    _copy(out, at + 1, _THREE_DIGITS, 3 * (thousands // np.uint32(1000)), 3)
+    _copy(out, at + 4, _THREE_DIGITS, 3 * (thousands % np.uint32(1000)), 3)
+    _copy(out, at + 7, _THREE_DIGITS, 3 * (digits % np.uint32(1000)), 3)
     out[at] = out[at + 1]
     if whole_digits > 1:
         for place in range(1, whole_digits):
             out[at + place] = out[at + place + 1]
     out[at + whole_digits] = _POINT
-    return _integer(out, _put(out, at + 10, "e-"), shift) if shift else at + 10
+    at += 10
+    if shift:
+        at = _put(out, at, "e-")
+        at = _put_integer(out, at, shift)
+    return at
 
 
 @inlined
-def _is_listed(scores: Scores, row: int) -> bool:
-    listed = False
-    for column in range(1, scores.ids.shape[1]):
-        listed |= scores.ids[row, column] == scores.tokens[row]
-    return listed
+def _is_in_top(logprobs: TokenLogprobs, row: int) -> bool:
+    """Whether a row's own token is among its top k."""
+    found = False
+    for column in range(1, logprobs.ids.shape[1]):
+        found |= logprobs.ids[row, column] == logprobs.tokens[row]
+    return found
 
 
 @compiled
 def write_integers(out: Bytes, values: Ints) -> int:
+    """Write values [N] as a list."""
     at = _put(out, 0, "[")
     for value in values:
-        at = _put(out, _integer(out, at, value), ",")
-    return int(_put(out, _close(out, at), "]"))
+        at = _put_integer(out, at, value)
+        at = _put(out, at, ",")
+    return int(_put(out, _drop_comma(out, at), "]"))
 
 
 @compiled
-def write_completion(out: Bytes, scores: Scores, names: Spellings, offsets: Ints, unscored: int) -> int:
-    """Four parallel lists. The first `unscored` tokens have nulls."""
+def write_completion(
+    out: Bytes, logprobs: TokenLogprobs, names: JsonTable, offsets: Ints, null_rows: int
+) -> int:
+    """Write logprobs [T, 1 + k] and text offsets [T] as the four parallel lists of /v1/completions.
+
+    The first `null_rows` tokens have no logprobs, and get nulls.
+    """
     at = _put(out, 0, '{"tokens":[')
-    for token in scores.tokens:
-        at = _put(out, _spell(out, at, names, token), ",")
-    at = _put(out, _close(out, at), '],"token_logprobs":[')
-    for row in range(len(scores.tokens)):
-        at = _put(out, at, "null") if row < unscored else _number(out, at, scores.values[row, 0])
+    for token in logprobs.tokens:
+        at = _put_entry(out, at, names, token)
         at = _put(out, at, ",")
-    at = _put(out, _close(out, at), '],"top_logprobs":[')
-    for row in range(len(scores.tokens)):
-        if row < unscored:
+
+    at = _put(out, _drop_comma(out, at), '],"token_logprobs":[')
+    for row in range(len(logprobs.tokens)):
+        at = _put(out, at, "null") if row < null_rows else _put_float(out, at, logprobs.values[row, 0])
+        at = _put(out, at, ",")
+
+    at = _put(out, _drop_comma(out, at), '],"top_logprobs":[')
+    for row in range(len(logprobs.tokens)):
+        if row < null_rows:
             at = _put(out, at, "null,")
             continue
         at = _put(out, at, "{")
-        for column in range(_is_listed(scores, row), scores.ids.shape[1]):
-            at = _put(
-                out, _spell(out, at, names, scores.ids[row, column] if column else scores.tokens[row]), ":"
-            )
-            at = _put(out, _number(out, at, scores.values[row, column]), ",")
+        first_column = 1 if _is_in_top(logprobs, row) else 0  # No key may come twice.
+        for column in range(first_column, logprobs.ids.shape[1]):
+            token = logprobs.ids[row, column] if column else logprobs.tokens[row]
+            at = _put_entry(out, at, names, token)
+            at = _put(out, at, ":")
+            at = _put_float(out, at, logprobs.values[row, column])
+            at = _put(out, at, ",")
         at = _put(out, at - 1, "},")
-    at = _put(out, _close(out, at), '],"text_offset":')
-    return int(_put(out, at + write_integers(out[at:], offsets), "}"))
+
+    at = _put(out, _drop_comma(out, at), '],"text_offset":')
+    at += write_integers(out[at:], offsets)
+    return int(_put(out, at, "}"))
 
 
 @compiled
-def write_chat(out: Bytes, scores: Scores, names: Spellings, byte_lists: Spellings, hidden: Array) -> int:
-    """A token that is `hidden` from the text has no bytes, so that the bytes join to the text."""
+def write_chat(
+    out: Bytes, logprobs: TokenLogprobs, names: JsonTable, byte_lists: JsonTable, hidden: Array
+) -> int:
+    """Write logprobs [T, 1 + k] as /v1/chat/completions has them: an object for each token, with its top k.
+
+    hidden [vocabulary] marks the tokens that are left out of the text. They are given no bytes, so that
+    all the bytes together are the text.
+    """
     at = _put(out, 0, '{"content":[')
-    for row in range(len(scores.tokens)):
-        for column in range(scores.ids.shape[1]):
-            token = scores.ids[row, column] if column else scores.tokens[row]
-            at = _spell(out, _put(out, at, '{"token":'), names, token)
-            at = _put(
-                out, _number(out, _put(out, at, ',"logprob":'), scores.values[row, column]), ',"bytes":'
-            )
-            at = _put(out, at, "[]") if hidden[token] else _spell(out, at, byte_lists, token)
+    for row in range(len(logprobs.tokens)):
+        for column in range(logprobs.ids.shape[1]):
+            token = logprobs.ids[row, column] if column else logprobs.tokens[row]
+            at = _put(out, at, '{"token":')
+            at = _put_entry(out, at, names, token)
+            at = _put(out, at, ',"logprob":')
+            at = _put_float(out, at, logprobs.values[row, column])
+            at = _put(out, at, ',"bytes":')
+            at = _put(out, at, "[]") if hidden[token] else _put_entry(out, at, byte_lists, token)
+            # The object of column 0 stays open, since the other columns go inside it.
             at = _put(out, at, "},") if column else _put(out, at, ',"top_logprobs":[')
-        at = _put(out, _close(out, at), "]},")
-    return int(_put(out, _close(out, at), "]}"))
+        at = _put(out, _drop_comma(out, at), "]},")
+    return int(_put(out, _drop_comma(out, at), "]}"))
 
 
 @compiled
-def write_prompt(out: Bytes, scores: Scores, names: Spellings) -> int:
-    """Null, then for each later token a map from id to logprob, rank and text."""
+def write_prompt(out: Bytes, logprobs: TokenLogprobs, names: JsonTable) -> int:
+    """Write prompt logprobs [T, 1 + k] as vLLM does.
+
+    The first token gets null, and each later one a map from id to logprob, rank and text.
+    """
     at = _put(out, 0, "[null,")
-    for row in range(1, len(scores.tokens)):
+    for row in range(1, len(logprobs.tokens)):
         at = _put(out, at, "{")
-        for column in range(scores.ids.shape[1]):
-            token = scores.ids[row, column] if column else scores.tokens[row]
-            if column and token == scores.tokens[row]:
+        for column in range(logprobs.ids.shape[1]):
+            token = logprobs.ids[row, column] if column else logprobs.tokens[row]
+            if column and token == logprobs.tokens[row]:
                 continue
-            at = _put(out, _integer(out, _put(out, at, '"'), token), '":{"logprob":')
-            at = _put(out, _number(out, at, scores.values[row, column]), ',"rank":')
-            at = _put(out, _integer(out, at, column if column else scores.ids[row, 0]), ',"decoded_token":')
-            at = _put(out, _spell(out, at, names, token), "},")
+            rank = column if column else logprobs.ids[row, 0]
+            at = _put(out, at, '"')
+            at = _put_integer(out, at, token)
+            at = _put(out, at, '":{"logprob":')
+            at = _put_float(out, at, logprobs.values[row, column])
+            at = _put(out, at, ',"rank":')
+            at = _put_integer(out, at, rank)
+            at = _put(out, at, ',"decoded_token":')
+            at = _put_entry(out, at, names, token)
+            at = _put(out, at, "},")
         at = _put(out, at - 1, "},")
     return int(_put(out, at - 1, "]"))

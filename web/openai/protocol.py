@@ -11,6 +11,8 @@ from ringmill.params import SamplingParams
 
 
 class StreamOptions(Struct):
+    """Whether a stream reports its usage: in a last event, and perhaps in every event as well."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -34,7 +36,7 @@ class Generation(Struct, kw_only=True):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
 
-    # These pass to SamplingParams as they are.
+    # These pass to the fields of SamplingParams that have the same names. A new sampling field goes here.
     n: int | None = None
     seed: int | None = None
     temperature: float | None = None
@@ -68,7 +70,7 @@ class Generation(Struct, kw_only=True):
     priority: int | None = None
     cache_salt: str | None = None
 
-    # Known elsewhere, and refused here.
+    # Other servers honour these, so they are refused by name and not ignored.
     suffix: Any = None
     prompt_embeds: Any = None
     logits_processors: Any = None
@@ -84,6 +86,22 @@ class Generation(Struct, kw_only=True):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def sampling_fields(self) -> dict[str, Any]:
+        """The keyword arguments for SamplingParams."""
+        self._refuse_unsupported()
+        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        given["max_tokens"] = self.token_limit
+        given["extra_args"] = self.vllm_xargs
+        given["stop"] = self.stop or None
+        # The guided_* fields are vLLM's older spelling of structured_outputs.
+        if guided := _without_nulls({kind: getattr(self, f"guided_{kind}") for kind in _GUIDED_KINDS}):
+            if self.structured_outputs:
+                raise RequestError(
+                    "Give structured_outputs or the guided_* fields, not both.", "structured_outputs"
+                )
+            given["structured_outputs"] = guided
+        return _without_nulls(given)
+
+    def _refuse_unsupported(self) -> None:
         for name, why in _REFUSED.items():
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported: {why}", name)
@@ -91,23 +109,19 @@ class Generation(Struct, kw_only=True):
             raise RequestError("Only text is generated.", "modalities")
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported unless it equals n. Use use_beam_search.", "best_of")
-        if self.request_id and len(self.request_id) > _LONGEST_ID:
-            raise RequestError(f"request_id may have at most {_LONGEST_ID} characters.", "request_id")
-        given = {name: getattr(self, name) for name in _PASSED_ON}
-        guided = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDED}
-        if guided := {kind: value for kind, value in guided.items() if value is not None}:
-            if self.structured_outputs:
-                raise RequestError(
-                    "Give structured_outputs or the guided_* fields, not both.", "structured_outputs"
-                )
-            given["structured_outputs"] = guided
-        given |= {"max_tokens": self.token_limit, "extra_args": self.vllm_xargs, "stop": self.stop or None}
-        return {name: value for name, value in given.items() if value is not None}
+        if self.request_id and len(self.request_id) > _MAX_ID_LENGTH:
+            raise RequestError(f"request_id may have at most {_MAX_ID_LENGTH} characters.", "request_id")
 
 
-_LONGEST_ID = 256
-_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
-_PASSED_ON = [field.name for field in fields(SamplingParams) if field.name in Generation.__struct_fields__]
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+_MAX_ID_LENGTH = 256
+_GUIDED_KINDS = ("json", "regex", "choice", "grammar", "whitespace_pattern")
+_SAMPLING_FIELDS = [
+    field.name for field in fields(SamplingParams) if field.name in Generation.__struct_fields__
+]
 _REFUSED = {
     "suffix": "text cannot be inserted.",
     "prompt_embeds": "send text or token ids.",
@@ -121,16 +135,21 @@ _REFUSED = {
 
 
 class Completion(Generation, kw_only=True):
+    """The body of /v1/completions."""
+
     prompt: str | list[Any]
     logprobs: int | None = None
 
     def prompts(self) -> list[Prompt]:
+        """`prompt` is one text, one list of ids, or a list of several of those."""
         if isinstance(self.prompt, str) or not self.prompt or not isinstance(self.prompt[0], str | list):
             return [self.prompt]
         return self.prompt
 
 
 class Conversation(Generation, kw_only=True):
+    """The fields that go to the chat template, which both chat and /tokenize take."""
+
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     documents: list[dict[str, Any]] | None = None
@@ -140,6 +159,7 @@ class Conversation(Generation, kw_only=True):
     chat_template: Any = None
 
     def template_fields(self) -> dict[str, Any]:
+        """The keyword arguments for rendering the chat template."""
         if self.chat_template:
             raise RequestError(
                 "A request cannot supply a template. Start the server with --chat-template.", "chat_template"
@@ -155,6 +175,8 @@ class Conversation(Generation, kw_only=True):
 
 
 class Chat(Conversation, kw_only=True):
+    """The body of /v1/chat/completions."""
+
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
@@ -162,10 +184,14 @@ class Chat(Conversation, kw_only=True):
 
 
 class Tokenize(Conversation, kw_only=True):
+    """The body of /tokenize, which has either a prompt or messages."""
+
     prompt: str | None = None
     return_token_strs: bool | None = None
 
 
 class Detokenize(Struct):
+    """The body of /detokenize."""
+
     tokens: list[int]
     model: str | None = None

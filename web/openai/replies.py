@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sized
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -10,33 +11,43 @@ import msgspec
 import trio
 
 from ringmill.actors.errors import RingmillError
-from ringmill.front.request import Request
+from ringmill.engine import Engine, Request
 from ringmill.outputs import Output
-from ringmill.web.openai.errors import describe
+from ringmill.web.openai.errors import error_body
 from ringmill.web.openai.protocol import Generation
-from ringmill.web.openai.token_writer import TokenWriter, as_base64, scores_of
+from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
 
 Json = dict[str, Any]
 
-_DONE = b"data: [DONE]\n\n"
+_DONE_EVENT = b"data: [DONE]\n\n"
+# A body is handed to the server in pieces of about this size, so that a big one is never in memory at once.
 _PIECE_BYTES = 256 << 10
-# Ten times what a send costs, up to a pause that a reader would not notice.
-_NO_CROWD, _SECONDS_A_STREAM, _LONGEST_PAUSE = 8, 0.002, 0.1
+
+# With more open requests than this, each stream pauses between its sends.
+_MAX_REQUESTS_WITHOUT_PAUSE = 8
+_PAUSE_SECONDS_PER_REQUEST = 0.002  # This is ten times what a send costs.
+_MAX_PAUSE_SECONDS = 0.1  # A reader would notice a longer one.
 
 _encode = msgspec.json.encode
 
 
-class Reply:
-    """A subclass gives the shape of a choice. A whole reply is a stream that is read once, at its end."""
+class Reply(ABC):
+    """Turns a request's outputs into a response's body: `events` for a stream, and `whole_body` otherwise.
+
+    A subclass gives the shape of a choice. It need not tell the two cases apart, since a whole reply is
+    like a stream in which each choice has a single chunk.
+    """
 
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, request: Request, body: Generation, scribe: TokenWriter, model_name: str) -> None:
-        self.request, self.body, self.scribe = request, body, scribe
+    def __init__(self, request: Request, body: Generation, writer: TokenWriter, model_name: str) -> None:
+        self.request = request
+        self.body = body
+        self.writer = writer
         self.id = f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}"
-        request.ids = (self.id, body.request_id or self.id)
+        request.ids = (self.id, body.request_id or self.id)  # /abort_requests takes either.
         self._envelope = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if request.streaming else self.OBJECT,
@@ -44,94 +55,116 @@ class Reply:
             "model": model_name,
         }
         self._as_ids = bool(body.return_tokens_as_token_ids)
-        self._begun: set[int] = set()
+        options = body.stream_options
+        self._include_usage = bool(options and options.include_usage)
+        self._continuous_usage = bool(options and options.continuous_usage_stats)
+        self._started_choices: set[int] = set()
         self._tokens_sent = 0
 
-    def choice(self, output: Output, *, first: bool) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def choice_fields(self, output: Output, *, first: bool) -> Json:
+        """The fields of a choice that are the route's own. `first` marks that choice's first chunk."""
 
-    def preamble(self) -> Json:
-        """What the reply, or its first chunk, has beside its choices."""
+    def top_level_fields(self) -> Json:
+        """What the reply, or its first event, has beside its choices."""
         return {}
 
-    def opening(self, index: int) -> list[Json]:
-        """The choices that a stream sends with this one's first tokens, just before them."""
+    def opening_choices(self, index: int) -> list[Json]:
+        """What a stream sends, in events of their own, just before the first tokens of a choice."""
         return []
 
-    def whole(self) -> Iterator[bytes]:
-        """The body of a finished request, in pieces, so that a big one is never in memory at once."""
-        pieces, size = [_encode(self._envelope | self.preamble())[:-1], b',"choices":['], 0
-        for number, output in enumerate(self.request.outputs()):
-            if size > _PIECE_BYTES:
-                yield b"".join(pieces)
-                pieces, size = [], 0
-            pieces += [b"," * bool(number), _encode(self._choice(output))]
-            size += len(pieces[-1])
-        yield b"".join([*pieces, b'],"usage":', _encode(self.usage()), b"}"])
+    async def events(self, engine: Engine) -> AsyncIterator[bytes]:
+        """The body of a stream, as server-sent events.
 
-    async def events(self, open_requests: Sized) -> AsyncIterator[bytes]:
-        """Each piece has all the events that are pending, since a send costs the same whatever its size."""
-        options = self.body.stream_options
-        with_usage = bool(options and options.include_usage)
-        running_usage = bool(options and options.continuous_usage_stats)
+        Each piece has all the events that are pending, since a send costs the same whatever its size.
+        """
         pending: list[bytes] = []
         size = 0
         try:
-            while outputs := await self.request.take_chunks():
-                for output in outputs:
-                    preamble = {} if self._begun else self.preamble()
-                    opening = [] if output.index in self._begun else self.opening(output.index)
-                    for choice in (*opening, self._choice(output)):
-                        usage = {"usage": self.usage() if running_usage else None} if with_usage else {}
-                        pending.append(_event(self._envelope | preamble | {"choices": [choice]} | usage))
-                        preamble, size = {}, size + len(pending[-1])
+            while chunks := await self.request.take_chunks():
+                for chunk in chunks:
+                    events = self._chunk_events(chunk)
+                    pending.append(events)
+                    size += len(events)
                     if size > _PIECE_BYTES:
                         yield b"".join(pending)
-                        pending, size = [], 0
+                        pending = []
+                        size = 0
+                # The last chunks are kept back, to go in one send with the events that end the stream.
                 if not self.request.exhausted:
                     yield b"".join(pending)
-                    pending, size = [], 0
-                    await self._make_way(len(open_requests))
-            if with_usage:
+                    pending = []
+                    size = 0
+                    await self._pause_under_load(engine.open_request_count)
+            if self._include_usage:
                 pending.append(_event(self._envelope | {"choices": [], "usage": self.usage()}))
         except RingmillError as error:
-            pending.append(_event(describe(error)[1]))
-        yield b"".join([*pending, _DONE])
+            pending.append(_event(error_body(error)))
+        yield b"".join([*pending, _DONE_EVENT])
+
+    def whole_body(self) -> Iterator[bytes]:
+        """The body of a finished request: one JSON object, in pieces."""
+        head = _encode(self._envelope | self.top_level_fields())
+        pending = [head[:-1], b',"choices":[']  # The object is left open.
+        size = 0
+        for number, output in enumerate(self.request.outputs()):
+            if size > _PIECE_BYTES:
+                yield b"".join(pending)
+                pending = []
+                size = 0
+            if number > 0:
+                pending.append(b",")
+            choice = _encode(self._choice(output))
+            pending.append(choice)
+            size += len(choice)
+        yield b"".join([*pending, b'],"usage":', _encode(self.usage()), b"}"])
 
     def usage(self) -> Json:
-        prompt_tokens = sum(len(branches.ids) for branches in self.request.prompts)
+        prompt_tokens = sum(len(prompt.ids) for prompt in self.request.prompts)
+        cached_tokens = sum(prompt.cached_tokens for prompt in self.request.prompts)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._tokens_sent,
             "total_tokens": prompt_tokens + self._tokens_sent,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(each.cached_tokens for each in self.request.prompts)
-            },
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
-    def prompt_details(self, number: int) -> Json:
-        details: Json = {}
+    def log_details(self) -> str:
+        usage = self.usage()
+        return f"{self.id} prompt={usage['prompt_tokens']} completion={usage['completion_tokens']}"
+
+    def prompt_fields(self, number: int) -> Json:
+        """The ids and logprobs of the request's prompt with this number, if they were asked for."""
+        fields: Json = {}
         ids = self.request.prompts[number].ids
         if self.body.return_token_ids:
-            details["prompt_token_ids"] = self.scribe.integers(ids)
+            fields["prompt_token_ids"] = self.writer.integers(ids)
         top = self.request.params.prompt_logprobs
-        if top is not None and (logprobs := self.request.prompt_logprobs(number)) is not None:
-            scores = scores_of(ids, logprobs, top)
-            base64 = self.body.logprobs_format == "base64"
-            details["prompt_logprobs"] = (
-                as_base64(scores) if base64 else self.scribe.prompt(scores, as_ids=self._as_ids)
-            )
-        return details
+        if top is not None and (prompt_logprobs := self.request.prompt_logprobs(number)) is not None:
+            logprobs = token_logprobs(ids, prompt_logprobs, top)
+            if self.body.logprobs_format == "base64":
+                fields["prompt_logprobs"] = as_base64(logprobs)
+            else:
+                fields["prompt_logprobs"] = self.writer.prompt_logprobs(logprobs, as_ids=self._as_ids)
+        return fields
 
-    async def _make_way(self, crowd: int) -> None:
-        """In a crowd, let tokens gather. Sending them one by one would leave no time to accept anyone new."""
-        if crowd > _NO_CROWD:
-            with trio.move_on_after(min(crowd * _SECONDS_A_STREAM, _LONGEST_PAUSE)), suppress(RingmillError):
-                await self.request.wait_until_done()
+    def _chunk_events(self, chunk: Output) -> bytes:
+        """The event that carries a chunk, after any that open its choice."""
+        top_level = {} if self._started_choices else self.top_level_fields()
+        choices = [] if chunk.index in self._started_choices else self.opening_choices(chunk.index)
+        choices.append(self._choice(chunk))
+        events = b""
+        for choice in choices:
+            content = self._envelope | top_level | {"choices": [choice]}
+            if self._include_usage:
+                content["usage"] = self.usage() if self._continuous_usage else None
+            events += _event(content)
+            top_level = {}
+        return events
 
     def _choice(self, output: Output) -> Json:
-        first = output.index not in self._begun
-        self._begun.add(output.index)
+        first = output.index not in self._started_choices
+        self._started_choices.add(output.index)
         self._tokens_sent += len(output.token_ids)
         choice: Json = {
             "index": output.index,
@@ -139,12 +172,20 @@ class Reply:
             "stop_reason": output.stop_reason,
         }
         if self.body.return_token_ids:
-            choice["token_ids"] = self.scribe.integers(output.token_ids)
+            choice["token_ids"] = self.writer.integers(output.token_ids)
         if output.finish_reason:
             choice["weight_version"] = output.weight_version
         if output.score is not None:
             choice["score"] = output.score
-        return choice | self.choice(output, first=first)
+        return choice | self.choice_fields(output, first=first)
+
+    async def _pause_under_load(self, open_requests: int) -> None:
+        """Let tokens gather. Many streams that sent them one by one would leave no time for new requests."""
+        if open_requests > _MAX_REQUESTS_WITHOUT_PAUSE:
+            seconds = min(open_requests * _PAUSE_SECONDS_PER_REQUEST, _MAX_PAUSE_SECONDS)
+            # An error is raised again by `take_chunks`, after the tokens that came before it.
+            with trio.move_on_after(seconds), suppress(RingmillError):
+                await self.request.wait_until_done()
 
 
 def _event(content: Json) -> bytes:

@@ -1,4 +1,4 @@
-"""Ids and logprobs as JSON, with every token's spellings prepared once."""
+"""Writes token ids and logprobs as JSON, without making a Python object for each."""
 
 import itertools
 from base64 import b64encode
@@ -13,76 +13,89 @@ from ringmill.loading.tokenizer import Tokenizer
 from ringmill.outputs import Logprobs
 from ringmill.shm.arrays import Bytes, Ints
 from ringmill.web.openai import json_kernels
-from ringmill.web.openai.json_kernels import ENTRY_OVERHEAD, FLOOR, Scores, Spellings
+from ringmill.web.openai.json_kernels import ENTRY_OVERHEAD, MIN_LOGPROB, JsonTable, TokenLogprobs
 
 _SCRATCH_BYTES = 8 << 20
+_BYTES_PER_INTEGER = 12  # This is enough for an int32 and a comma.
 
 
-def scores_of(tokens: Ints, logprobs: Logprobs, top: int = -1) -> Scores:
-    """With only the first `top` of the top tokens, unless that is -1."""
+def token_logprobs(tokens: Ints, logprobs: Logprobs, top: int = -1) -> TokenLogprobs:
+    """The arrays as the kernels take them, with only the first `top` of the top tokens unless that is -1."""
     columns = slice(None if top < 0 else 1 + top)
-    ids, values = logprobs.column_ids[:, columns], logprobs.column_values[:, columns]
-    return Scores(tokens, np.ascontiguousarray(ids), np.ascontiguousarray(values))
+    ids = np.ascontiguousarray(logprobs.column_ids[:, columns])
+    values = np.ascontiguousarray(logprobs.column_values[:, columns])
+    return TokenLogprobs(tokens, ids, values)
 
 
 class TokenWriter:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        spellings, special = tokenizer.spellings, tokenizer.vocabulary.special
-        last_with = {spelling: token for token, spelling in enumerate(spellings)}
-        names = (
-            _name(token, spelling, last_with[spelling] == token) for token, spelling in enumerate(spellings)
-        )
-        self._names = {
-            False: _table(map(msgspec.json.encode, names)),
-            True: _table(b'"token_id:%d"' % token for token in range(len(spellings))),
-        }
-        self._byte_lists = _table(msgspec.json.encode(list(spelling)) for spelling in spellings)
-        self._hidden = {True: special, False: np.zeros_like(special)}
-        begun = np.concatenate([[0], np.cumsum(tokenizer.vocabulary.text & 0xC0 != 0x80)])
-        characters = np.diff(begun[tokenizer.vocabulary.offsets]).astype(np.int32)
-        self.characters = {
-            True: characters * ~special,
-            False: characters,
-        }  # by whether special ones are skipped
-        longest = (int(np.diff(table.offsets).max()) for table in (self._names[False], self._byte_lists))
-        self._entry_bytes = 2 * sum(longest) + ENTRY_OVERHEAD
-        self._scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+    """Holds the JSON for every token of a vocabulary, and has the kernels paste it into replies.
 
-        nothing = Scores(np.zeros(0, np.int32), np.zeros((0, 1), np.int32), np.zeros((0, 1), np.float32))
-        self.integers(nothing.tokens)
-        self.completion(nothing, nothing.tokens, as_ids=False, unscored=0)
-        self.chat(nothing, as_ids=False, skip_special=False)
-        self.prompt(nothing, as_ids=False)
+    Each method returns finished JSON, which msgspec copies into a reply as it is. With `as_ids`, a token
+    is named like "token_id:5" and not by its text.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spellings = tokenizer.spellings
+        special = tokenizer.vocabulary.special
+        text_names = _table(map(msgspec.json.encode, _token_names(spellings)))
+        id_names = _table(b'"token_id:%d"' % token for token in range(len(spellings)))
+        self._names = {False: text_names, True: id_names}  # The key is `as_ids`.
+        self._byte_lists = _table(msgspec.json.encode(list(spelling)) for spelling in spellings)
+
+        # The key of these two is `skip_special_tokens`.
+        self._hidden = {True: special, False: np.zeros_like(special)}
+        lengths = _text_lengths(tokenizer)
+        self.text_lengths = {True: np.where(special, np.int32(0), lengths), False: lengths}
+
+        longest = _longest_entry(text_names) + _longest_entry(self._byte_lists)
+        self._bytes_per_logprob = 2 * longest + ENTRY_OVERHEAD
+        self._scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+        self._compile_kernels()
 
     def integers(self, values: Ints) -> Raw:
-        out = self._room(12 * len(values))
-        return _raw(out, json_kernels.write_integers(out, values))
+        out = self._buffer(_BYTES_PER_INTEGER * len(values))
+        size = json_kernels.write_integers(out, values)
+        return Raw(out[:size].tobytes())
 
-    def completion(self, scores: Scores, offsets: Ints, *, as_ids: bool, unscored: int) -> Raw:
-        out = self._room(scores.ids.size * self._entry_bytes)
-        return _raw(out, json_kernels.write_completion(out, scores, self._names[as_ids], offsets, unscored))
+    def completion_logprobs(
+        self, logprobs: TokenLogprobs, offsets: Ints, *, as_ids: bool, null_rows: int
+    ) -> Raw:
+        out = self._buffer(logprobs.ids.size * self._bytes_per_logprob)
+        size = json_kernels.write_completion(out, logprobs, self._names[as_ids], offsets, null_rows)
+        return Raw(out[:size].tobytes())
 
-    def chat(self, scores: Scores, *, as_ids: bool, skip_special: bool) -> Raw:
-        out = self._room(scores.ids.size * self._entry_bytes)
+    def chat_logprobs(self, logprobs: TokenLogprobs, *, as_ids: bool, skip_special: bool) -> Raw:
+        out = self._buffer(logprobs.ids.size * self._bytes_per_logprob)
         hidden = self._hidden[skip_special]
-        return _raw(out, json_kernels.write_chat(out, scores, self._names[as_ids], self._byte_lists, hidden))
+        size = json_kernels.write_chat(out, logprobs, self._names[as_ids], self._byte_lists, hidden)
+        return Raw(out[:size].tobytes())
 
-    def prompt(self, scores: Scores, *, as_ids: bool) -> Raw:
-        out = self._room(scores.ids.size * self._entry_bytes)
-        return _raw(out, json_kernels.write_prompt(out, scores, self._names[as_ids]))
+    def prompt_logprobs(self, logprobs: TokenLogprobs, *, as_ids: bool) -> Raw:
+        out = self._buffer(logprobs.ids.size * self._bytes_per_logprob)
+        size = json_kernels.write_prompt(out, logprobs, self._names[as_ids])
+        return Raw(out[:size].tobytes())
 
-    def _room(self, size: int) -> Bytes:
+    def _buffer(self, size: int) -> Bytes:
         size += ENTRY_OVERHEAD
         return self._scratch if size <= len(self._scratch) else np.empty(size, np.uint8)
 
+    def _compile_kernels(self) -> None:
+        """Call each kernel once, so that no request has to wait for the compiler."""
+        empty = TokenLogprobs(np.zeros(0, np.int32), np.zeros((0, 1), np.int32), np.zeros((0, 1), np.float32))
+        self.integers(empty.tokens)
+        self.completion_logprobs(empty, empty.tokens, as_ids=False, null_rows=0)
+        self.chat_logprobs(empty, as_ids=False, skip_special=False)
+        self.prompt_logprobs(empty, as_ids=False)
 
-def as_base64(scores: Scores) -> dict[str, Any]:
-    values = np.maximum(scores.values, np.float32(FLOOR))
+
+def as_base64(logprobs: TokenLogprobs) -> dict[str, Any]:
+    """For `"logprobs_format": "base64"`: each array's little-endian bytes."""
+    values = np.maximum(logprobs.values, np.float32(MIN_LOGPROB))
     arrays = {
-        "token_ids": scores.tokens,
+        "token_ids": logprobs.tokens,
         "sampled": values[:, 0],
-        "ranks": scores.ids[:, 0],
-        "top_ids": scores.ids[:, 1:],
+        "ranks": logprobs.ids[:, 0],
+        "top_ids": logprobs.ids[:, 1:],
         "top_logprobs": values[:, 1:],
     }
     encoded = {
@@ -92,20 +105,32 @@ def as_base64(scores: Scores) -> dict[str, Any]:
     return {"format": "base64", "shape": arrays["top_ids"].shape, **encoded}
 
 
-def _raw(out: Bytes, size: int) -> Raw:
-    return Raw(out[:size].tobytes())
-
-
-def _table(entries: Iterable[bytes]) -> Spellings:
+def _table(entries: Iterable[bytes]) -> JsonTable:
     listed = list(entries)
     offsets = np.fromiter(itertools.accumulate(map(len, listed), initial=0), np.int64)
-    return Spellings(offsets, np.frombuffer(b"".join(listed), np.uint8))
+    return JsonTable(offsets, np.frombuffer(b"".join(listed), np.uint8))
 
 
-def _name(token: int, spelling: bytes, is_the_usual_one: bool) -> str:
-    """Names are the keys of a map, so tokens that would read alike are told apart."""
-    if not spelling:
-        return f"token_id:{token}"
-    if is_the_usual_one and spelling.decode(errors="replace").encode() == spelling:
-        return spelling.decode()
-    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+def _longest_entry(table: JsonTable) -> int:
+    return int(np.diff(table.offsets).max())
+
+
+def _text_lengths(tokenizer: Tokenizer) -> Ints:
+    """For each token, how many characters start in it."""
+    vocabulary = tokenizer.vocabulary
+    starts_a_character = vocabulary.text & 0xC0 != 0x80  # UTF-8's continuation bytes are 10xxxxxx.
+    characters_before = np.concatenate([[0], np.cumsum(starts_a_character)])
+    return np.diff(characters_before[vocabulary.offsets]).astype(np.int32)
+
+
+def _token_names(spellings: list[bytes]) -> Iterable[str]:
+    """Names are the keys of a JSON object, so tokens that would read alike are told apart."""
+    last_token_with = {spelling: token for token, spelling in enumerate(spellings)}
+    for token, spelling in enumerate(spellings):
+        is_utf8 = spelling.decode(errors="replace").encode() == spelling
+        if not spelling:
+            yield f"token_id:{token}"
+        elif is_utf8 and last_token_with[spelling] == token:
+            yield spelling.decode()
+        else:
+            yield "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

@@ -8,31 +8,35 @@ from ringmill.web.openai.protocol import Chat
 
 
 class ToolPlan(NamedTuple):
-    call_format: CallFormat | None
-    names: frozenset[str]
-    schema: dict[str, Any] | None
+    """How one request's tool calls are generated and parsed."""
+
+    call_format: CallFormat | None  # With None, nothing in the text is taken for a call.
+    names: frozenset[str]  # These are the tools that may be called.
+    schema: dict[str, Any] | None  # When a call is forced, the text must match this.
 
 
 def plan_tools(body: Chat, native_format: CallFormat) -> ToolPlan:
+    """`native_format` is how the model writes a call when it is free to choose."""
     functions = dict(map(_read_tool, body.tools or ()))
-    choice = ("auto" if functions else "none") if body.tool_choice is None else body.tool_choice
+    choice = "auto" if body.tool_choice is None else body.tool_choice
     if choice == "none" or (choice == "auto" and not functions):
         return ToolPlan(None, frozenset(), None)
     if not functions:
         raise RequestError("tool_choice asks for a tool, but there are no tools.", "tool_choice")
     if choice == "auto":
         return ToolPlan(native_format, frozenset(functions), None)
-    if isinstance(choice, str):
-        return ToolPlan(
-            "json", frozenset(functions), _calls_schema(functions, body.parallel_tool_calls is not False)
-        )
-    name = choice["function"].get("name") if isinstance(choice.get("function"), dict) else None
+    if choice == "required":
+        schema = _calls_schema(functions, parallel=body.parallel_tool_calls is not False)
+        return ToolPlan("json", frozenset(functions), schema)
+    function = choice.get("function")
+    name = function.get("name") if isinstance(function, dict) else None
     if not isinstance(name, str) or name not in functions:
         raise RequestError("tool_choice must name one of the functions in tools.", "tool_choice")
     return ToolPlan("named", frozenset([name]), functions[name])
 
 
 def _read_tool(tool: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Its name, and the schema of its arguments."""
     function = tool.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise RequestError('Each tool must be {"type": "function", "function": {"name": ...}}.', "tools")
@@ -44,12 +48,14 @@ def _read_tool(tool: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return function["name"], {"type": "object"} | parameters
 
 
-def _calls_schema(functions: dict[str, dict[str, Any]], several: bool) -> dict[str, Any]:
-    definitions, calls = {}, []
+def _calls_schema(functions: dict[str, dict[str, Any]], parallel: bool) -> dict[str, Any]:
+    """The schema of a list of calls to any of the functions. It has one call, unless `parallel`."""
+    definitions = {}
+    calls = []
     for number, (name, parameters) in enumerate(functions.items()):
-        home = f"#/$defs/tool{number}"
-        definitions[f"tool{number}"] = _moved(parameters, home)
-        properties = {"name": {"const": name}, "arguments": {"$ref": home}}
+        location = f"#/$defs/tool{number}"
+        definitions[f"tool{number}"] = _relocated(parameters, location)
+        properties = {"name": {"const": name}, "arguments": {"$ref": location}}
         calls.append(
             {
                 "type": "object",
@@ -58,17 +64,17 @@ def _calls_schema(functions: dict[str, dict[str, Any]], several: bool) -> dict[s
                 "additionalProperties": False,
             }
         )
-    limit = {} if several else {"maxItems": 1}
+    limit = {} if parallel else {"maxItems": 1}
     return {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions, **limit}
 
 
-def _moved(schema: Any, home: str) -> Any:
-    """A schema whose references to its own parts still hold once it is placed at `home`."""
+def _relocated(schema: Any, location: str) -> Any:
+    """A schema whose references to its own parts still hold once it is placed at `location`."""
     if isinstance(schema, list):
-        return [_moved(item, home) for item in schema]
+        return [_relocated(item, location) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(moved.get("$ref"), str) and moved["$ref"].startswith("#"):
-        moved["$ref"] = home + moved["$ref"][1:]
-    return moved
+    relocated = {key: _relocated(value, location) for key, value in schema.items()}
+    if isinstance(relocated.get("$ref"), str) and relocated["$ref"].startswith("#"):
+        relocated["$ref"] = location + relocated["$ref"][1:]
+    return relocated

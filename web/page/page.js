@@ -5,13 +5,13 @@ const $ = (id) => document.getElementById(id);
 const tokenOf = new WeakMap();
 let key = "";
 let messages = [];
-let running = null;
+let running = null; // This is the AbortController of the request in flight.
 
 function make(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
-function complain(message) {
+function showError(message) {
   $("error").textContent = message;
   $("error").hidden = !message;
 }
@@ -27,10 +27,10 @@ async function call(path, options = {}) {
 async function connect() {
   try {
     $("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-    complain("");
+    showError("");
     $("prompt").focus();
   } catch (error) {
-    complain(key || $("unlock").hidden ? error.message : "");
+    showError(key || $("unlock").hidden ? error.message : "");
     $("key").focus();
   }
 }
@@ -58,7 +58,7 @@ function bytesOf(name) {
   return Uint8Array.from(name.split("\\x").slice(1), (hex) => parseInt(hex, 16));
 }
 
-// Both routes' logprobs, in one shape.
+// Gives the logprobs of either route in one shape.
 function tokensIn({ logprobs }) {
   if (!logprobs) return [];
   if (logprobs.content) {
@@ -77,6 +77,7 @@ function tokensIn({ logprobs }) {
   }));
 }
 
+// One choice of a response, shown token by token. `given` is the text that it continues.
 class Reply {
   text = "";
   #decoder = new TextDecoder();
@@ -86,20 +87,20 @@ class Reply {
     this.element.append(make("span", "given", given));
   }
 
-  take(choice) {
+  append(choice) {
     this.text += choice.text ?? choice.delta.content ?? "";
     if (choice.score !== undefined) {
       this.element.prepend(make("span", "score", `#${choice.index + 1}  score ${choice.score.toFixed(3)}`));
     }
     for (const token of tokensIn(choice)) {
-      // A character that spans tokens shows with the last of them.
+      // A character whose bytes are in several tokens is shown with the last of them.
       const text = this.#decoder.decode(token.bytes, { stream: true });
       if (!text) continue;
-      const span = make("span", "token", text);
-      span.tabIndex = this.element.querySelector(".token") ? -1 : 0;
-      span.style.setProperty("--doubt", 1 - Math.exp(token.logprob));
-      tokenOf.set(span, token);
-      this.element.append(span);
+      const element = make("span", "token", text);
+      element.tabIndex = this.element.querySelector(".token") ? -1 : 0;
+      element.style.setProperty("--improbability", 1 - Math.exp(token.logprob));
+      tokenOf.set(element, token);
+      this.element.append(element);
     }
   }
 }
@@ -132,7 +133,7 @@ async function send() {
   try {
     for await (const event of events(response)) {
       const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-      for (const choice of event.choices) replies[choice.index].take(choice);
+      for (const choice of event.choices) replies[choice.index].append(choice);
       if (following) log.scrollTop = log.scrollHeight;
     }
   } finally {
@@ -200,7 +201,7 @@ async function watchFigures() {
       }),
     );
     await new Promise((resolve) => setTimeout(resolve, 1000));
-    await new Promise(requestAnimationFrame); // which does not come while the tab is hidden
+    await new Promise(requestAnimationFrame); // No frame comes while the tab is hidden, so polling stops.
   }
 }
 
@@ -212,9 +213,9 @@ $("unlock").onsubmit = (event) => {
 $("ask").onsubmit = async (event) => {
   event.preventDefault();
   if (running) return;
-  complain("");
+  showError("");
   setRunning(new AbortController());
-  await send().catch((error) => complain(error.name === "AbortError" ? "" : error.message));
+  await send().catch((error) => showError(error.name === "AbortError" ? "" : error.message));
   setRunning(null);
 };
 $("prompt").onkeydown = (event) => {

@@ -1,6 +1,7 @@
-"""A peer as a contender: a worker process, which times itself and runs each workload in its fastest way."""
+"""Runs another engine, a peer, in a worker process that times itself."""
 
 import json
+import math
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -18,44 +19,53 @@ from ringmill.tools.bench.contenders import Contender
 from ringmill.tools.bench.peers import environment
 from ringmill.tools.bench.workloads import Prompts, Timing, Workload
 
-_FAR_BEHIND = 1.4
+_SECOND_TRIAL_RATIO = 1.4
 
 
 class Peer(Contender):
+    """Another engine. Of its variants, such as precisions, each workload runs on the fastest."""
+
     def __init__(self, name: str, process: "subprocess.Popen[str]", log: IO[bytes]) -> None:
-        self._name, self._process, self._log = name, process, log
-        self.ways: list[str] = self._ask(keep=[])
+        self._name = name
+        self._process = process
+        self._log = log
+        self.variants: list[str] = self._ask(keep=[])
         self.chosen: dict[Workload, str] = {}
 
     async def warm_up(self, workload: Workload, prompts: Prompts) -> bool:
-        """Every way gets a trial, and those that were not far behind a second, now that they are warm."""
-        if workload.prompts > 1:  # as many rows, in the same share of prefill, for a fraction of the time
-            trial = replace(workload, tokens_out=-(-workload.tokens_out // 8))
-            prompts = [prompt[: -(-len(prompt) // 8)] for prompt in prompts]
-        else:
-            trial = workload
-        first = {way: self._generate(way, trial, prompts) for way in self.ways}
-        seconds = {way: answer["seconds"] for way, answer in first.items() if answer["outputs"]}
-        close = [way for way in seconds if seconds[way] < _FAR_BEHIND * min(seconds.values())]
-        for way in close if len(close) > 1 else ():
-            seconds[way] = min(seconds[way], self._generate(way, trial, prompts)["seconds"])
+        """Every variant gets a trial, and those near the best get a second one, when they are warm."""
+        trial = workload
+        if workload.prompts > 1:
+            # The trial has as many rows and the same share of prefill, and takes a fraction of the time.
+            trial = replace(workload, tokens_out=math.ceil(workload.tokens_out / 8))
+            prompts = [prompt[: math.ceil(len(prompt) / 8)] for prompt in prompts]
+        first = {variant: self._generate(variant, trial, prompts) for variant in self.variants}
+        seconds = {variant: answer["seconds"] for variant, answer in first.items() if answer["outputs"]}
+        close = [
+            variant for variant in seconds if seconds[variant] < _SECOND_TRIAL_RATIO * min(seconds.values())
+        ]
+        if len(close) > 1:
+            for variant in close:
+                seconds[variant] = min(seconds[variant], self._generate(variant, trial, prompts)["seconds"])
         if seconds:
             self.chosen[workload] = min(seconds, key=seconds.__getitem__)
         return bool(seconds)
 
     async def run(self, workload: Workload, prompts: Prompts) -> Timing:
-        way, arrivals = self.chosen[workload], []
-        if workload.decode_only:
-            arrivals = [[self._generate(way, replace(workload, tokens_out=1), prompts)["seconds"]]]
-        answer = self._generate(way, workload, prompts)
+        variant = self.chosen[workload]
+        arrivals = []
+        if workload.decode_only:  # A peer does not stream, so a run of one token stands for its first.
+            arrivals = [[self._generate(variant, replace(workload, tokens_out=1), prompts)["seconds"]]]
+        answer = self._generate(variant, workload, prompts)
         return Timing(answer["seconds"], sum(map(len, answer["outputs"])), arrivals)
 
     async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
-        """In each way that has been chosen. The others are shut down."""
-        ways = sorted(set(self.chosen.values()))
-        self._ask(keep=ways)
+        """A reply from each variant that has been chosen. The others are shut down."""
+        variants = sorted(set(self.chosen.values()))
+        self._ask(keep=variants)
         return [
-            self._generate(way, Workload("", 1, len(prompt), count), [prompt])["outputs"][0] for way in ways
+            self._generate(variant, Workload("", 1, len(prompt), count), [prompt])["outputs"][0]
+            for variant in variants
         ]
 
     def logits(self, sequences: Prompts) -> Floats:
@@ -63,16 +73,16 @@ class Peer(Contender):
             self._ask(logits=sequences, path=file.name)
             return np.asarray(np.load(file.name))
 
-    def _generate(self, way: str, workload: Workload, prompts: Prompts) -> Any:
+    def _generate(self, variant: str, workload: Workload, prompts: Prompts) -> Any:
         fields = {
             name: getattr(workload, name) for name in ("tokens_out", "temperature", "logprobs", "beams")
         }
-        return self._ask(way=way, prompts=prompts, **fields)
+        return self._ask(variant=variant, prompts=prompts, **fields)
 
-    def _ask(self, **order: object) -> Any:
+    def _ask(self, **command: object) -> Any:
         assert self._process.stdin and self._process.stdout
         try:
-            print(json.dumps(order), file=self._process.stdin, flush=True)
+            print(json.dumps(command), file=self._process.stdin, flush=True)
             return json.loads(self._process.stdout.readline())
         except (OSError, ValueError):
             self._log.seek(0)
@@ -85,8 +95,8 @@ class Peer(Contender):
 def open_peer(name: str, model: Path, *, int8: bool = False) -> Iterator[Peer]:
     if not (python := environment.python_with(name)):
         raise RingmillError(f"{name} is not installed. Run `ringmill bench setup`.")
-    changes = [(path.name, path.stat().st_mtime_ns) for path in sorted(model.iterdir())]
-    converted = environment.home() / "models" / key_of(model.resolve(), changes)
+    modified = [(path.name, path.stat().st_mtime_ns) for path in sorted(model.iterdir())]
+    converted = environment.home() / "models" / key_of(model.resolve(), modified)
     arguments = [name.replace(".", "_"), str(model), str(converted), "int8" if int8 else "16-bit"]
     with (
         tempfile.TemporaryFile() as log,

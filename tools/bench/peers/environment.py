@@ -19,7 +19,8 @@ PEERS = {
     "openvino": "openvino_genai",
     "llama.cpp": "llama_cpp",
 }
-_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}  # OpenVINO's heeds CI
+# CI is what turns OpenVINO's telemetry off.
+_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _EXPORTER_NEEDS = ["transformers<5.6", "huggingface-hub<1.22", "optimum~=2.3.0", "nncf", "requests"]
 
 
@@ -44,8 +45,8 @@ def set_up() -> None:
     torch = f"torch=={version('torch').partition('+')[0]}"
     for packages in (
         [torch, *_EXPORTER_NEEDS, "openvino-genai", "ctranslate2", "gguf"],
-        ["--no-deps", "optimum-intel"],  # its own list brings torchvision, and minutes of backtracking
-        ["llama-cpp-python"],  # compiled here, for this CPU
+        ["--no-deps", "optimum-intel"],  # Its own list brings torchvision, and minutes of backtracking.
+        ["llama-cpp-python"],  # It is compiled here, for this CPU.
     ):
         command = [str(home() / "bin" / "python"), "-m", "pip", "install", *packages]
         if subprocess.run(command, env=os.environ | _NO_TELEMETRY).returncode:

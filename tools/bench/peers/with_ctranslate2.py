@@ -7,10 +7,12 @@ from pathlib import Path
 
 import ctranslate2
 
-from .worker import Task, Ways, made_once, threads
+from .worker import Task, Variants, made_once, threads
 
 
 class CTranslate2:
+    """A converted model, loaded at one precision."""
+
     def __init__(self, folder: Path, precision: str) -> None:
         self._spellings = json.loads((folder / "vocabulary.json").read_bytes())
         self._generator = ctranslate2.Generator(str(folder), compute_type=precision, intra_threads=threads())
@@ -32,7 +34,7 @@ class CTranslate2:
         return [ids for result in results for ids in result.sequences_ids]
 
 
-def ways(model: Path, folder: Path, int8: bool) -> Ways:
+def variants(model: Path, folder: Path, int8: bool) -> Variants:
     os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"
     converter = ctranslate2.converters.TransformersConverter(str(model))
     converted = made_once(

@@ -10,12 +10,15 @@ import llama_cpp as llama
 import numpy as np
 from safetensors.torch import load_file
 
-from .worker import Task, Ways, made_once, threads
+from .worker import Task, Variants, made_once, threads
 
-_POSITIONS, _SEQUENCES = 4096, 32
+_POSITIONS = 4096
+_SEQUENCES = 32
 
 
 class LlamaCpp:
+    """A loaded GGUF file, with a context for each batch size. It decodes greedily and no other way."""
+
     def __init__(self, path: Path, flash: bool) -> None:
         self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         self._flash = flash
@@ -28,10 +31,13 @@ class LlamaCpp:
             return None
         context = self._contexts(len(task.prompts))
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        pending, start, steps = task.prompts, 0, []
+        pending = task.prompts
+        start = 0
+        steps = []
         for _ in range(task.tokens_out):
             steps.append(self._decode(context, pending, start, 1).argmax(1))
-            pending, start = steps[-1][:, None].tolist(), start + len(pending[0])
+            start += len(pending[0])
+            pending = steps[-1][:, None].tolist()
         return list(np.transpose(steps).tolist())
 
     def logits(self, ids: list[int]) -> Any:
@@ -49,13 +55,15 @@ class LlamaCpp:
 
     def _decode(self, context: Any, sequences: list[list[int]], start: int, wanted: int) -> Any:
         """The logits of each sequence's last `wanted` positions."""
-        batch, at = self._batch, 0
+        batch = self._batch
+        at = 0
         for number, ids in enumerate(sequences):
             for offset, token in enumerate(ids):
                 batch.token[at] = token
                 batch.pos[at] = start + offset
                 batch.logits[at] = offset >= len(ids) - wanted
-                batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
+                batch.n_seq_id[at] = 1
+                batch.seq_id[at][0] = number
                 at += 1
         batch.n_tokens = at
         if status := llama.llama_decode(context, batch):
@@ -68,7 +76,8 @@ def _convert(model: Path, kind: Any, target: Path) -> None:
     config = json.loads((model / "config.json").read_bytes())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         raise ValueError("only plain Llama checkpoints are converted to GGUF")
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(config["vocab_size"])
@@ -97,9 +106,9 @@ def _convert(model: Path, kind: Any, target: Path) -> None:
     writer.close()
 
 
-def ways(model: Path, folder: Path, int8: bool) -> Ways:
+def variants(model: Path, folder: Path, int8: bool) -> Variants:
     llama.llama_backend_init()
-    found: Ways = {}
+    found: Variants = {}
     for name in ("Q8_0",) if int8 else ("F16", "BF16"):
         path = made_once(
             folder / f"{name}.gguf", functools.partial(_convert, model, gguf.GGMLQuantizationType[name])

@@ -10,7 +10,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from .worker import Task, Ways, made_once, threads
+from .worker import Task, Variants, made_once, threads
 
 
 def _settings(task: Task) -> Any:
@@ -26,9 +26,13 @@ def _settings(task: Task) -> Any:
 
 
 class Batching:
+    """OpenVINO's pipeline with continuous batching and paged attention."""
+
     def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
         scheduler = genai.SchedulerConfig()
-        scheduler.cache_size, scheduler.max_num_batched_tokens, scheduler.max_num_seqs = 1, 2048, 1024
+        scheduler.cache_size = 1
+        scheduler.max_num_batched_tokens = 2048
+        scheduler.max_num_seqs = 1024
         self._pipeline = genai.ContinuousBatchingPipeline(str(folder), scheduler, "CPU", properties)
 
     def generate(self, task: Task) -> list[list[int]] | None:
@@ -40,6 +44,8 @@ class Batching:
 
 
 class Stateful:
+    """OpenVINO's plain pipeline, with all the prompts in one batch."""
+
     def __init__(self, folder: Path, properties: dict[str, Any]) -> None:
         self._pipeline = genai.LLMPipeline(str(folder), "CPU", ATTENTION_BACKEND="SDPA", **properties)
 
@@ -51,7 +57,7 @@ class Stateful:
         return list(self._pipeline.generate(inputs, _settings(task)).tokens)
 
 
-def ways(model: Path, folder: Path, int8: bool) -> Ways:
+def variants(model: Path, folder: Path, int8: bool) -> Variants:
     weights = "int8" if int8 else "fp16"
     export = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", str(model)]
     export += ["--task", "text-generation-with-past", "--weight-format", weights]

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import transformers
 
-from .worker import Task, Ways, threads
+from .worker import Task, Variants, threads
 
 
 class Transformers:
+    """A model that runs through `generate`, with no EOS."""
+
     def __init__(self, model: Path) -> None:
         torch.set_num_threads(threads())
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
@@ -17,11 +19,12 @@ class Transformers:
 
     @torch.inference_mode()
     def generate(self, task: Task) -> list[list[int]]:
-        def list_top(tokens: Any, scores: Any) -> Any:
-            scores.log_softmax(-1).topk(task.logprobs)
-            return scores
+        def list_top(tokens: Any, logits: Any) -> Any:
+            logits.log_softmax(-1).topk(task.logprobs)
+            return logits
 
-        ids, beams = torch.tensor(task.prompts), max(task.beams, 1)
+        ids = torch.tensor(task.prompts)
+        beams = max(task.beams, 1)
         sampling = {"do_sample": True, "temperature": task.temperature, "top_k": 0}
         output = self._model.generate(
             ids,
@@ -39,5 +42,5 @@ class Transformers:
         return self._model(torch.tensor([ids])).logits[0].numpy()
 
 
-def ways(model: Path, folder: Path, int8: bool) -> Ways:
+def variants(model: Path, folder: Path, int8: bool) -> Variants:
     return {} if int8 else {"float32": lambda: Transformers(model)}

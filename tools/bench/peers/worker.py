@@ -1,6 +1,6 @@
 """Answers a JSON line with a JSON line, for one peer: python -m peers.worker MODULE MODEL FOLDER PRECISION
 
-The module's `ways` gives the settings that are worth trying, each as a function that starts the peer.
+The module's `variants` gives the settings that are worth trying, each as a function that starts the peer.
 """
 
 import importlib
@@ -16,6 +16,8 @@ import numpy as np
 
 
 class Task(NamedTuple):
+    """One run of a workload, with its prompts."""
+
     prompts: list[list[int]]
     tokens_out: int
     temperature: float
@@ -24,48 +26,54 @@ class Task(NamedTuple):
 
 
 class Running(Protocol):
+    """A variant of a peer that has been started."""
+
     def generate(self, task: Task) -> list[list[int]] | None:
         """Each output's ids, with EOS ignored. None if the peer cannot do this."""
 
 
-Ways = dict[str, Callable[[], Running]]
+Variants = dict[str, Callable[[], Running]]
 
 
 def threads() -> int:
     return int(os.environ["PEER_THREADS"])
 
 
-def serve(ways: Ways) -> None:
+def serve(variants: Variants) -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # libraries print
+    os.dup2(2, 1)  # What libraries print must not get among the answers.
     running: dict[str, Any] = {}
     for line in sys.stdin:
-        order = json.loads(line)
-        if "keep" in order:
-            running = {way: running[way] for way in order["keep"]}
-            answer: object = list(ways)
-        elif "logits" in order:
-            np.save(order["path"], np.stack(list(map(next(iter(ways.values()))().logits, order["logits"]))))  # type: ignore[attr-defined]
+        command = json.loads(line)
+        if "keep" in command:
+            running = {variant: running[variant] for variant in command["keep"]}
+            answer: object = list(variants)
+        elif "logits" in command:
+            start_first_variant = next(iter(variants.values()))
+            peer: Any = start_first_variant()
+            np.save(command["path"], np.stack([peer.logits(ids) for ids in command["logits"]]))
             answer = None
         else:
-            if (way := order.pop("way")) not in running:
-                running[way] = ways[way]()
+            variant = command.pop("variant")
+            if variant not in running:
+                running[variant] = variants[variant]()
             began = time.perf_counter()
-            outputs = running[way].generate(Task(**order))
+            outputs = running[variant].generate(Task(**command))
             answer = {"outputs": outputs, "seconds": time.perf_counter() - began}
         print(json.dumps(answer), file=answers, flush=True)
 
 
 def made_once(target: Path, make: Callable[[Path], object]) -> Path:
+    """Have `make` write a converted model, unless it is there. It appears whole or not at all."""
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-        make(draft := target.with_name(f"draft-{os.getpid()}-{target.name}"))
+        draft = target.with_name(f"draft-{os.getpid()}-{target.name}")
+        make(draft)
         draft.rename(target)
     return target
 
 
 if __name__ == "__main__":
     module, model, folder, precision = sys.argv[1:]
-    serve(
-        importlib.import_module(f"peers.with_{module}").ways(Path(model), Path(folder), precision == "int8")
-    )
+    peer_module = importlib.import_module(f"peers.with_{module}")
+    serve(peer_module.variants(Path(model), Path(folder), precision == "int8"))
