@@ -32,8 +32,8 @@ class InputLine(NamedTuple):
 
 
 def read_lines(file: io.BufferedReader) -> Iterator[InputLine]:
-    # A UTF-8 byte order mark stays in the text, since the loop strips one from any line.
-    encoding = json.detect_encoding(file.peek(4)).removesuffix("-sig")
+    # Detection needs four bytes. A UTF-8 byte order mark is left for the loop, as on any other line.
+    encoding = json.detect_encoding(file.peek(4).ljust(4)).removesuffix("-sig")
     text = io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8" else _MARK_DAMAGE)
     number = 0
     while line := text.readline(MAX_LINE_CHARACTERS):
