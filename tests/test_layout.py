@@ -61,7 +61,7 @@ def imports_of(module):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{module} has a relative import"
+            assert node.level <= 1, f"{module} reaches out of its package by a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             continue

@@ -34,7 +34,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> ReplicaArguments:
     parser = rest.pop("tool_call_parser", None)
     settings = ServerSettings(
         served_model_names=_read_names(rest.pop("served_model_name", None)),
-        api_keys=[_read_key(rest.pop("api_key"))] if "api_key" in rest else [],
+        api_keys=_read_keys(rest.pop("api_key")) if "api_key" in rest else [],
         tool_call_parser=None if parser in (None, "") else as_text("tool_call_parser", parser),
     )
     options = read_options(rest)
@@ -57,11 +57,14 @@ def _read_names(value: object) -> list[str]:
     return [as_text("served_model_name", name) for name in names if name not in (None, "")]
 
 
-def _read_key(value: object) -> str:
-    """Whoever names api_key wants a key, so no value of it may start a server that has none."""
-    key = "" if value is None else as_text("api_key", value)
+def _read_keys(value: object) -> list[str]:
+    """Only None, which for every option means the default, starts a server that has no key."""
+    if value is None:
+        logger.warning("api_key is null, so anyone who can reach this server may use it.")
+        return []
+    key = as_text("api_key", value)
     if not key.strip():
         raise StartupError("api_key cannot be empty. To serve without a key, leave it out.")
     if isinstance(value, int | float):
         logger.warning("api_key came as a number, which drops leading zeros. Put it in quotes to keep them.")
-    return key
+    return [key]

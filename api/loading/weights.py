@@ -14,8 +14,8 @@ from ringmill.actors.model.checkpoint import (
     STORAGE,
     Checkpoint,
     StoredTensor,
-    with_canonical_names,
     read_header,
+    with_canonical_names,
     write_safetensors,
 )
 from ringmill.loading.config import read_model_config

@@ -102,7 +102,7 @@ def test_null_and_auto_ask_for_the_default():
         ("served_model_name", {"a": "b"}),
         ("api-key", "secret"),
         ("max_num_sequences", "8"),
-        *[("api_key", key) for key in ("", "  ", None, False, True, [], ["secret"], {})],
+        *[("api_key", key) for key in ("", "  ", False, True, [], ["secret"], {})],
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(name, given):
@@ -120,6 +120,11 @@ def test_an_unknown_tool_call_parser_is_refused():
 def test_any_key_that_is_given_is_required(key, caplog):
     assert list(read(api_key=key).settings.api_keys) == [str(key)]
     assert ("Put it in quotes" in caplog.text) == (not isinstance(key, str))
+
+
+def test_a_null_key_is_the_default_with_a_warning(caplog):
+    assert list(read(api_key=None).settings.api_keys) == []
+    assert "anyone who can reach" in caplog.text
 
 
 def test_names_of_digits_stay_as_they_were_written():
