@@ -12,7 +12,7 @@ from ringmill.actors.executor.batch import Batch, fill
 from ringmill.actors.executor.matchers import Matchers
 from ringmill.actors.executor.parallel.team import Program, Team
 from ringmill.actors.executor.runner import open_runner
-from ringmill.actors.executor.sampling.rows import compile_rows, gather_results
+from ringmill.actors.executor.sampling.rows import gather_results, precompile_shared_kernels
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.model.checkpoint import Checkpoint, read_header
 from ringmill.actors.ports import Ports
@@ -22,10 +22,12 @@ from ringmill.shm.records import NOTICE, RESULT
 
 
 class _Launched(NamedTuple):
+    """A step that the runner has started, and whose results have not been sent."""
+
     plan: Array
     began: float
     positions: int
-    sampled: int
+    sampled_count: int
 
 
 class Executor:
@@ -35,18 +37,22 @@ class Executor:
         config = ports.config
         self._ports = ports
         self._control = ports.control
-        self._plans, self._results = ports.reader("plan"), ports.writer("result")
-        self._logprobs, self._notices = ports.writer("logprobs"), ports.writer("notices")
+        self._plans = ports.reader("plan")
+        self._results = ports.writer("result")
+        self._logprobs = ports.writer("logprobs")
+        self._notices = ports.writer("notices")
         self.team = Team(config.threads, ports.counters.team)
         self._batch = Batch.create(config, ports.table)
         self._space = Workspace.create(config, ports.table)
         self._matchers = Matchers(ports, self._space)
         self.runner = open_runner(config, self._batch, self._space, self.team, self._matchers.fill_masks)
         self._launched: deque[_Launched] = deque()
-        self._outcomes = np.zeros(config.slots, RESULT)
-        self._steps, self._ended = int(ports.counters.totals["steps"][0]), 0.0
+        self._result_buffer = np.zeros(config.slots, RESULT)
+        self._steps = int(ports.counters.totals["steps"][0])
+        self._last_step_ended = 0.0
         self._load(progress)
-        compile_rows(self._space, self._batch)
+        # Compile the remaining kernels, the last two by running them on nothing.
+        precompile_shared_kernels(self._space, self._batch)
         fill(self._batch, self._plans.peek()[:0], ports.table.tokens, config.block_size)
         self.team.run(Program())
 
@@ -66,7 +72,7 @@ class Executor:
         while self._can_launch():
             self._launch()
         if not self._launched:
-            return self._matchers.has_news()
+            return self._matchers.has_work()
         if self.runner.wait(unless=self._can_launch):
             await self._finish(self._launched.popleft())
         return True
@@ -75,28 +81,40 @@ class Executor:
         return len(self._launched) < self.runner.depth and self._plans.pending() > 0
 
     def _launch(self) -> None:
-        began, batch = time.monotonic(), self._batch
+        began = time.monotonic()
+        batch = self._batch
         plan = self._plans.receive_nowait(int(self._plans.peek()["rows"][0]))
-        sampled, scored = fill(batch, plan, self._ports.table.tokens, self._ports.config.block_size)
-        self.runner.launch(plan, batch.scored[:scored], batch.sampled[:sampled])
-        self._launched.append(_Launched(plan, began, batch.size[0], sampled))
+        sampled_count, prompt_count = fill(
+            batch, plan, self._ports.table.tokens, self._ports.config.block_size
+        )
+        self.runner.launch(plan, batch.prompt_entries[:prompt_count], batch.sampled_entries[:sampled_count])
+        self._launched.append(_Launched(plan, began, batch.size[0], sampled_count))
 
     async def _finish(self, step: _Launched) -> None:
         failures: dict[int, str] = {}
-        for reports in self.runner.collect(failures):
-            await self._logprobs.send(reports, wake=False)
+        for records in self.runner.collect(failures):
+            await self._logprobs.send(records, wake=False)
         for slot, message in failures.items():
             await self._notify(message, slot=slot)
-        # Last, so that whoever learns of a token finds its logprobs on their ring already.
-        gather_results(self._space, step.plan, self._outcomes)
-        self._results.send_nowait(self._outcomes[: len(step.plan)])
-        began, self._ended = max(step.began, self._ended), time.monotonic()
+        # The results go last, so that whoever learns of a token finds its logprobs on their ring already.
+        gather_results(self._space, step.plan, self._result_buffer)
+        self._results.send_nowait(self._result_buffer[: len(step.plan)])
+        # Steps may overlap, and the flight recorder shows each from the end of the one before.
+        began = max(step.began, self._last_step_ended)
+        self._last_step_ended = time.monotonic()
         self._steps += 1
-        flight = (self._steps, began, self._ended, len(step.plan), step.positions, step.sampled)
+        flight = (
+            self._steps,
+            began,
+            self._last_step_ended,
+            len(step.plan),
+            step.positions,
+            step.sampled_count,
+        )
         self._ports.counters.flight[self._steps % FLIGHT_STEPS] = flight
 
     def _load(self, progress: Callable[[str], None]) -> None:
-        """Take up the weights that the front has named. It does so only while no sequence is running."""
+        """Load the weights that the front has named, which it does only while no sequence is running."""
         version = self._control.weight_version
         if version:
             file = f"/proc/{self._ports.counters.actors['pid'][0]}/fd/{self._control.weights_file}"

@@ -23,29 +23,30 @@ from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.table import Table
 
 _CONTEXT_BYTES = 512 << 20  # what CUDA has taken by the time that it can be asked
-_REFERENCE_STEP_BYTES = 4 << 30
+_REFERENCE_STEP_BYTES = 4 << 30  # an allowance for a step of the `torch` backend, which is not measured
 
 
-def rehearse(config: EngineConfig) -> object:
+def allocate_all_but_kv(config: EngineConfig) -> object:
     """Take all the memory that the engine will, but for its KV blocks. Returns what holds it."""
     checkpoint = Checkpoint.open(Path(config.folder))
     storage = TorchStorage(config, blank=True)
     if config.backend == "torch":
-        return Parameters(config.model, checkpoint, storage), storage.vector(
-            np.zeros(_REFERENCE_STEP_BYTES // 4, np.float32)
-        )
+        weights = Parameters(config.model, checkpoint, storage)
+        activations = storage.vector(np.zeros(_REFERENCE_STEP_BYTES // 4, np.float32))
+        return weights, activations
     prepare_triton(config)
     from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
 
     table = Table.private(config.slots, config.max_model_len, config.block_size)
-    batch, space = Batch.create(config, table), Workspace.create(config, table)
+    batch = Batch.create(config, table)
+    space = Workspace.create(config, table)
     runner = DeviceRunner(config, batch, space, Team(1, np.zeros(64, np.int64)), lambda _: {})
     runner.storage = storage
     runner.load(checkpoint, lambda _: None)
     return runner
 
 
-def survey(config: EngineConfig) -> MemoryProfile:
+def profile_memory(config: EngineConfig) -> MemoryProfile:
     import torch
 
     if not torch.cuda.is_available():
@@ -54,7 +55,7 @@ def survey(config: EngineConfig) -> MemoryProfile:
         raise StartupError(f"The {torch.cuda.get_device_name()} has no bfloat16. Use --dtype float16.")
     before, total = torch.cuda.mem_get_info()
     try:
-        held = rehearse(config)
+        held = allocate_all_but_kv(config)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"Too little GPU memory: the weights and one step do not fit in the free {before / 2**30:.1f} "
@@ -68,7 +69,7 @@ def survey(config: EngineConfig) -> MemoryProfile:
 
 if __name__ == "__main__":
     try:
-        answer = survey(msgspec.json.decode(sys.stdin.buffer.read(), type=EngineConfig))
+        answer = profile_memory(msgspec.json.decode(sys.stdin.buffer.read(), type=EngineConfig))
     except StartupError as error:
         answer = MemoryProfile(found=True, refusal=str(error))
     print("\n" + msgspec.json.encode(answer).decode(), flush=True)

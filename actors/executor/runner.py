@@ -16,23 +16,23 @@ from ringmill.shm.arrays import Array, Ints
 
 
 class Runner(Protocol):
-    """Owns the weights and the KV blocks, and watches one Batch."""
+    """Runs the step that is in one Batch, and samples it. It owns the weights and the KV blocks."""
 
     depth: int  # how many steps may be launched and not yet collected
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
-        """Take up these weights in place of any others."""
+        """Load these weights in place of any others."""
 
-    def launch(self, plan: Array, scored: Ints, sampled: Ints) -> None:
-        """Start the step that is in the batch. `scored` and `sampled` are entries of it."""
+    def launch(self, plan: Array, prompt_entries: Ints, sampled_entries: Ints) -> None:
+        """Start the step that is in the batch. The entries are those that need logits, as in Batch."""
 
     def wait(self, unless: Callable[[], bool]) -> bool:
         """Wait until the oldest step can be collected, or `unless` holds. Tells whether it can be."""
 
     def collect(self, failures: dict[int, str]) -> Iterator[Array]:
-        """Give the oldest step's LOGPROBS records, each array good until the next.
+        """Finish the oldest step, and yield its LOGPROBS records. Each array is valid until the next.
 
-        At the end its tokens are in the table and the workspace's rows, and `failures` says by slot why
+        At the end, its tokens are in the table and in the workspace's rows, and `failures` says by slot why
         any are FAILED.
         """
 
@@ -40,18 +40,17 @@ class Runner(Protocol):
 def open_runner(
     config: EngineConfig, batch: Batch, space: Workspace, team: Team, fill_masks: FillMasks
 ) -> Runner:
+    """Only the chosen backend is imported, so that the `cpu` backend never imports torch."""
     if config.backend == "cpu":
         from ringmill.actors.executor.backends.cpu.backend import CpuBackend
 
-        return HostRunner(
-            config, batch, space, team, fill_masks, CpuBackend(config, batch, space.logits, team)
-        )
+        cpu_backend = CpuBackend(config, batch, space.logits, team)
+        return HostRunner(config, batch, space, team, fill_masks, cpu_backend)
     if config.backend == "torch":
         from ringmill.actors.executor.backends.reference import TorchBackend
 
-        return HostRunner(
-            config, batch, space, team, fill_masks, TorchBackend(config, batch, space.logits, team)
-        )
+        torch_backend = TorchBackend(config, batch, space.logits, team)
+        return HostRunner(config, batch, space, team, fill_masks, torch_backend)
     prepare_triton(config)
     from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
 
@@ -59,7 +58,7 @@ def open_runner(
 
 
 def prepare_triton(config: EngineConfig) -> None:
-    """Call before anything imports Triton, as parts of torch do."""
+    """Choose Triton's interpreter if need be. Call it before Triton is imported, as torch may do."""
     if not find_spec("triton"):
         raise StartupError(
             "The triton backend needs Triton: install ringmill's cuda extra, or use --backend torch."

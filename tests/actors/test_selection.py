@@ -51,7 +51,8 @@ def test_top_is_a_stable_sort_cut_short(values, k):
 def test_the_nucleus_is_the_fewest_that_reach_the_mass(values, share):
     values[0] = 1
     weights = np.exp(values - values.max())
-    floor, mass = run_floor_of_mass(weights, share * weights.sum()), share * weights.sum(dtype=np.float64)
+    floor = run_floor_of_mass(weights, share * weights.sum())
+    mass = share * weights.sum(dtype=np.float64)
     assert weights[weights >= floor].sum(dtype=np.float64) >= mass * (1 - 1e-5)
     assert weights[weights > floor].sum(dtype=np.float64) < mass * (1 + 1e-5)
 

@@ -16,7 +16,7 @@ import ringmill
 from ringmill import SamplingParams, StartupError
 from ringmill.actors.config import MemoryProfile
 from ringmill.actors.executor.backends.gpu import runner
-from ringmill.actors.executor.backends.gpu.cuda import Courier
+from ringmill.actors.executor.backends.gpu.cuda import Transfers
 from ringmill.actors.executor.backends.gpu.kernels import layers
 from ringmill.loading import devices
 from ringmill.loading.model import Model
@@ -26,7 +26,7 @@ from ringmill.tools.check.command import MODELS, SPREAD
 from ringmill.tools.check.operations import operation_errors
 from ringmill.tools.random_models import write_random_model
 from support import oracle, plugins
-from support.checkpoints import VARIANTS
+from support.checkpoints import EOS, VARIANTS
 from support.live import ENVIRONMENT, open_server, run_command, wait_for
 from support.rig import open_rig
 
@@ -41,6 +41,12 @@ def config_of(folder, **options):
     return Model.load(str(folder), EngineOptions.checked(options), print).config
 
 
+@pytest.fixture(scope="module")
+def device(tiny):
+    with ringmill.LLM(tiny, logits_processors=plugins.ALL, **SMALL) as device:
+        yield device
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_each_operation_equals_the_reference_on_ragged_steps_in_poisoned_memory(tmp_path, name):
     write_random_model(folder := tmp_path / name, MODELS[name], SPREAD)
@@ -51,6 +57,8 @@ def test_each_operation_equals_the_reference_on_ragged_steps_in_poisoned_memory(
 
 def test_a_kernel_that_leaves_its_output_unwritten_is_caught(tmp_path, monkeypatch):
     class Idle:
+        """A kernel whose launches do nothing."""
+
         def __getitem__(self, grid):
             return lambda *args: None
 
@@ -61,7 +69,8 @@ def test_a_kernel_that_leaves_its_output_unwritten_is_caught(tmp_path, monkeypat
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempted(checkpoint, variant):
-    folder, prompts = checkpoint(variant), oracle.random_prompts([3, 39])
+    folder = checkpoint(variant)
+    prompts = oracle.random_prompts([3, 39])
     params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=20)
     room = 45 * config_of(folder, **SMALL).kv_bytes_per_token
     cramped = {"max_model_len": 45, "block_size": 3, "kv_cache_memory_bytes": room}
@@ -74,21 +83,51 @@ def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempt
         oracle.assert_greedy(folder, result)
 
 
-def test_sampling_on_the_device_equals_the_hosts(tiny, llm):
-    with ringmill.LLM(tiny, logits_processors=plugins.ALL, **SMALL) as device:
-        found = generations.generate(device)
-        params = SamplingParams(
-            temperature=0, max_tokens=5, min_tokens=3, bad_words=["the wheel"], logprobs=1, ignore_eos=True
-        )
-        extra = [
-            replace(params, extra_args={"script": [9, 8, 7]}),
-            replace(params, structured_outputs={"choice": ["miller grinds", "the grain"]}, min_tokens=0),
-            replace(params, n=2, use_beam_search=True, repetition_penalty=1.5),
-        ]
-        more = device.generate([[5, 6]] * 3, extra, progress=False)
-    expected = [*generations.generate(llm).values(), *llm.generate([[5, 6]] * 3, extra, progress=False)]
-    differences = list(map(generations.difference, [*found.values(), *more], expected))
+def test_sampling_on_the_device_equals_the_hosts(device, llm):
+    params = SamplingParams(
+        temperature=0, max_tokens=5, min_tokens=3, bad_words=["the wheel"], logprobs=1, ignore_eos=True
+    )
+    extra = [
+        replace(params, extra_args={"script": [9, 8, 7]}),
+        replace(params, structured_outputs={"choice": ["miller grinds", "the grain"]}, min_tokens=0),
+        replace(params, n=2, use_beam_search=True, repetition_penalty=1.5),
+    ]
+    found, expected = (
+        [*generations.generate(engine).values(), *engine.generate([[5, 6]] * 3, extra, progress=False)]
+        for engine in (device, llm)
+    )
+    differences = [generations.difference(*pair) for pair in zip(found, expected, strict=True)]
     assert max(differences) < 1e-3, differences
+
+
+def test_min_tokens_holds_back_every_stop_id_on_the_device(device):
+    params = SamplingParams(temperature=0, min_tokens=3, logit_bias={EOS: 100, 9: 50}, stop_token_ids=[9])
+    ids = device.generate([5, 6], params, progress=False)[0].outputs[0].token_ids.tolist()
+    assert ids[3:] == [EOS]
+    assert not {EOS, 9} & set(ids[:3])
+
+
+def test_a_bad_word_is_banned_by_a_token_that_only_the_device_has(device, tokenizer):
+    wheel, turns, grinds = (tokenizer.encode(word).ids[0] for word in (" wheel", " turns", " grinds"))
+    bias = {wheel: 100, turns: 70, grinds: 40}
+    params = SamplingParams(
+        temperature=0, max_tokens=5, logit_bias=bias, bad_words=["wheel wheel", "turns wheel turns"]
+    )
+    (result,) = device.generate([5, 6], params, progress=False)
+    assert result.outputs[0].token_ids.tolist() == [wheel, turns, wheel, grinds, wheel]
+
+
+@pytest.mark.parametrize("structure", [{"choice": ["q", "x", "z"]}, {"regex": "[qxz]"}])
+def test_allowed_ids_and_a_structure_both_hold(device, llm, tokenizer, structure):
+    q, x, y = map(tokenizer.token_to_id, "qxy")
+    params = SamplingParams(
+        temperature=0,
+        logit_bias={q: 50, y: 50},
+        allowed_token_ids=[x, y, EOS],
+        structured_outputs=structure,
+    )
+    for engine in (device, llm):
+        assert engine.generate([5, 6], params, progress=False)[0].outputs[0].token_ids.tolist() == [x, EOS]
 
 
 def test_a_server_gives_transformers_tokens_logprobs_and_beams_though_its_executor_dies(tiny):
@@ -97,7 +136,7 @@ def test_a_server_gives_transformers_tokens_logprobs_and_beams_though_its_execut
     asked = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True, "return_token_ids": True}
     with open_server(tiny, *flags) as server:
         assert server.figures()["backend"] == "triton"
-        with ThreadPoolExecutor() as pool:  # a CUDA fault would end the executor just so
+        with ThreadPoolExecutor() as pool:  # A CUDA fault would end the executor in the same way.
             reply = pool.submit(server.complete, **asked, temperature=0, logprobs=0)
             wait_for(lambda: server.figures()["counters"]["tokens_generated"])
             os.kill(server.pids()["executor"], signal.SIGKILL)
@@ -113,13 +152,17 @@ def test_a_server_gives_transformers_tokens_logprobs_and_beams_though_its_execut
 
 
 def test_a_padded_step_is_launched_before_the_last_is_read(tiny, monkeypatch):
-    events, prompts = [], oracle.random_prompts([2, 3, 4])
-    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=2, frequency_penalty=1)
+    events = []
+    prompts = oracle.random_prompts([2, 3, 4])
+    # The bias makes one token repeat, and processed logprobs show whether its last time was counted.
+    penalised = {"frequency_penalty": 1, "logit_bias": {7: 12}, "logprobs_mode": "processed_logprobs"}
+    params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=2, **penalised)
     with open_rig(tiny, **SMALL) as rig:
-        device, wait = rig.executor.runner, Courier.wait
-        for size, graph in device._graphs.items():
-            device._graphs[size] = lambda size=size, graph=graph: (events.append(size), graph())
-        monkeypatch.setattr(Courier, "wait", lambda *args: events.append("wait") or wait(*args))
+        graphs = rig.executor.runner._graphs
+        wait = Transfers.wait
+        for size, graph in graphs.items():
+            graphs[size] = lambda size=size, graph=graph: (events.append(size), graph())
+        monkeypatch.setattr(Transfers, "wait", lambda *args: events.append("wait") or wait(*args))
         results = rig.generate(prompts, params)
     # Three rows are padded to four, and the first such step goes up before the prefill has come down.
     assert 3 not in runner.BUCKETS
@@ -139,7 +182,7 @@ def test_every_kernel_compiles_in_bfloat16_within_shared_memory(capability, kibi
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
     layer_kernels = {"embed", "norm", "activate", "multiply_grouped", "rotate", "attend", "merge"}
-    assert shared.keys() == layer_kernels | {"copy_blocks", "shape", "draw", "rank_candidates"}
+    assert shared.keys() == layer_kernels | {"copy_blocks", "adjust_logits", "draw", "rank_candidates"}
     assert 0 < max(shared.values()) <= kibibytes * 1024
 
 
@@ -161,9 +204,9 @@ def test_a_missing_triton_is_a_clear_error(tiny, monkeypatch):
 
 def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch, caplog):
     gib = 1 << 30
-    survey = MemoryProfile(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
+    profile = MemoryProfile(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
     monkeypatch.setattr(devices, "may_have_a_gpu", lambda: True)
-    monkeypatch.setattr(devices, "profile_gpu_memory", lambda config: survey)
+    monkeypatch.setattr(devices, "profile_gpu_memory", lambda config: profile)
     config = config_of(tiny, gpu_memory_utilization=0.5, max_num_seqs=20_000)
     assert (config.backend, config.dtype) == ("triton", "bfloat16")
     assert config.blocks == gib // (config.block_size * config.kv_bytes_per_token)

@@ -1,3 +1,5 @@
+"""Beam search, against transformers' generate."""
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,16 @@ from support.live import fingerprint
 from support.rig import open_rig
 
 (PROMPT,) = oracle.random_prompts([37], seed=11)
+BACKENDS = {
+    "cpu": {},
+    "triton": {
+        "backend": "triton",
+        "device": "cuda" if torch.cuda.is_available() else "cpu",
+        "dtype": "float32",
+        "max_num_seqs": 4,
+        "enforce_eager": True,
+    },
+}
 
 
 def beams(n, **fields):
@@ -37,6 +49,14 @@ def assert_equal_to_transformers(result, folder, width, eos, **options):
     )
 
 
+def assert_logprobs_of_its_own_path(output, folder, k):
+    expected = oracle.next_logprobs(folder, PROMPT, output.token_ids)
+    own = expected[np.arange(len(output.token_ids)), output.token_ids]
+    np.testing.assert_allclose(output.logprobs.sampled, own, atol=1e-3)
+    assert output.logprobs.top_ids.tolist() == np.argsort(-expected)[:, :k].tolist()
+    assert output.logprobs.ranks.tolist() == (1 + (expected > own[:, None]).sum(1)).tolist()
+
+
 @pytest.fixture(scope="module")
 def likely_ends(tiny):
     """Tokens that beams often take, so that searches end at many lengths."""
@@ -59,6 +79,25 @@ def test_every_eos_id_of_the_model_ends_a_beam(tmp_path, likely_ends):
         (result,) = rig.generate([PROMPT], beams(30, length_penalty=0))
     assert_equal_to_transformers(result, folder, 30, likely_ends, length_penalty=0.0)
     assert len({output.token_ids[-1] for output in result.outputs if output.finish_reason == "stop"}) > 1
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("mode", "length_penalty"), [("raw_logprobs", 1.5), ("processed_logprobs", 3.0)])
+def test_hundreds_of_likely_eos_ids_leave_a_search_all_its_beams(
+    tiny, tmp_path, backend, mode, length_penalty
+):
+    """The first step's 300 likeliest tokens are all EOS, which is more than its list of candidates holds."""
+    eos = oracle.logits(tiny, PROMPT)[-1].topk(300).indices.tolist()
+    folder = checkpoints.save_checkpoint(tmp_path, eos_token_id=eos)
+    options = {"length_penalty": length_penalty, "early_stopping": "never"}
+    params = beams(3, max_tokens=5, logprobs=2, logprobs_mode=mode, **options)
+    with open_rig(folder, **BACKENDS[backend]) as rig:
+        (result,) = rig.generate([PROMPT], params)
+    assert_equal_to_transformers(result, folder, 3, eos, max_new_tokens=5, **options)
+    assert any(output.finish_reason == "stop" for output in result.outputs)
+    assert any(len(output.token_ids) > 1 for output in result.outputs)
+    for output in result.outputs:
+        assert_logprobs_of_its_own_path(output, folder, 2)
 
 
 def test_the_widest_search_equals_transformers(llm, tiny):
@@ -91,6 +130,8 @@ def test_stop_strings_end_beams(llm, tiny, tokenizer):
     )
 
     class Stop(transformers.StoppingCriteria):
+        """Ends the beams whose text has the stop string."""
+
         def __call__(self, ids, scores):
             return torch.tensor([stop in tokenizer.decode(row[len(PROMPT) :].tolist()) for row in ids])
 
@@ -109,16 +150,13 @@ def test_each_beam_has_the_logprobs_of_its_own_path(llm, tiny, likely_ends, mode
         PROMPT, beams(7, logprobs=3, prompt_logprobs=0, logprobs_mode=mode, stop_token_ids=likely_ends)
     )
     assert len(result.prompt_logprobs) == len(PROMPT)
+    assert len(result.outputs) == 7
+    assert any((output.logprobs.ranks <= 3).any() for output in result.outputs)
     for output in result.outputs:
-        expected, steps = (
-            oracle.next_logprobs(tiny, PROMPT, output.token_ids),
-            np.arange(len(output.token_ids)),
-        )
-        np.testing.assert_allclose(output.logprobs.sampled, expected[steps, output.token_ids], atol=1e-3)
-        assert output.logprobs.top_ids.tolist() == np.argsort(-expected)[:, :3].tolist()
+        assert_logprobs_of_its_own_path(output, tiny, 3)
         assert output.score == pytest.approx(output.logprobs.sampled.mean(), abs=1e-4)
-        listed = output.logprobs.ranks <= 3
-        own = output.logprobs.top_logprobs[steps[listed], output.logprobs.ranks[listed] - 1]
+        listed = np.flatnonzero(output.logprobs.ranks <= 3)
+        own = output.logprobs.top_logprobs[listed, output.logprobs.ranks[listed] - 1]
         assert own.tolist() == output.logprobs.sampled[listed].tolist()
 
 
@@ -133,7 +171,8 @@ def test_a_search_shares_steps_and_survives_preemption(llm, tiny, backend):
         assert rig.front.ports.counters.flight["rows"].max() == 8
     (alone,) = llm.generate(PROMPT, params)
     assert [output.text for output in request.result(0).outputs] == [output.text for output in alone.outputs]
-    assert backend == "torch" or fingerprint(request.result(0)) == fingerprint(alone)
+    if backend == "cpu":
+        assert fingerprint(request.result(0)) == fingerprint(alone)
 
 
 def test_a_search_computes_its_prompt_once(tiny):

@@ -1,6 +1,9 @@
+"""Custom logits processors: what they see, what they change, and how they fail."""
+
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +14,15 @@ from support import oracle, plugins
 from support.rig import open_rig
 
 (PROMPT,) = oracle.random_prompts([12])
+
+
+class Lower(plugins.Keyed):
+    """Takes 1 from a token's logit. Unlike a ban, it shows if it is applied twice."""
+
+    key = "lower"
+
+    def change(self, row, token, history, generated):
+        row[token] -= 1
 
 
 def greedy(**args):
@@ -28,15 +40,34 @@ def test_a_processor_changes_only_the_requests_that_use_it(llm, tiny):
     ("ban", "message"), [([10**6], "Ban failed: IndexError"), (list(range(403)), "No token is possible")]
 )
 def test_a_failing_processor_fails_only_its_own_request(tiny, ban, message):
+    expected = oracle.greedy(tiny, PROMPT, 16)
+    harmless = {"ban": [5]}
     with open_rig(tiny, logits_processors=(plugins.Ban,)) as rig:
-        before, bad, after, plain = (
-            rig.submit([PROMPT], greedy(**args)) for args in ({"ban": [5]}, {"ban": ban}, {"ban": [5]}, {})
+        before, bad, after, diverted, plain = (
+            rig.submit([PROMPT], greedy(**args))
+            for args in (harmless, {"ban": ban}, harmless, {"ban": expected[:1]}, {})
         )
         rig.run_dry()
         assert rig.totals["blocks_used"] == 0
     assert message in str(bad.error)
     for request in (before, after, plain):
-        assert request.result(0).outputs[0].token_ids.tolist() == oracle.greedy(tiny, PROMPT, 16)
+        assert request.result(0).outputs[0].token_ids.tolist() == expected
+    without_the_first = oracle.greedy(tiny, PROMPT, 16, suppress_tokens=expected[:1])
+    assert diverted.result(0).outputs[0].token_ids.tolist() == without_the_first
+
+
+def test_a_processor_is_applied_once_in_a_step_where_another_fails(tiny):
+    (first,) = oracle.greedy(tiny, PROMPT, 1)
+    params = replace(greedy(lower=first), max_tokens=1, logprobs=2, logprobs_mode="processed_logprobs")
+    with open_rig(tiny, logits_processors=(Lower, plugins.Ban)) as rig:
+        good = rig.submit([PROMPT], params)
+        bad = rig.submit([PROMPT], greedy(ban=[10**6]))
+        rig.run_dry()
+    assert "Ban failed" in str(bad.error)
+    logits = oracle.logits(tiny, PROMPT)[-1].clone()
+    logits[first] -= 1
+    expected = logits.log_softmax(-1).topk(2).values.tolist()
+    assert good.result(0).outputs[0].logprobs.top_logprobs[0].tolist() == pytest.approx(expected, abs=1e-3)
 
 
 def test_validate_refuses_a_request_before_it_runs(llm):
@@ -71,7 +102,7 @@ def test_names_classes_and_entry_points_resolve_alike(tmp_path, monkeypatch):
 
 def test_a_bad_processor_stops_the_start(tiny):
     class Local(ringmill.LogitsProcessor):
-        pass
+        """The executor cannot import a class that is defined in a function."""
 
     for given, message in [
         ("nowhere:Ban", "nowhere:Ban cannot be loaded"),

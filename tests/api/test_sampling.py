@@ -18,9 +18,10 @@ def reference_distribution(logits, prompt, generated, params):
     for token, bias in (params.logit_bias or {}).items():
         logits[token] += bias
     for token in {*prompt, *generated}:
-        penalty, count = params.repetition_penalty or 1, list(generated).count(token)
+        penalty = params.repetition_penalty or 1
         logits[token] = logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
-        logits[token] -= params.frequency_penalty * count + params.presence_penalty * (count > 0)
+        if token in generated:
+            logits[token] -= params.frequency_penalty * generated.count(token) + params.presence_penalty
     if params.allowed_token_ids:
         logits[np.setdiff1d(np.arange(len(logits)), params.allowed_token_ids)] = -np.inf
     weights = np.exp((logits - logits.max()) / (params.temperature or 1))
@@ -52,7 +53,8 @@ def test_each_sampler_draws_from_the_reference_distribution(llm, tiny, fields):
     expected = 4000 * reference_distribution(oracle.logits(tiny, PROMPT)[-1].numpy(), PROMPT, [], params)
     counts = np.bincount(drawn, minlength=len(expected))
     assert not counts[expected == 0].any()
-    common, rare = expected >= 5, (expected > 0) & (expected < 5)
+    common = expected >= 5
+    rare = (expected > 0) & (expected < 5)
     cells = [*zip(counts[common], expected[common], strict=True), (counts[rare].sum(), expected[rare].sum())]
     chi_square = sum((count - mean) ** 2 / mean for count, mean in cells if mean)
     assert torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(chi_square / 2)) > 1e-3
@@ -64,7 +66,8 @@ def test_processed_logprobs_are_the_reference_distribution_at_every_step(llm, ti
         max_tokens=20, seed=2, ignore_eos=True, logprobs=-1, logprobs_mode="processed_logprobs", **fields
     )
     (output,) = llm.generate(PROMPT, params)[0].outputs
-    ids, logits = output.token_ids.tolist(), oracle.logits(tiny, [*PROMPT, *output.token_ids]).numpy()
+    ids = output.token_ids.tolist()
+    logits = oracle.logits(tiny, [*PROMPT, *ids]).numpy()
     for step in range(20):
         expected = reference_distribution(logits[len(PROMPT) - 1 + step], PROMPT, ids[:step], params)
         assert sorted(output.logprobs.top_ids[step]) == list(range(len(expected)))
@@ -84,7 +87,8 @@ def test_repetition_penalty_is_that_of_transformers(llm, tiny):
 
 
 def test_a_seeded_request_is_bit_identical_in_any_company(llm, tiny):
-    (prompt,), crowd = oracle.random_prompts([45], seed=5), oracle.random_prompts(range(1, 60), seed=6)
+    (prompt,) = oracle.random_prompts([45], seed=5)
+    crowd = oracle.random_prompts(range(1, 60), seed=6)
     params = SamplingParams(
         n=3, seed=7, max_tokens=50, top_p=0.95, logprobs=4, prompt_logprobs=2, ignore_eos=True
     )
@@ -106,9 +110,8 @@ def test_unseeded_prompts_of_one_call_differ(llm):
 
 
 def scripted(llm, ids, **fields):
-    return llm.generate("the", SamplingParams(**{"max_tokens": 50} | fields, extra_args={"script": ids}))[
-        0
-    ].outputs[0]
+    params = SamplingParams(**{"max_tokens": 50} | fields, extra_args={"script": ids})
+    return llm.generate("the", params)[0].outputs[0]
 
 
 def test_endings(llm, tokenizer):
@@ -189,5 +192,5 @@ def test_leaving_no_token_possible_is_an_error(llm):
     ],
 )
 def test_a_bad_field_is_refused_by_name(fields):
-    with pytest.raises(ValueError, match=next(iter(fields))):
+    with pytest.raises(ValueError, match=rf"\b{next(iter(fields))}\b"):
         SamplingParams(**fields)

@@ -10,7 +10,7 @@ import triton
 from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 
-from ringmill.actors.executor.memory_profile import rehearse
+from ringmill.actors.executor.memory_profile import allocate_all_but_kv
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.tools.check.command import MODELS
@@ -18,7 +18,7 @@ from ringmill.tools.random_models import shape, write_random_model
 
 
 def compile_for(capability):
-    """Rehearse steps in bf16, with a driver that makes each launch a compilation."""
+    """Run the warm-up steps in bf16, with a driver that makes each launch a compilation."""
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -26,7 +26,8 @@ def compile_for(capability):
             get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
         )
     )
-    shared, run = {}, triton.JITFunction.run
+    shared = {}
+    run = triton.JITFunction.run
 
     def compile_only(kernel, *args, grid, warmup, **options):
         compiled = run(kernel, *args, grid=grid, warmup=True, **options)
@@ -42,7 +43,7 @@ def compile_for(capability):
             write_random_model(folder := Path(scratch) / name, settings)
             config = Model.load(str(folder), EngineOptions.checked(options), lambda _: None).config
             narrow = {"backend": "triton", "dtype": "bfloat16", "kv_cache_dtype": "bfloat16", "blocks": 1}
-            rehearse(replace(config, **narrow)).rehearse()
+            allocate_all_but_kv(replace(config, **narrow)).warm_up()
     return shared
 
 

@@ -1,18 +1,21 @@
-"""`ringmill check`"""
+"""`ringmill check`: compares a backend's operations and generations with the reference, and times a step."""
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringmill.actors.config import EngineConfig
 from ringmill.blocking import LLM
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
+from ringmill.outputs import Result
 from ringmill.tools.bench.race import folder_of
 from ringmill.tools.check import generations
 from ringmill.tools.check.operations import operation_errors
-from ringmill.tools.check.pace import describe_pace
+from ringmill.tools.check.reference import Reference
+from ringmill.tools.check.step_time import describe_step_time
 from ringmill.tools.random_models import shape, write_random_model
 
 # Between them they take every operation, head sizes from 64 to 256, groups and windows.
@@ -24,7 +27,7 @@ MODELS = {
     ),
     "gpt2": shape("gpt2", 300, 128, 200, 1, 2, 2, 64, n_positions=1024),
 }
-SPREAD = 0.1
+SPREAD = 0.1  # the standard deviation of their weights
 _TIMED = shape("qwen3", 32768, 1024, 3072, 16, 16, 8, 128, tie_word_embeddings=True)
 _SMALL = {
     "max_model_len": 512,
@@ -32,22 +35,32 @@ _SMALL = {
     "max_num_batched_tokens": 48,
     "kv_cache_memory_bytes": "256MiB",
 }
-_REFERENCE = {
-    "backend": "torch",
-    "device": "cpu",
-    "dtype": "float32",
-    "kv_cache_dtype": "auto",
-    "quantization": None,
-}
-# The errors allowed in an operation and in a logprob.
-_EXACT, _NARROW = (2e-5, 1e-3), (3e-2, 0.25)
+_FLOAT32 = {"dtype": "float32", "kv_cache_dtype": "auto", "quantization": None}
 
-Finding = tuple[str, float, float]  # what was compared, its error, and the error allowed
+
+class _Tolerance(NamedTuple):
+    """The errors that are allowed."""
+
+    operation: float  # as a share of its largest result
+    logprob: float
+
+
+_EXACT = _Tolerance(operation=2e-5, logprob=1e-3)
+_ROUNDED = _Tolerance(operation=3e-2, logprob=0.25)  # with 16-bit or 8-bit numbers
+
+
+class Finding(NamedTuple):
+    """One comparison."""
+
+    name: str
+    error: float
+    allowed: float
 
 
 def run_check(model: str | None, given: dict[str, Any]) -> int:
     """Returns the exit status."""
-    options, failures = _SMALL | given, 0
+    options = _SMALL | given
+    failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch) / name for name in MODELS]
         for folder in folders:
@@ -57,43 +70,46 @@ def run_check(model: str | None, given: dict[str, Any]) -> int:
             f"Checking the {config.backend} backend on {config.device} against torch in float32.", flush=True
         )
         for name, error, allowed in _findings(folders, config, options):
-            verdict = "ok" if error <= allowed else "FAILED"
-            failures += verdict != "ok"
+            if error <= allowed:
+                verdict = "ok"
+            else:
+                verdict = "FAILED"
+                failures += 1
             print(f"{verdict:8}{name:32}error {error:.1e}, allowed {allowed:.0e}", flush=True)
         if config.backend == "triton" and config.device == "cpu":
-            print("In Triton's interpreter:", describe_pace(folders[0], config, options, 2))
+            print("In Triton's interpreter:", describe_step_time(folders[0], config, options, 2))
+        elif model:
+            print(describe_step_time(folder_of(model), config, options, 32))
         else:
-            if not model:
-                write_random_model(Path(scratch) / "timed", _TIMED)
-            print(describe_pace(folder_of(model) if model else Path(scratch) / "timed", config, options, 32))
+            write_random_model(timed := Path(scratch) / "timed", _TIMED)
+            print(describe_step_time(timed, config, options, 32))
     print(f"{failures} checks failed." if failures else "Every check passed.")
-    return int(failures > 0)
+    return 1 if failures else 0
 
 
 def _findings(folders: list[Path], config: EngineConfig, options: dict[str, Any]) -> Iterator[Finding]:
-    exact_weights = config.dtype == "float32" or (config.backend == "cpu" and not config.quantization)
-    narrow = config.quantization or not exact_weights or config.kv_cache_dtype != "float32"
-    in_an_operation, in_a_logprob = _NARROW if narrow else _EXACT
-    errors = [operation_errors(folder, config) for folder in folders]
-    for name in dict.fromkeys(name for some in errors for name in some):
-        yield name, max(some.get(name, 0) for some in errors), in_an_operation
+    # The cpu backend widens its weights to float32 in registers, whatever their dtype.
+    computes_in_float32 = config.dtype == "float32" or config.backend == "cpu"
+    rounds = bool(config.quantization) or not computes_in_float32 or config.kv_cache_dtype != "float32"
+    tolerance = _ROUNDED if rounds else _EXACT
+    by_model = [operation_errors(folder, config) for folder in folders]
+    for name in dict.fromkeys(name for errors in by_model for name in errors):
+        yield Finding(name, max(errors.get(name, 0) for errors in by_model), tolerance.operation)
 
-    def generated(**changes: Any) -> Any:
+    def generate(**changes: Any) -> dict[str, Result]:
         with LLM(folders[0], **options | changes) as llm:
             return generations.generate(llm)
 
-    with LLM(folders[0], **options | _REFERENCE) as reference:
-        expected = generations.generate(reference)
-        wide = {"dtype": "float32", "kv_cache_dtype": "auto", "quantization": None}
-        found = generated(**wide if narrow else {})
+    with closing(Reference(config)) as reference:
+        # Rounding may tip a draw, so tokens are compared in float32.
+        expected = generations.expect(reference)
+        found = generate(**_FLOAT32) if rounds else generate()
         for name, result in found.items():
-            yield name, generations.difference(result, expected[name]), _EXACT[1]
+            yield Finding(name, generations.difference(result, expected[name]), _EXACT.logprob)
         if config.backend == "triton":
-            eager = generated(**wide, enforce_eager=True)
-            yield (
-                "eager against graphs",
-                max(generations.difference(eager[name], found[name]) for name in found),
-                _EXACT[1],
-            )
-        if narrow:
-            yield "generations in narrow numbers", generations.drift(generated(), reference), in_a_logprob
+            eager = generate(**_FLOAT32, enforce_eager=True)
+            error = max(generations.difference(eager[name], found[name]) for name in found)
+            yield Finding("eager against graphs", error, _EXACT.logprob)
+        if rounds:
+            drift = generations.drift(generate(), reference)
+            yield Finding("generations in narrow numbers", drift, tolerance.logprob)

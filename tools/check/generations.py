@@ -1,4 +1,4 @@
-"""Compares whole generations, made by real engines."""
+"""The requests that the check makes of a real engine, and how their results are compared."""
 
 import math
 from dataclasses import replace
@@ -6,65 +6,102 @@ from dataclasses import replace
 import numpy as np
 
 from ringmill.blocking import LLM
-from ringmill.outputs import Result
+from ringmill.outputs import Logprobs, Result
 from ringmill.params import SamplingParams
+from ringmill.tools.check.reference import Reference
 
 _PLAIN = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=5, seed=1)
+# Raw logprobs show a penalty or a mask only when it changes a token, and processed ones always do.
+_PROCESSED = replace(_PLAIN, logprobs_mode="processed_logprobs")
+_A, _B, _C = range(64, 67)  # the ids of those letters in the check's models
+
 REQUESTS = {
     "greedy": replace(_PLAIN, temperature=0, prompt_logprobs=2),
-    "forks, top-k, top-p": replace(_PLAIN, n=2, top_k=40, top_p=0.9, logprobs_mode="processed_logprobs"),
-    "min-p, temperature": replace(_PLAIN, temperature=0.7, min_p=0.05, logprobs_mode="temperature_logprobs"),
+    "forks, top-k, top-p": replace(_PROCESSED, n=2, top_k=40, top_p=0.9),
+    "min-p, temperature": replace(_PLAIN, temperature=0.7, min_p=0.3, logprobs_mode="temperature_logprobs"),
     "penalties, bias": replace(
-        _PLAIN,
+        _PROCESSED,
         temperature=0,
         repetition_penalty=1.3,
         frequency_penalty=0.5,
         presence_penalty=0.2,
-        logit_bias={7: 9},
+        logit_bias={7: 7},
     ),
     "allowed ids": replace(_PLAIN, allowed_token_ids=range(30, 70)),
     "grammar": replace(_PLAIN, structured_outputs={"regex": "[a-z ]{40}"}),
     "beams": replace(_PLAIN, n=3, use_beam_search=True),
+    "choice": replace(_PROCESSED, structured_outputs={"choice": ["red", "rose", "grey"]}),
+    # The biases favour the very tokens that must be held back.
+    "min tokens": replace(_PLAIN, min_tokens=3, stop_token_ids=[9], logit_bias={9: 30}),
+    "bad words": replace(
+        _PROCESSED, temperature=0, bad_words=["c", "ab", "aaa"], logit_bias={_A: 20, _B: 12, _C: 30}
+    ),
 }
 
 
-def generate(llm: LLM) -> dict[str, Result]:
-    """All at once, so that they share steps."""
+def _prompts() -> list[list[int]]:
     random = np.random.default_rng(0)
-    prompts = [random.integers(3, 256, 21 - 3 * number).tolist() for number in range(len(REQUESTS))]
-    return dict(zip(REQUESTS, llm.generate(prompts, list(REQUESTS.values()), progress=False), strict=True))
+    lengths = np.linspace(21, 2, len(REQUESTS), dtype=int)
+    return [random.integers(3, 256, length).tolist() for length in lengths]
+
+
+def generate(llm: LLM) -> dict[str, Result]:
+    """Make all the requests at once, so that they share steps."""
+    results = llm.generate(_prompts(), list(REQUESTS.values()), progress=False)
+    return dict(zip(REQUESTS, results, strict=True))
+
+
+def expect(reference: Reference) -> dict[str, Result]:
+    """What `generate` should give."""
+    results = map(reference.generate, _prompts(), REQUESTS.values())
+    return dict(zip(REQUESTS, results, strict=True))
 
 
 def difference(found: Result, expected: Result) -> float:
-    """The largest in any logprob or score; infinite if a token or a rank differs."""
-    pairs = [(found.prompt_logprobs, expected.prompt_logprobs)]
-    largest = 0.0
+    """The largest error in any logprob or score. Infinite if one is missing, or an id or rank differs."""
+    if len(found.outputs) != len(expected.outputs):
+        return math.inf
+    errors = [_logprobs_difference(found.prompt_logprobs, expected.prompt_logprobs)]
     for ours, theirs in zip(found.outputs, expected.outputs, strict=True):
         if not np.array_equal(ours.token_ids, theirs.token_ids):
             return math.inf
-        pairs.append((ours.logprobs, theirs.logprobs))
-        largest = max(largest, abs((ours.score or 0) - (theirs.score or 0)))
-    for one, other in pairs:
-        if one and other:
-            finite = np.isfinite(other.column_values)
-            if not np.array_equal(one.column_ids[finite], other.column_ids[finite]):
-                return math.inf
-            largest = max(largest, _largest(one.column_values[finite] - other.column_values[finite]))
-    return largest
+        errors.append(_logprobs_difference(ours.logprobs, theirs.logprobs))
+        if ours.score is not None and theirs.score is not None:
+            errors.append(ours.score - theirs.score)
+        elif ours.score is not None or theirs.score is not None:
+            return math.inf
+    return _largest(np.array(errors))
 
 
-def drift(results: dict[str, Result], reference: LLM) -> float:
-    """The largest error in a raw logprob. Narrow numbers may draw other tokens, so theirs are scored."""
+def _logprobs_difference(found: Logprobs | None, expected: Logprobs | None) -> float:
+    if found is None or expected is None:
+        return 0.0 if found is expected else math.inf
+    if found.column_values.shape != expected.column_values.shape:
+        return math.inf
+    # Tokens that were ruled out tie at -inf, so their ids may differ, but they must be ruled out in both.
+    finite = np.isfinite(expected.column_values)
+    if not np.array_equal(found.column_values[~finite], expected.column_values[~finite], equal_nan=True):
+        return math.inf
+    if not np.array_equal(found.column_ids[finite], expected.column_ids[finite]):
+        return math.inf
+    return _largest(found.column_values[finite] - expected.column_values[finite])
+
+
+def drift(results: dict[str, Result], reference: Reference) -> float:
+    """The largest error in a raw logprob, along whichever tokens were drawn: rounding may change those."""
     errors = []
     for name, result in results.items():
-        if REQUESTS[name].logprobs_mode == "raw_logprobs":
-            scores = reference.score(result.prompt_token_ids, [output.token_ids for output in result.outputs])
-            pairs = zip(scores, result.outputs, strict=True)
-            errors += [
-                _largest(score - output.logprobs.sampled) for score, output in pairs if output.logprobs
-            ]
+        for output in result.outputs:
+            if output.logprobs is None or not len(output.logprobs) == len(output.token_ids) > 0:
+                return math.inf
+            if REQUESTS[name].logprobs_mode == "raw_logprobs":
+                rows = reference.logprobs(result.prompt_token_ids.tolist(), output.token_ids.tolist())
+                errors.append(
+                    _largest(rows[np.arange(len(rows)), output.token_ids] - output.logprobs.sampled)
+                )
     return max(errors)
 
 
 def _largest(errors: np.ndarray) -> float:
-    return float(np.nan_to_num(np.abs(errors), nan=math.inf).max())
+    """The largest magnitude. A NaN counts as infinite, since `max` would pass over it."""
+    return float(np.nan_to_num(np.abs(errors), nan=math.inf, posinf=math.inf).max(initial=0))

@@ -29,20 +29,26 @@ from ringmill.loading.config import read_model_config
 from ringmill.shm.arrays import Array
 from ringmill.shm.records import PLAN
 from ringmill.shm.table import Table
-from ringmill.tools.check.subjects import SUBJECTS, TorchSubject
+from ringmill.tools.check.harnesses import HARNESSES, TorchHarness
 
 # How many positions each slot computes in each step: prompts, then chunks beside decoding, then decoding.
 _STEPS = ([1, 2, 37, 0], [1, 19, 1, 0], [1, 1, 1, 1])
-_PARENT, _FORK, _CONTEXT = 2, 3, 1024
+# The slot that forks in the last step, and the one that it forks from.
+_FORK = 3
+_PARENT = 2
+_CONTEXT = 1024
 
 
 @dataclass
 class _Pair:
+    """One tensor or matrix, as the tested backend holds it and as the reference does."""
+
     tested: Any
     exact: Any
 
 
 def _side(value: Any, name: str) -> Any:
+    """An operation's argument, with each pair in it replaced by its "tested" or its "exact" side."""
     if isinstance(value, _Pair):
         return getattr(value, name)
     if isinstance(value, Norm):
@@ -50,11 +56,12 @@ def _side(value: Any, name: str) -> Any:
     return [_side(each, name) for each in value] if isinstance(value, list) else value
 
 
-class _Twins:
-    """Both a storage and a set of operations."""
+class _SideBySide:
+    """A storage and a set of operations that do everything on both backends, and record the errors."""
 
-    def __init__(self, tested: TorchSubject, exact: TorchSubject) -> None:
-        self._tested, self._exact = tested, exact
+    def __init__(self, tested: TorchHarness, exact: TorchHarness) -> None:
+        self._tested = tested
+        self._exact = exact
         self.errors: defaultdict[str, float] = defaultdict(float)
 
     def vector(self, values: Array) -> _Pair:
@@ -65,7 +72,8 @@ class _Twins:
 
     def __getattr__(self, name: str) -> Any:
         def operation(*arguments: Any) -> _Pair:
-            tested, given = self._tested, list(arguments)
+            tested = self._tested
+            given = list(arguments)
             expected = getattr(self._exact.ops, name)(*_side(given, "exact"))
             result = tested.run(lambda: getattr(tested.ops, name)(*_side(given, "tested")))
             found = tested.read(result).view(expected.shape)
@@ -82,41 +90,46 @@ def operation_errors(folder: Path, config: EngineConfig) -> dict[str, float]:
         "max_model_len": _CONTEXT,
         "max_num_seqs": 4,
         "max_num_batched_tokens": 64,
-        "blocks": 4 * -(-64 // config.block_size),
+        "blocks": 4 * math.ceil(64 / config.block_size),
     }
     config = replace(config, model=read_model_config(folder), **sizes)
     exact = replace(config, backend="torch", device="cpu", dtype="float32", kv_cache_dtype="float32")
     table = Table.private(config.slots, _CONTEXT, config.block_size)
     team = Team(config.threads, np.zeros(64, np.int64))
-    batch, space = Batch.create(config, table), Workspace.create(config, table)
+    batch = Batch.create(config, table)
+    space = Workspace.create(config, table)
     if config.backend == "triton":
         prepare_triton(config)
     with _poisoned_memory():
-        subjects = [SUBJECTS[each.backend](each, batch, space, team) for each in (config, exact)]
-        twins: Any = _Twins(*subjects)
-        decoder = Decoder[Any, Any](Parameters(config.model, Checkpoint.open(folder), twins), twins)
+        harnesses = [HARNESSES[each.backend](each, batch, space, team) for each in (config, exact)]
+        both: Any = _SideBySide(*harnesses)
+        decoder = Decoder[Any, Any](Parameters(config.model, Checkpoint.open(folder), both), both)
         for plan in _plans(config, table):
             fill(batch, plan, table.tokens, config.block_size)
-            for subject in subjects:
-                subject.begin(plan)
+            for harness in harnesses:
+                harness.begin(plan)
             decoder.logits(*decoder.forward())
     team.close()
-    return dict(twins.errors)
+    return dict(both.errors)
 
 
 def _plans(config: EngineConfig, table: Table) -> Iterator[Array]:
     """Blocks are scattered, and in the last step one slot forks from another inside a block."""
-    random, done = np.random.default_rng(0), np.zeros(4, int)
+    random = np.random.default_rng(0)
+    done = np.zeros(4, int)
     table.tokens[:] = random.integers(config.model.vocab_size, size=table.tokens.shape)
     table.blocks[:4, : config.blocks // 4] = random.permutation(config.blocks).reshape(4, -1)
     for counts in map(np.array, _STEPS):
         plan = np.zeros(4, PLAN)
         plan["copy_from"] = -1
         if counts[_FORK]:
-            done[_FORK], shared = done[_PARENT], done[_PARENT] // config.block_size
+            done[_FORK] = done[_PARENT]
+            shared = done[_PARENT] // config.block_size
             table.blocks[_FORK, :shared] = table.blocks[_PARENT, :shared]
             plan["copy_from"][_FORK] = table.blocks[_PARENT, shared]
-        plan["slot"], plan["start"], plan["count"] = range(4), done, counts
+        plan["slot"] = range(4)
+        plan["start"] = done
+        plan["count"] = counts
         yield plan[counts > 0]
         done += counts
 

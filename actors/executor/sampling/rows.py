@@ -1,63 +1,71 @@
-"""Which rows of logits a step has, and where their outcomes go, on whichever device they are sampled."""
-
-from collections.abc import Iterator
+"""Lists a step's rows of logits and passes on their tokens, for the host and the GPU alike."""
 
 import numpy as np
 
 from ringmill.actors.executor.batch import Batch
-from ringmill.actors.executor.sampling.logprobs import recall, report_count
+from ringmill.actors.executor.sampling.beams import list_searches
+from ringmill.actors.executor.sampling.logprobs import copy_cached_logprobs, record_count
 from ringmill.actors.executor.sampling.workspace import Workspace
-from ringmill.shm.arrays import Array, Ints, Records
-from ringmill.shm.compiled import compiled, precompile
-from ringmill.shm.records import PLAN, RESULT
+from ringmill.shm.arrays import Ints, Record, Records
+from ringmill.shm.compiled import compiled, inlined, precompile
+from ringmill.shm.records import FAILED, PLAN, RESULT
+from ringmill.shm.table import Table
 
 
 @compiled
-def list_rows(space: Workspace, batch: Batch, entries: Ints, scoring: bool) -> tuple[int, bool]:
-    """Returns how many reports the rows will make, and whether any of them is shaped."""
-    reports, shaped = 0, False
+def list_rows(space: Workspace, batch: Batch, entries: Ints, for_prompt: bool) -> tuple[int, bool]:
+    """Make a row of the workspace for each of these entries of the batch.
+
+    With `for_prompt`, the rows give prompt logprobs, and otherwise new tokens. Returns how many LOGPROBS
+    records they will write, and whether any of them adjusts its logits.
+    """
+    records = 0
+    any_adjusted = False
     for row in range(len(entries)):
         entry = space.rows[row]
         entry.slot = batch.slots[entries[row]]
         entry.position = batch.positions[entries[row]] + 1
-        entry.token = space.table.tokens[entry.slot, entry.position] if scoring else 0
-        entry.report = reports
+        entry.token = space.table.tokens[entry.slot, entry.position] if for_prompt else 0
+        entry.first_record = records
         settings = space.table.settings[entry.slot]
-        reports += report_count(settings.prompt_logprobs if scoring else settings.logprobs)
-        shaped |= settings.adjusts_logits
+        records += record_count(settings.prompt_logprobs if for_prompt else settings.logprobs)
+        any_adjusted |= settings.adjusts_logits
     space.row_count[0] = len(entries)
-    return reports, shaped
+    return records, any_adjusted
 
 
-@compiled
-def list_groups(space: Workspace, plan: Records) -> None:
-    row = groups = 0
-    for item in plan:
-        if item.beams:
-            space.groups[groups, 0], space.groups[groups, 1] = row, item.beams
-            groups += 1
-        row += item.samples
-    space.group_count[0] = groups
+def fail_rows(space: Workspace, failed: dict[int, str], failures: dict[int, str]) -> None:
+    """Mark the rows in `failed`, and add their messages to `failures` by slot."""
+    for row, message in failed.items():
+        space.rows["token"][row] = FAILED
+        failures[int(space.rows["slot"][row])] = message
+
+
+@inlined
+def store_token(table: Table, entry: Record, token: int) -> None:
+    """Give a row the token that was drawn for it, which may be NO_TOKEN. A failed row stays failed."""
+    # The next step may be planned already, and will read an id here whatever happened.
+    table.tokens[entry.slot, entry.position] = max(token, 0)
+    if entry.token != FAILED:
+        entry.token = token
 
 
 @compiled
 def gather_results(space: Workspace, plan: Records, results: Records) -> None:
+    """Write a RESULT for each record of the plan."""
     row = 0
     for index in range(len(plan)):
-        results[index].token = space.rows[row].token if plan[index].samples else 0
-        row += plan[index].samples
+        if plan[index].samples:
+            results[index].token = space.rows[row].token
+            row += 1
+        else:
+            results[index].token = 0
 
 
-def recalled(space: Workspace, plan: Array) -> Iterator[Array]:
-    """The LOGPROBS records of the prompt positions that cached blocks stood in for."""
-    for row in plan[np.flatnonzero(plan["reports_cached"])]:
-        recall(space, int(row["slot"]), int(row["start"]))
-        yield space.reports[: row["start"]]
-
-
-def compile_rows(space: Workspace, batch: Batch) -> None:
+def precompile_shared_kernels(space: Workspace, batch: Batch) -> None:
+    """Compile the kernels that every runner calls from Python, so that no request has to wait for them."""
     plan = np.zeros(0, PLAN)
-    precompile(list_rows, space, batch, batch.sampled, False)
-    precompile(list_groups, space, plan)
+    precompile(list_rows, space, batch, batch.sampled_entries, False)
+    precompile(list_searches, space, plan)
     precompile(gather_results, space, plan, np.zeros(0, RESULT))
-    precompile(recall, space, 0, 0)
+    precompile(copy_cached_logprobs, space, 0, 0)

@@ -1,4 +1,4 @@
-"""Finding the largest values of a row without sorting it. Rows are whole strips, padded with -inf."""
+"""Finds the largest values of a row without sorting it. Rows are whole strips, padded with -inf."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ringmill.shm.compiled import helper, inlined
 
 LOWEST = np.finfo(np.float32).min
 _LOW_HALF = 0xFFFFFFFF
-_FEW = 96
+_FEW = 96  # Up to this many keys are sorted by counting, and more by a heap sort.
 
 
 @inlined
@@ -45,6 +45,7 @@ def peak_of(values: Floats) -> float:
 
 @helper
 def first_at_least(values: Floats, floor: float) -> int:
+    """The index of the first value that reaches `floor`, or -1."""
     for at in range(0, len(values), STRIP):
         lanes = load(values, at) >= floor
         if lanes:
@@ -54,6 +55,7 @@ def first_at_least(values: Floats, floor: float) -> int:
 
 @helper
 def rank_of(values: Floats, value: float) -> int:
+    """One more than the number of values that are larger."""
     rank = 1
     for at in range(0, len(values), STRIP):
         rank += count_lanes(load(values, at) > value)
@@ -63,34 +65,46 @@ def rank_of(values: Floats, value: float) -> int:
 @helper
 def floor_of_top(values: Floats, k: int) -> float:
     """A floor that just the k largest values reach, with those that tie with them. Found by bisection."""
-    low, high = _ordinal(LOWEST), _ordinal(np.inf) + 1  # type: ignore[arg-type]
+    low = _ordinal(LOWEST)  # type: ignore[arg-type]
+    high = _ordinal(np.inf) + 1
     while high - low > 1:
-        middle, count = (low + high) >> 1, 0
+        middle = (low + high) >> 1
+        count = 0
         for at in range(0, len(values), STRIP):
             count += count_lanes(load(values, at) >= _from_ordinal(middle))
         if count == k:
             return _from_ordinal(middle)
-        low, high = (middle, high) if count > k else (low, middle)
+        if count > k:
+            low = middle
+        else:
+            high = middle
     return _from_ordinal(low)
 
 
 @helper
 def floor_of_mass(weights: Floats, mass: float) -> float:
     """The highest floor such that the weights that reach it, none of them above 1, add up to `mass`."""
-    low, high = 0, _ordinal(1.0) + 1
+    low = 0
+    high = _ordinal(1.0) + 1
     while high - low > 1:
-        middle, sums = (low + high) >> 1, splat(0.0)
+        middle = (low + high) >> 1
+        sums = splat(0.0)
         for at in range(0, len(weights), STRIP):
             sums = sums + where_at_least(load(weights, at), _from_ordinal(middle), load(weights, at), 0.0)
-        low, high = (middle, high) if total(sums) >= mass else (low, middle)
+        if total(sums) >= mass:
+            low = middle
+        else:
+            high = middle
     return _from_ordinal(low)
 
 
 @helper
 def _sift(keys: Longs, node: int, end: int) -> None:
+    """Move a node down the min-heap keys[:end] to where it belongs."""
     while 2 * node + 1 < end:
         below = 2 * node + 1
-        below += below + 1 < end and keys[below + 1] < keys[below]
+        if below + 1 < end:
+            below += 1 if keys[below + 1] < keys[below] else 0
         if keys[node] <= keys[below]:
             return
         keys[node], keys[below] = keys[below], keys[node]
@@ -99,6 +113,7 @@ def _sift(keys: Longs, node: int, end: int) -> None:
 
 @helper
 def _sort_descending(keys: Longs, count: int) -> None:
+    """Sort the first `count` keys, which all differ. The keys after them are scratch."""
     if count <= _FEW:
         # Counting has no branch to mispredict, which makes it the fastest way for a few.
         unsorted = keys[count : 2 * count]
@@ -107,7 +122,7 @@ def _sort_descending(keys: Longs, count: int) -> None:
         for key in unsorted:
             place = 0
             for index in range(count):
-                place += unsorted[index] > key
+                place += 1 if unsorted[index] > key else 0
             keys[place] = key
         return
     for node in range(count // 2 - 1, -1, -1):
@@ -129,22 +144,27 @@ def top(values: Floats, k: int, scratch: Floats, keys: Longs) -> int:
     Returns how many there are. The trick: fold the row into a few maxima. The k-th largest of those is a
     floor that at least k values reach and few more do, so only those few are looked at one by one.
     """
-    folds = min(len(values), -(-3 * k // STRIP) * STRIP)
+    folds = min(len(values), (3 * k + STRIP - 1) // STRIP * STRIP)
     for fold in range(0, folds, STRIP):
         peaks = splat(-np.inf)
         for at in range(fold, len(values), folds):
             peaks = maximum(load(values, at), peaks)
         store(scratch, fold, peaks)
-    floor, count = floor_of_top(scratch[:folds], k), 0
+    floor = floor_of_top(scratch[:folds], k)
+    count = 0
     for at in range(0, len(values), STRIP):
         lanes = load(values, at) >= floor
         while lanes:
             index = at + first_lane(lanes)
-            keys[count] = _ordinal(values[index]) << 32 | _LOW_HALF - index
-            count, lanes = count + 1, lanes & (lanes - 1)
-        if count > 2 * k + _FEW:  # many ties
+            # A key sorts by its value, and then by the lowest index.
+            keys[count] = (_ordinal(values[index]) << 32) | (_LOW_HALF - index)
+            count += 1
+            lanes &= lanes - 1
+        if count > 2 * k + _FEW:
+            # Many values tie. Keep the best k, and from here on take only what beats them.
             _sort_descending(keys, count)
-            floor, count = _from_ordinal((keys[k - 1] >> 32) + 1), k
+            floor = _from_ordinal((keys[k - 1] >> 32) + 1)
+            count = k
     _sort_descending(keys, count)
     for place in range(min(count, k)):
         keys[place] = _LOW_HALF - (keys[place] & _LOW_HALF)

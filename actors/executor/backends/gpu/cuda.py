@@ -1,5 +1,6 @@
 """All that is CUDA's own: pinned memory, events and graphs. On the CPU, each has a plain stand-in."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,12 @@ from torch import Tensor
 from ringmill.shm.arrays import Array
 
 _FIRST_BYTES = 4 << 20
+_ALIGNMENT = 16
 _POLL_SECONDS = 20e-6
 
 
-class Courier:
-    """Carries one step's arrays up and down through pinned memory, without waiting for the device.
+class Transfers:
+    """Copies one step's arrays to and from the device through pinned memory, without waiting for them.
 
     Every copy is on the stream that the kernels are on, so it keeps its place among them.
     """
@@ -23,10 +25,11 @@ class Courier:
     def __init__(self, device: str) -> None:
         self._device = device
         self._event: Any = torch.cuda.Event() if device == "cuda" else None  # type: ignore[no-untyped-call]
-        self._buffers, self._used = [self._pinned(_FIRST_BYTES)], 0
+        self._buffers = [self._pinned(_FIRST_BYTES)]
+        self._used = 0  # bytes of the last buffer
 
     def begin(self) -> None:
-        """Reuse the memory. The step that last used it must have arrived, and been read."""
+        """Start a step, reusing the memory. The step that last used it must be done, and have been read."""
         del self._buffers[:-1]
         self._used = 0
 
@@ -39,15 +42,19 @@ class Courier:
         return target.copy_(staged, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Array:
-        """The array has the values once the step has arrived."""
+        """The array has the values once `wait` has returned True."""
         return self._stage(tensor).copy_(tensor, non_blocking=True).numpy()
 
-    def seal(self) -> None:
+    def end(self) -> None:
+        """Mark the end of the step on the stream."""
         if self._event:
             self._event.record()
 
     def wait(self, unless: Callable[[], bool] = lambda: False) -> bool:
-        """Tells whether all that came before the seal has arrived. A CUDA fault is raised here."""
+        """Wait until the device reaches the step's end, or `unless` holds. Tells whether it has reached it.
+
+        A CUDA fault is raised here.
+        """
         while self._event and not self._event.query():
             if unless():
                 return False
@@ -55,11 +62,12 @@ class Courier:
         return True
 
     def _stage(self, like: Tensor) -> Tensor:
+        """Pinned room for a tensor. A buffer that is outgrown is kept, since copies may still be using it."""
         if self._used + like.nbytes > len(self._buffers[-1]):
             self._buffers.append(self._pinned(2 * max(like.nbytes, len(self._buffers[-1]))))
             self._used = 0
         room = self._buffers[-1][self._used : self._used + like.nbytes]
-        self._used += -(-like.nbytes // 16) * 16
+        self._used += math.ceil(like.nbytes / _ALIGNMENT) * _ALIGNMENT
         return room.view(like.dtype).view(like.shape)
 
     def _pinned(self, size: int) -> Tensor:
@@ -71,19 +79,19 @@ class Graphs:
 
     def __init__(self, *, capture: bool) -> None:
         self._pool = torch.cuda.graph_pool_handle() if capture else None
-        # One for all, since cuBLAS keeps a workspace for each stream that it meets.
-        self._side: Any = torch.cuda.Stream() if capture else None  # type: ignore[no-untyped-call]
+        # All graphs share one stream, since cuBLAS keeps a workspace for each stream that it meets.
+        self._capture_stream: Any = torch.cuda.Stream() if capture else None  # type: ignore[no-untyped-call]
 
     def add(self, function: Callable[[], None]) -> Callable[[], None]:
         """Add the largest first, so that the rest fit in its memory. No two may run at once."""
         if self._pool is None:
             return function
         # Triton compiles and cuBLAS allocates on a first call, which must therefore not be the captured one.
-        self._side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._side):
+        self._capture_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._capture_stream):
             function()
-        torch.cuda.current_stream().wait_stream(self._side)
+        torch.cuda.current_stream().wait_stream(self._capture_stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._side):
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._capture_stream):
             function()
         return graph.replay

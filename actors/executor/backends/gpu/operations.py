@@ -8,50 +8,61 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan
 from ringmill.actors.executor.backends.gpu.kernels import attention, kv, layers
-from ringmill.actors.executor.backends.gpu.parcel import Parcel
 from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
 from ringmill.actors.model.operations import Norm
 
-_SPAN = 1024
-_PROGRAMS_TO_FILL_A_GPU, _MOST_SPLITS, _KEYS_WORTH_A_SPLIT = 256, 16, 256
+_CHUNK = 1024
+_PROGRAMS_TO_FILL_A_GPU = 256
+_MOST_SPLITS = 16
+_KEYS_WORTH_A_SPLIT = 256
 
 
 class TritonOperations:
-    def __init__(self, config: EngineConfig, storage: TorchStorage, parcel: Parcel, newest: Tensor) -> None:
-        """`newest` is the last token that was drawn for each slot."""
+    """The decoder's operations on the step that is in a DevicePlan. It owns the KV memory."""
+
+    def __init__(
+        self, config: EngineConfig, storage: TorchStorage, plan: DevicePlan, last_tokens: Tensor
+    ) -> None:
+        """`last_tokens` is the token that was last drawn for each slot."""
         model = self._model = config.model
-        self._config, self._parcel, self._newest = config, parcel, newest
-        self._rotary, self.kv = storage.rotary(), storage.kv_memory(config.blocks + 1)
+        self._config = config
+        self._plan = plan
+        self._last_tokens = last_tokens
+        self._rotary = storage.rotary()
+        self.kv = storage.kv_memory(config.blocks + 1)  # The last block is the spare one, for padding.
         self._group = model.heads // model.kv_heads
         self._padded_head = max(16, next_power_of_2(model.head_dim))
         # A program holds its queries and a few stages of keys and values in 99 KiB of shared memory.
-        roomy = self._padded_head * storage.dtype.itemsize <= 256
-        self._keys = 64 if roomy else 32 if self._padded_head * storage.dtype.itemsize <= 512 else 16
+        head_bytes = self._padded_head * storage.dtype.itemsize
+        self._keys = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
         self._few_queries = max(16, next_power_of_2(self._group))
-        self._many_queries = max(self._few_queries, 64 if roomy else 32)
+        self._many_queries = max(self._few_queries, 64 if head_bytes <= 256 else 32)
         self.tile_size = self._many_queries // self._group
         self._size = self._singles = self._tiles = 0
 
     def begin(self, size: int, singles: int, tiles: int) -> None:
-        """Take the counts of the step that is in the parcel."""
-        self._size, self._singles, self._tiles = size, singles, tiles
+        """Take the step's counts: its entries, its tiles of one entry, and all its tiles."""
+        self._size = size
+        self._singles = singles
+        self._tiles = tiles
 
     def copy_blocks(self, count: int) -> None:
         model = self._model
         kv.copy_blocks[count, 2 * model.layers](
-            self.kv, self._parcel.copies, self.kv.stride(1), self._config.block_size, self.kv.stride(2), _SPAN
+            self.kv, self._plan.copies, self.kv.stride(1), self._config.block_size, self.kv.stride(2), _CHUNK
         )
 
     def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        parcel, width = self._parcel, self._model.hidden_size
+        width = self._model.hidden_size
         out = tokens.weight.new_empty(self._size, width)
-        tables = tokens.weight, positions.weight if positions else None
         layers.embed[(self._size,)](
-            parcel.ids,
-            self._newest,
-            parcel.positions,
-            *tables,
+            self._plan.ids,
+            self._last_tokens,
+            self._plan.positions,
+            tokens.weight,
+            positions.weight if positions else None,
             out,
             self._model.embedding_scale,
             width,
@@ -75,25 +86,27 @@ class TritonOperations:
     def activated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._activate(self.linear(x, matrix))
 
-    def add_experts(self, residual: Tensor, x: Tensor, scores: Tensor, up: Matrix, down: Matrix) -> Tensor:
+    def add_experts(
+        self, residual: Tensor, x: Tensor, router_logits: Tensor, up: Matrix, down: Matrix
+    ) -> Tensor:
         experts = self._model.experts
-        weights, chosen = scores.float().softmax(-1).topk(experts.chosen)
+        weights, chosen = router_logits.float().softmax(-1).topk(experts.chosen)
         if experts.normalised:
             weights /= weights.sum(-1, keepdim=True)
-        by_expert, order = chosen.flatten().sort()
+        by_expert, permutation = chosen.flatten().sort()
         bounds = torch.searchsorted(by_expert, torch.arange(experts.count + 1, device=x.device))
-        inner = self._activate(self._grouped(x.index_select(0, order // experts.chosen), up, bounds))
-        answers = self._grouped(inner, down, bounds)
-        by_row = torch.empty_like(answers).index_copy_(0, order, answers).view(*weights.shape, -1)
+        inner = self._activate(self._grouped(x.index_select(0, permutation // experts.chosen), up, bounds))
+        outputs = self._grouped(inner, down, bounds)
+        by_row = torch.empty_like(outputs).index_copy_(0, permutation, outputs).view(*weights.shape, -1)
         return residual.unsqueeze(1).baddbmm_(weights.to(x.dtype).unsqueeze(1), by_row).squeeze(1)
 
     def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
-        model, parcel = self._model, self._parcel
+        model = self._model
         queries = qkv.new_empty(len(qkv), model.heads * model.head_dim)
         kv.rotate[(len(qkv),)](
             qkv,
-            parcel.positions,
-            parcel.places,
+            self._plan.positions,
+            self._plan.kv_indices,
             self._rotary[layer] if model.rotary_dim else None,
             *(head_norms or (None, None)),
             queries,
@@ -112,19 +125,20 @@ class TritonOperations:
         return queries
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
-        model, singles, out = self._model, self._singles, queries.new_empty(queries.shape)
+        model = self._model
+        singles = self._singles
+        out = queries.new_empty(queries.shape)
         window = model.windows[layer] or self._config.max_model_len
 
         def launch(first: int, count: int, height: int, out: Tensor, masses: Tensor | None = None) -> None:
-            parcel = self._parcel
             attention.attend[count, model.kv_heads, 1 if masses is None else masses.shape[-1]](
                 queries,
                 *self.kv[layer],
                 out,
                 masses,
-                parcel.tiles,
-                parcel.positions,
-                parcel.tables,
+                self._plan.tiles,
+                self._plan.positions,
+                self._plan.block_tables,
                 first,
                 window,
                 model.query_scale,
@@ -140,6 +154,7 @@ class TritonOperations:
 
         if self._tiles > singles:
             launch(singles, self._tiles - singles, self._many_queries, out)
+        # A few decoding rows would leave most of the GPU idle, so their keys are split among programs.
         wanted = _PROGRAMS_TO_FILL_A_GPU // max(1, singles * model.kv_heads)
         splits = min(wanted, cdiv(window, _KEYS_WORTH_A_SPLIT), _MOST_SPLITS)
         if singles and splits > 1:
@@ -149,7 +164,7 @@ class TritonOperations:
             attention.merge[singles, model.heads](
                 parts,
                 masses,
-                self._parcel.tiles,
+                self._plan.tiles,
                 out,
                 splits,
                 model.head_dim,
@@ -176,14 +191,16 @@ class TritonOperations:
         return out
 
     def _activate(self, x: Tensor) -> Tensor:
-        gelu, gated = self._model.activation == "gelu", self._model.gated
-        out = x.new_empty(len(x), x.shape[1] // (1 + gated))
-        layers.activate[len(out), cdiv(out.shape[1], _SPAN)](x, out, gelu, gated, out.shape[1], _SPAN)
+        gelu = self._model.activation == "gelu"
+        gated = self._model.gated
+        out = x.new_empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
+        layers.activate[len(out), cdiv(out.shape[1], _CHUNK)](x, out, gelu, gated, out.shape[1], _CHUNK)
         return out
 
     def _grouped(self, x: Tensor, matrix: Matrix, bounds: Tensor) -> Tensor:
         count, columns, depth = matrix.experts.shape
-        out, rows = x.new_empty(len(x), columns), 16 if len(x) <= 16 * count else 64
+        out = x.new_empty(len(x), columns)
+        rows = 16 if len(x) <= 16 * count else 64
         layers.multiply_grouped[count, cdiv(columns, 64)](
             x, matrix.experts, bounds, out, columns, depth, rows, 64
         )

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.backends.gpu.cuda import Courier, Graphs
+from ringmill.actors.executor.backends.gpu.cuda import Graphs, Transfers
+from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan, write_device_plan
 from ringmill.actors.executor.backends.gpu.operations import TritonOperations
-from ringmill.actors.executor.backends.gpu.outcomes import note_tokens
-from ringmill.actors.executor.backends.gpu.parcel import Parcel, pack
-from ringmill.actors.executor.backends.gpu.sampler import DeviceSampler, Drawing
+from ringmill.actors.executor.backends.gpu.sampler import DeviceSampler, PendingRows
+from ringmill.actors.executor.backends.gpu.sampling_outputs import read_tokens
 from ringmill.actors.executor.backends.tensors import TorchStorage
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import FillMasks
 from ringmill.actors.executor.parallel.team import Team
-from ringmill.actors.executor.sampling.rows import recalled
-from ringmill.actors.executor.sampling.workspace import Workspace, scoring_rows
+from ringmill.actors.executor.sampling.logprobs import cached_prompt_logprobs
+from ringmill.actors.executor.sampling.workspace import Workspace, prompt_chunk_rows
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
 from ringmill.actors.model.parameters import Parameters
@@ -34,139 +34,156 @@ _NO_PLAN = np.zeros(0, PLAN)
 
 
 @dataclass
-class _Flight:
+class _StepInFlight:
+    """A step that has been launched, with all that is needed to read it when the device has finished it."""
+
     plan: Array
-    courier: Courier
-    scored: list[Drawing] = field(default_factory=list)
-    sampled: Drawing | None = None
+    transfers: Transfers
+    prompt_chunks: list[PendingRows] = field(default_factory=list)
+    sampled: PendingRows | None = None
     failures: dict[int, str] = field(default_factory=dict)
 
 
 class DeviceRunner:
+    """The Runner of the `triton` backend. `launch` queues a whole step on the device, sampling included."""
+
     depth = STEPS_IN_FLIGHT
 
     def __init__(
         self, config: EngineConfig, batch: Batch, space: Workspace, team: Team, fill_masks: FillMasks
     ) -> None:
         torch.set_num_threads(1 if config.device == "cuda" else config.threads)
-        self._config, self._batch, self._space, self._team = config, batch, space, team
-        self._host_words = np.zeros(sum(Parcel.sizes(config)), np.int32)
+        self._config = config
+        self._batch = batch
+        self._space = space
+        self._team = team
+        self._host_words = np.zeros(sum(DevicePlan.sizes(config)), np.int32)
         self._device_words = torch.zeros(len(self._host_words), dtype=torch.int32, device=config.device)
-        self._host = Parcel.view(self._host_words, config)
-        self._device = Parcel.view(self._device_words, config)
+        self._host_plan = DevicePlan.view(self._host_words, config)
+        self._device_plan = DevicePlan.view(self._device_words, config)
         self.storage = TorchStorage(config)
-        self.sampler = DeviceSampler(config, batch, space, self._host.ids, fill_masks)
-        self.ops = TritonOperations(config, self.storage, self._device, self.sampler.newest)
-        self._awaited = np.full(config.slots, -1, np.int32)
-        self._couriers = deque(Courier(config.device) for _ in range(self.depth))
-        self._flights: deque[_Flight] = deque()
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self.sampler = DeviceSampler(config, batch, space, self._host_plan.ids, fill_masks)
+        self.ops = TritonOperations(config, self.storage, self._device_plan, self.sampler.last_tokens)
+        # For each slot, the position whose token only the device has so far, or -1.
+        self._pending_positions = np.full(config.slots, -1, np.int32)
+        self._transfers = deque(Transfers(config.device) for _ in range(self.depth))
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._graphs: dict[int, Callable[[], None]] = {}  # by bucket
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
         config = self._config
         self._graphs.clear()
-        vars(self).pop("_decoder", None)  # there may be no room for two
+        vars(self).pop("_decoder", None)  # There may be no room for two sets of weights.
         self._decoder = Decoder(Parameters(config.model, checkpoint, self.storage, progress), self.ops)
-        progress("Preparing kernels (the first start compiles them, which takes a minute)")
-        graphs = Graphs(capture=config.device == "cuda" and not config.enforce_eager)
+        progress("Preparing kernels (compiling any that are not cached)")
         on_gpu = config.device == "cuda"
-        most = min(config.max_num_seqs, config.max_step_tokens)
-        for size in reversed([] if config.enforce_eager else [size for size in BUCKETS if size <= most]):
-            self._send_padding(size)
-            self._graphs[size] = graphs.add(functools.partial(self._decode, size))
-            self._team.pulse()
+        if not config.enforce_eager:
+            graphs = Graphs(capture=on_gpu)
+            most_rows = min(config.max_num_seqs, config.max_step_tokens)
+            for size in reversed([size for size in BUCKETS if size <= most_rows]):
+                self._upload_padding(size)
+                self._graphs[size] = graphs.add(functools.partial(self._decode, size))
+                self._team.pulse()
         if on_gpu:
-            self.rehearse()
+            self.warm_up()
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Run a step as large as any, so that every kernel is compiled and the most memory has been taken."""
-        courier = self._couriers[0]
+        transfers = self._transfers[0]
         for size, singles in ((1, 1), (self._config.max_step_tokens, self._config.max_step_tokens - 1)):
-            self._send_padding(size)
+            self._upload_padding(size)
             self.ops.begin(size, singles, size)
             hidden = self._decoder.forward()
         self.ops.copy_blocks(1)
-        self._fill_logits(hidden, self._device.sampled.new_zeros(len(self._space.rows)))
-        self.sampler.rehearse(courier)
-        courier.seal()
-        courier.wait()
+        self._fill_logits(hidden, self._device_plan.sampled_entries.new_zeros(len(self._space.rows)))
+        self.sampler.warm_up(transfers)
+        transfers.end()
+        transfers.wait()
 
-    def launch(self, plan: Array, scored: Ints, sampled: Ints) -> None:
-        self._couriers.rotate()
-        flight, size = _Flight(plan, self._couriers[0]), int(self._batch.size[0])
-        decoding = size == len(plan) and not len(scored)
-        bucket = min((each for each in self._graphs if decoding and each >= size), default=0)
-        self.send(flight.courier, plan, bucket or size)
+    def launch(self, plan: Array, prompt_entries: Ints, sampled_entries: Ints) -> None:
+        self._transfers.rotate()
+        step = _StepInFlight(plan, self._transfers[0])
+        size = int(self._batch.size[0])
+        is_decode = size == len(plan) and not len(prompt_entries)
+        bucket = min((each for each in self._graphs if is_decode and each >= size), default=0)
+        self.upload_plan(step.transfers, plan, bucket or size)
         if bucket:
             self._graphs[bucket]()
         else:
-            hidden, chunk = self._decoder.forward(), scoring_rows(self._config)
-            for first in range(0, len(scored), chunk):
-                entries = scored[first : first + chunk]
-                self._fill_logits(hidden, flight.courier.upload(entries))
-                flight.scored.append(self.sampler.score(flight.courier, entries))
-            if len(sampled):
-                self._fill_logits(hidden, self._device.sampled[: len(sampled)])
-        if len(sampled):
-            flight.sampled = self.sampler.sample(
-                flight.courier, plan, sampled, self._catch_up, flight.failures
+            hidden = self._decoder.forward()
+            chunk_rows = prompt_chunk_rows(self._config)
+            for first in range(0, len(prompt_entries), chunk_rows):
+                entries = prompt_entries[first : first + chunk_rows]
+                self._fill_logits(hidden, step.transfers.upload(entries))
+                step.prompt_chunks.append(self.sampler.launch_prompt_logprobs(step.transfers, entries))
+            if len(sampled_entries):
+                self._fill_logits(hidden, self._device_plan.sampled_entries[: len(sampled_entries)])
+        if len(sampled_entries):
+            step.sampled = self.sampler.launch_sampling(
+                step.transfers, plan, sampled_entries, self._wait_for_tokens, step.failures
             )
-            rows = flight.sampled.rows
-            drawn = self._space.table.settings["draws_tokens"][rows["slot"]]
-            self._awaited[rows["slot"]] = np.where(drawn, rows["position"], -1)
-        flight.courier.seal()
-        self._flights.append(flight)
+            rows = step.sampled.rows
+            draws_tokens = self._space.table.settings["draws_tokens"][rows["slot"]]
+            self._pending_positions[rows["slot"]] = np.where(draws_tokens, rows["position"], -1)
+        step.transfers.end()
+        self._in_flight.append(step)
         self._team.pulse()
 
     def wait(self, unless: Callable[[], bool]) -> bool:
-        return self._flights[0].courier.wait(unless)
+        return self._in_flight[0].transfers.wait(unless)
 
     def collect(self, failures: dict[int, str]) -> Iterator[Array]:
-        flight = self._flights.popleft()
-        self._land(flight)
-        if flight.scored:
-            yield from map(self.sampler.read, flight.scored)
-            yield from recalled(self._space, flight.plan)
-        if flight.sampled:
-            yield self.sampler.read(flight.sampled)
-            self._space.rows[: len(flight.sampled.rows)] = flight.sampled.rows
-        failures |= flight.failures
+        step = self._in_flight.popleft()
+        self._receive_tokens(step)
+        if step.prompt_chunks:
+            yield from map(self.sampler.read, step.prompt_chunks)
+            yield from cached_prompt_logprobs(self._space, step.plan)
+        if step.sampled:
+            yield self.sampler.read(step.sampled)
+            self._space.rows[: len(step.sampled.rows)] = step.sampled.rows
+        failures |= step.failures
 
-    def send(self, courier: Courier, plan: Array, size: int) -> None:
+    def upload_plan(self, transfers: Transfers, plan: Array, size: int) -> None:
         """Put the batch, padded to `size`, where the operations read it, and make its block copies."""
-        config, batch, host = self._config, self._batch, self._host
-        singles, tiles, words = pack(
-            host, batch, plan, self._awaited, size, self.ops.tile_size, config.block_size, config.blocks
+        singles, tiles, table_words = write_device_plan(
+            self._host_plan,
+            self._batch,
+            plan,
+            self._pending_positions,
+            size,
+            self.ops.tile_size,
+            self._config.block_size,
+            self._config.blocks,  # the spare block, which comes after the scheduler's
         )
-        courier.begin()
-        courier.upload(
-            self._host_words[: len(self._host_words) - len(host.tables) + words], self._device_words
-        )
+        used = len(self._host_words) - len(self._host_plan.block_tables) + table_words
+        transfers.begin()
+        transfers.upload(self._host_words[:used], self._device_words)
         self.ops.begin(size, singles, tiles)
-        if batch.copy_count[0]:
-            self.ops.copy_blocks(int(batch.copy_count[0]))
+        if self._batch.copy_count[0]:
+            self.ops.copy_blocks(int(self._batch.copy_count[0]))
 
-    def _send_padding(self, size: int) -> None:
-        courier = self._couriers[0]
-        courier.seal()
-        courier.wait()
-        self._batch.size[0] = self._batch.copy_count[0] = self._host.copies[:3] = 0
-        self.send(courier, _NO_PLAN, size)
+    def _upload_padding(self, size: int) -> None:
+        """Upload a plan that is all padding, and whose first block copy copies nothing."""
+        transfers = self._transfers[0]
+        transfers.end()
+        transfers.wait()
+        self._batch.size[0] = self._batch.copy_count[0] = self._host_plan.copies[:3] = 0
+        self.upload_plan(transfers, _NO_PLAN, size)
 
     def _decode(self, size: int) -> None:
         self.ops.begin(size, size, size)
-        self._fill_logits(self._decoder.forward(), self._device.sampled[:size])
+        self._fill_logits(self._decoder.forward(), self._device_plan.sampled_entries[:size])
 
     def _fill_logits(self, hidden: tuple[Tensor, Tensor], entries: Tensor) -> None:
         self.sampler.logits[: len(entries)] = self._decoder.logits(
             *(part.index_select(0, entries) for part in hidden)
         )
 
-    def _catch_up(self) -> None:
-        for flight in self._flights:
-            self._land(flight)
+    def _wait_for_tokens(self) -> None:
+        for step in self._in_flight:
+            self._receive_tokens(step)
 
-    def _land(self, flight: _Flight) -> None:
-        flight.courier.wait()
-        if flight.sampled:
-            note_tokens(self._space.table, flight.sampled.rows, flight.sampled.outcomes, self._awaited)
+    def _receive_tokens(self, step: _StepInFlight) -> None:
+        step.transfers.wait()
+        if step.sampled:
+            read_tokens(self._space.table, step.sampled.rows, step.sampled.outputs, self._pending_positions)

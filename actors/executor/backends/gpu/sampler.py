@@ -1,7 +1,8 @@
-"""Launches the sampling of a step's rows, and keeps what is needed to read it when it arrives."""
+"""Launches the sampling of a step's rows, and reads it when it has come back from the device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,167 +10,238 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from ringmill.actors.config import MAX_BEAM_WIDTH, MAX_CANDIDATES_PER_BEAM, EngineConfig
-from ringmill.actors.executor.backends.gpu import outcomes
-from ringmill.actors.executor.backends.gpu.cuda import Courier
+from ringmill.actors.executor.backends.gpu.cuda import Transfers
 from ringmill.actors.executor.backends.gpu.kernels import sampling
-from ringmill.actors.executor.backends.gpu.orders import ORDER, OUTCOME, Orders, write_orders, write_shaping
+from ringmill.actors.executor.backends.gpu.sampling_inputs import (
+    ROW_INPUT,
+    SamplingInputs,
+    write_adjustments,
+    write_rows,
+)
+from ringmill.actors.executor.backends.gpu.sampling_outputs import (
+    CANDIDATE_OUTPUT,
+    ROW_OUTPUT,
+    read_candidates,
+    read_logprobs,
+    read_tokens,
+)
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import FillMasks
 from ringmill.actors.executor.processors import Processors
-from ringmill.actors.executor.sampling.rows import list_groups, list_rows
+from ringmill.actors.executor.sampling.adjustments import EDIT, PENDING_BAN
+from ringmill.actors.executor.sampling.beams import list_searches
+from ringmill.actors.executor.sampling.rows import fail_rows, list_rows
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
-from ringmill.shm.records import FAILED
-from ringmill.shm.table import CANDIDATE_WORDS
 
-_SPAN, _WARPS = 4096, 16
+_CHUNK = 4096
+_WARPS = 16
 _NO_TOP = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int64)
-_UNRANKED = np.zeros(0, np.int32)
+_UNRANKED = np.zeros(0, CANDIDATE_OUTPUT)
+
+
+class PendingSearch(NamedTuple):
+    """One search's candidates, on their way from the device. See `read_candidates`."""
+
+    rows: slice
+    scores: Array
+    indices: Array
+    ranked: Array
 
 
 @dataclass
-class Drawing:
-    """Rows of logits on their way through the device. The arrays are good once their courier has arrived."""
+class PendingRows:
+    """Rows of logits that the device is sampling. Its downloads are valid once the step is done."""
 
-    rows: Array
-    reports: int
-    scoring: bool
-    outcomes: Array
-    top: tuple[Array, Array]
-    searches: list[tuple[slice, Array, Array, Array]] = field(default_factory=list)
+    rows: Array  # a copy of the workspace's, which the next step overwrites
+    record_count: int
+    for_prompt: bool
+    outputs: Array  # ROW_OUTPUT
+    top: tuple[Array, Array]  # the logits and the ids of the top tokens
+    searches: list[PendingSearch] = field(default_factory=list)
 
 
 class DeviceSampler:
+    """Owns the logits on the device, and turns them into tokens, logprobs and beam candidates there."""
+
     def __init__(
         self, config: EngineConfig, batch: Batch, space: Workspace, ids: Ints, fill_masks: FillMasks
     ) -> None:
-        """`ids` are the parcel's, on the host."""
+        """`ids` are the device plan's, on the host."""
         self._config = config
         self._batch = batch
         self._space = space
         self._ids = ids
         self._fill_masks = fill_masks
-        self._size, rows, device = config.model.vocab_size, len(space.rows), config.device
-        self._fixed = {"V": self._size, "SPAN": min(_SPAN, next_power_of_2(self._size)), "num_warps": _WARPS}
-        # The model's logits, and after them the same rows shaped.
-        self.logits = torch.empty(rows + config.max_num_seqs, self._size, device=device)
-        self.newest = torch.zeros(config.slots, dtype=torch.int32, device=device)
-        self._shaped = self.logits[rows:]
-        self._sent, self._outcomes = (
-            torch.zeros(rows * kind.itemsize // 4, dtype=torch.int32, device=device)
-            for kind in (ORDER, OUTCOME)
-        )
-        self._orders, self._words = Orders.create(config, space), np.zeros(1, np.int32)
-        self._processors = Processors(config, space, self._shaped)
-        self._compile()
+        rows = len(space.rows)
+        chunk = min(_CHUNK, next_power_of_2(space.vocab_size))
+        self._constants = {"V": space.vocab_size, "CHUNK": chunk, "num_warps": _WARPS}
 
-    def score(self, courier: Courier, entries: Ints) -> Drawing:
-        reports, _ = list_rows(self._space, self._batch, entries, True)
-        listed, most, _, _ = write_orders(self._space, self._orders, self._ids, entries, True)
-        courier.upload(self._orders.rows[: len(entries)].view(np.int32), self._sent)
-        return self._draw(courier, len(entries), reports, listed, most, scoring=True)
+        def words(count: int) -> Tensor:
+            return torch.zeros(count, dtype=torch.int32, device=config.device)
 
-    def sample(
+        # The model's logits, and after them the adjusted copies of the same rows.
+        self.logits = torch.empty(rows + config.max_num_seqs, space.vocab_size, device=config.device)
+        self._adjusted = self.logits[rows:]
+        # The last token that was drawn for each slot, where the next step finds it before the host has it.
+        self.last_tokens = words(config.slots)
+        self._row_inputs = words(rows * ROW_INPUT.itemsize // 4)
+        self._row_outputs = words(rows * ROW_OUTPUT.itemsize // 4)
+        self._inputs = SamplingInputs.create(config, space)
+        self._edits = np.zeros(1, EDIT)
+        self._bans = np.zeros(1, PENDING_BAN)
+        self._processors = Processors(config, space, self._adjusted)
+        self._precompile()
+
+    def launch_prompt_logprobs(self, transfers: Transfers, entries: Ints) -> PendingRows:
+        record_count, _ = list_rows(self._space, self._batch, entries, True)
+        top_rows, largest_k, _, _ = write_rows(self._space, self._inputs, self._ids, entries, True)
+        transfers.upload(self._inputs.rows[: len(entries)].view(np.int32), self._row_inputs)
+        return self._draw(transfers, len(entries), record_count, top_rows, largest_k, for_prompt=True)
+
+    def launch_sampling(
         self,
-        courier: Courier,
+        transfers: Transfers,
         plan: Array,
         entries: Ints,
-        catch_up: Callable[[], None],
+        wait_for_tokens: Callable[[], None],
         failures: dict[int, str],
-    ) -> Drawing:
-        """`catch_up` waits until the table has every earlier token."""
-        space, count = self._space, len(entries)
-        reports, shaped = list_rows(space, self._batch, entries, False)
-        listed, most, words, impatient = write_orders(space, self._orders, self._ids, entries, False)
-        if shaped:
-            if impatient:
-                catch_up()
+    ) -> PendingRows:
+        """`wait_for_tokens` returns when the table has the tokens of every earlier step."""
+        space = self._space
+        count = len(entries)
+        record_count, any_adjusted = list_rows(space, self._batch, entries, False)
+        top_rows, largest_k, edit_bound, must_wait = write_rows(
+            space, self._inputs, self._ids, entries, False
+        )
+        if any_adjusted:
+            if must_wait:
+                wait_for_tokens()
             failed = self._fill_masks(plan)
-            shape = self._send_shaping(courier, count, words)
-            shape()
-            for row, message in (failed | self._processors.apply(start_over=shape)).items():
-                space.rows["token"][row], failures[int(space.rows["slot"][row])] = FAILED, message
+            adjust = self._upload_adjustments(transfers, count, edit_bound)
+            adjust()
+            failed |= self._processors.apply(start_over=adjust)
+            if failed:
+                fail_rows(space, failed, failures)
         else:
-            courier.upload(self._orders.rows[:count].view(np.int32), self._sent)
-        drawing = self._draw(courier, count, reports, listed, most, scoring=False)
-        list_groups(space, plan)
-        for first, width in space.groups[: space.group_count[0]].tolist():
-            settings = space.table.settings[space.rows["slot"][first]]
-            room = int(np.ptp(settings["candidates"])) // CANDIDATE_WORDS
-            drawing.searches.append(
-                self._search(courier, first, width, room, ranked=settings["logprobs"] >= 0)
+            transfers.upload(self._inputs.rows[:count].view(np.int32), self._row_inputs)
+        pending = self._draw(transfers, count, record_count, top_rows, largest_k, for_prompt=False)
+
+        list_searches(space, plan)
+        for search in space.searches[: space.search_count[0]]:
+            rows = slice(int(search["first_row"]), int(search["first_row"] + search["row_count"]))
+            scores = self._adjusted[rows]
+            if search["prunes_stop_ids"]:
+                start, end = space.table.settings["stop_ids"][search["slot"]]
+                stop_ids = space.table.arena[start:end]
+                scores = _prune_stop_ids(transfers, scores, stop_ids, int(search["width"]))
+            pending.searches.append(
+                self._search(transfers, rows, scores, int(search["capacity"]), search["wants_logprobs"])
             )
-        return drawing
+        return pending
 
-    def read(self, drawing: Drawing) -> Array:
-        """Hand the searches their candidates, and return the rows' LOGPROBS records."""
-        space, rows, found = self._space, drawing.rows, drawing.outcomes
-        for group, *candidates in drawing.searches:
-            outcomes.write_candidates(space.table, rows[group], found[group], *candidates, self._size)  # type: ignore[call-arg, arg-type]
-        outcomes.write_reports(space, rows, found, *drawing.top, drawing.scoring, self._size)
-        return np.asarray(space.reports[: drawing.reports])
+    def read(self, pending: PendingRows) -> Array:
+        """Write the searches' candidates, and return the rows' LOGPROBS records."""
+        space = self._space
+        for rows, scores, indices, ranked in pending.searches:
+            read_candidates(
+                space.table,
+                pending.rows[rows],
+                pending.outputs[rows],
+                scores,
+                indices,
+                ranked,
+                space.vocab_size,
+            )
+        read_logprobs(space, pending.rows, pending.outputs, *pending.top, pending.for_prompt)
+        return np.asarray(space.logprob_records[: pending.record_count])
 
-    def rehearse(self, courier: Courier) -> None:
+    def warm_up(self, transfers: Transfers) -> None:
         """Launch every kernel at its largest, on rows that ask for nothing."""
-        rows, config = self._orders.rows, self._config
+        config = self._config
+        rows = self._inputs.rows
         rows[:] = 0
-        rows["shaped"] = rows["reported"] = self._orders.listed[:] = np.arange(len(rows))
+        rows["adjusted_row"] = rows["logprobs_row"] = self._inputs.top_rows[:] = np.arange(len(rows))
         self.logits.zero_()
-        sent = courier.upload(rows.view(np.int32), self._sent)
-        sampling.shape[(1,)](self.logits, sent, sent, sent, self.newest, **self._fixed)
-        self._draw(courier, len(rows), 0, len(rows), config.max_logprobs, scoring=True)
+        sent = transfers.upload(rows.view(np.int32), self._row_inputs)
+        # No row is adjusted, so any tensor of words can stand for the edits, the bans and the masks.
+        sampling.adjust_logits[(1,)](self.logits, sent, sent, sent, sent, self.last_tokens, **self._constants)
+        self._draw(transfers, len(rows), 0, len(rows), config.max_logprobs, for_prompt=True)
         width = min(MAX_BEAM_WIDTH, config.max_num_seqs)
-        self._search(courier, 0, width, width * MAX_CANDIDATES_PER_BEAM, ranked=True)
+        scores = _prune_stop_ids(transfers, self._adjusted[:width], np.zeros(1, np.int32), width)
+        self._search(transfers, slice(0, width), scores, width * MAX_CANDIDATES_PER_BEAM, True)
 
-    def _send_shaping(self, courier: Courier, count: int, most_words: int) -> Callable[[], None]:
-        if len(self._words) <= most_words:
-            self._words = np.zeros(2 * most_words, np.int32)
-        used, masked = write_shaping(self._space, self._orders, self._words, self._words.view(np.float32))
-        courier.upload(self._orders.rows[:count].view(np.int32), self._sent)
-        # Neither may be empty, which would make its address null.
-        words = courier.upload(self._words[: used + 1])
-        masks = courier.upload(self._orders.masks[:masked]) if masked else words
+    def _upload_adjustments(self, transfers: Transfers, count: int, edit_bound: int) -> Callable[[], None]:
+        """Upload the rows with their adjustments. Returns a function that launches `adjust_logits`."""
+        if len(self._edits) <= edit_bound:
+            self._edits = np.zeros(2 * edit_bound, EDIT)
+            self._bans = np.zeros(2 * edit_bound, PENDING_BAN)
+        inputs = self._inputs
+        edit_count, ban_count, mask_count = write_adjustments(self._space, inputs, self._edits, self._bans)
+        transfers.upload(inputs.rows[:count].view(np.int32), self._row_inputs)
+        # An empty tensor would have a null address. So the edits have one to spare, and stand for the others.
+        edits = transfers.upload(self._edits[: edit_count + 1].view(np.int32))
+        bans = transfers.upload(self._bans[:ban_count].view(np.int32)) if ban_count else edits
+        masks = transfers.upload(inputs.masks[:mask_count]) if mask_count else edits
 
-        def shape() -> None:
-            sampling.shape[(count,)](self.logits, self._sent, words, masks, self.newest, **self._fixed)
+        def adjust() -> None:
+            sampling.adjust_logits[(count,)](
+                self.logits, self._row_inputs, edits, bans, masks, self.last_tokens, **self._constants
+            )
 
-        return shape
+        return adjust
 
     def _draw(
-        self, courier: Courier, count: int, reports: int, listed: int, most: int, *, scoring: bool
-    ) -> Drawing:
-        sampling.draw[(count,)](self.logits, self._sent, self._outcomes, self.newest, **self._fixed)
-        found = courier.download(self._outcomes[: count * OUTCOME.itemsize // 4]).view(OUTCOME)
+        self,
+        transfers: Transfers,
+        count: int,
+        record_count: int,
+        top_rows: int,
+        largest_k: int,
+        *,
+        for_prompt: bool,
+    ) -> PendingRows:
+        sampling.draw[(count,)](
+            self.logits, self._row_inputs, self._row_outputs, self.last_tokens, **self._constants
+        )
+        outputs = transfers.download(self._row_outputs[: count * ROW_OUTPUT.itemsize // 4]).view(ROW_OUTPUT)
         top: tuple[Array, Array] = _NO_TOP
-        if listed:
-            values, ids = self.logits.index_select(0, courier.upload(self._orders.listed[:listed])).topk(most)
-            top = courier.download(values), courier.download(ids)
-        return Drawing(self._space.rows[:count].copy(), reports, scoring, found, top)
+        if top_rows:
+            chosen = transfers.upload(self._inputs.top_rows[:top_rows])
+            values, ids = self.logits.index_select(0, chosen).topk(largest_k)
+            top = transfers.download(values), transfers.download(ids)
+        return PendingRows(self._space.rows[:count].copy(), record_count, for_prompt, outputs, top)
 
     def _search(
-        self, courier: Courier, first: int, width: int, room: int, *, ranked: bool
-    ) -> tuple[slice, Array, Array, Array]:
-        scores, picks = self._shaped[first : first + width].view(-1).topk(min(room, width * self._size))
-        ranks = _UNRANKED
-        if ranked:
-            out: Tensor = picks.new_empty(2 * len(picks), dtype=torch.int32)
-            sampling.rank_candidates[(len(picks),)](self.logits, self._sent, picks, out, first, **self._fixed)
-            ranks = courier.download(out)
-        return slice(first, first + width), courier.download(scores), courier.download(picks), ranks
+        self, transfers: Transfers, rows: slice, scores: Tensor, capacity: int, wants_logprobs: bool
+    ) -> PendingSearch:
+        """Find the candidates of the search in these rows, among its [beams, vocabulary] scores."""
+        best, indices = scores.view(-1).topk(min(capacity, scores.numel()))
+        ranked = _UNRANKED
+        if wants_logprobs:
+            out = indices.new_empty(len(indices) * CANDIDATE_OUTPUT.itemsize // 4, dtype=torch.int32)
+            sampling.rank_candidates[(len(indices),)](
+                self.logits, self._row_inputs, indices, out, rows.start, **self._constants
+            )
+            ranked = transfers.download(out).view(CANDIDATE_OUTPUT)
+        return PendingSearch(rows, transfers.download(best), transfers.download(indices), ranked)
 
-    def _compile(self) -> None:
-        space, found, words = self._space, np.zeros(0, OUTCOME), self._words
-        precompile(write_orders, space, self._orders, words, words, False)
-        precompile(write_shaping, space, self._orders, words, words.view(np.float32))
-        precompile(outcomes.note_tokens, space.table, space.rows, found, words)
-        precompile(outcomes.write_reports, space, space.rows, found, *_NO_TOP, False, 0)
-        precompile(
-            outcomes.write_candidates,
-            space.table,
-            space.rows,
-            found,
-            *(part.ravel() for part in _NO_TOP),
-            words,
-            0,
-        )
+    def _precompile(self) -> None:
+        space = self._space
+        outputs = np.zeros(0, ROW_OUTPUT)
+        ints = np.zeros(0, np.int32)
+        scores, indices = (part.ravel() for part in _NO_TOP)
+        precompile(write_rows, space, self._inputs, ints, ints, False)
+        precompile(write_adjustments, space, self._inputs, self._edits, self._bans)
+        precompile(read_tokens, space.table, space.rows, outputs, ints)
+        precompile(read_logprobs, space, space.rows, outputs, *_NO_TOP, False)
+        precompile(read_candidates, space.table, space.rows, outputs, scores, indices, _UNRANKED, 0)
+
+
+def _prune_stop_ids(transfers: Transfers, scores: Tensor, stop_ids: Ints, width: int) -> Tensor:
+    """A copy of [beams, vocabulary] scores, without the stop ids that are not among the best `width`."""
+    best, indices = scores.view(-1).topk(min(width, scores.numel()))
+    pruned = scores.index_fill(1, transfers.upload(stop_ids.astype(np.int64)), -np.inf)
+    pruned.view(-1).scatter_(0, indices, best)
+    return pruned

@@ -1,1 +1,5 @@
-"""Triton kernels. Arguments in capitals are fixed when one is compiled; PADDED ones are powers of two."""
+"""Triton kernels.
+
+Arguments in capitals are fixed when a kernel is compiled. A PADDED size has been rounded up to a power of
+two, and CHUNK is how many values a program handles at a time.
+"""

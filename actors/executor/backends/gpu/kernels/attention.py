@@ -26,7 +26,7 @@ def attend(
     masses: tensor,
     tiles: tensor,
     positions: tensor,
-    tables: tensor,
+    block_tables: tensor,
     first_tile: int,
     window: int,
     scale: float,
@@ -40,25 +40,28 @@ def attend(
 ) -> None:
     """The grid is tiles x KV heads x splits, and a tile is its first entry, its count and its block table.
 
-    Unsplit, `out` is [entries, heads, HEAD]. Split, tiles have one entry, `out` is [tiles, heads, splits,
-    HEAD], and `masses` gets the log of each split's share of the softmax.
+    `queries` is [entries, heads, HEAD], and `keys` and `values` are [blocks * BLOCK_SIZE, KV_HEADS, HEAD].
+    Unsplit, `out` is like `queries`. Split, tiles have one entry, `out` is [tiles, heads, splits, HEAD], and
+    `masses` gets the log of each split's share of the softmax.
     """
     tile = tl.program_id(0)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
     splits = tl.num_programs(2)
-    facts = tiles + 3 * (first_tile + tile)
-    first = tl.load(facts)
-    count = tl.load(facts + 1)
-    table = tables + tl.load(facts + 2)
-    members, lanes = tl.arange(0, QUERIES) // GROUP, tl.arange(0, PADDED_HEAD)[None, :]
+    words = tiles + 3 * (first_tile + tile)
+    first = tl.load(words)
+    count = tl.load(words + 1)
+    table = block_tables + tl.load(words + 2)
+    members = tl.arange(0, QUERIES) // GROUP  # which of the tile's entries each query belongs to
+    dims = tl.arange(0, PADDED_HEAD)[None, :]
     heads = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
     rows = (first + members).to(tl.int64) * (KV_HEADS * GROUP) + heads
     live = members < count
-    own = tl.load(queries + rows[:, None] * HEAD + lanes, live[:, None] & (lanes < HEAD), 0.0)
+    q = tl.load(queries + rows[:, None] * HEAD + dims, live[:, None] & (dims < HEAD), 0.0)
 
     start = tl.load(positions + first)
-    begin, end = tl.maximum(start - window + 1, 0), start + count
+    begin = tl.maximum(start - window + 1, 0)
+    end = start + count
     share = tl.cdiv(end - begin, splits * KEYS) * KEYS
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -67,28 +70,28 @@ def attend(
     totals = tl.zeros((QUERIES,), tl.float32)
     sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
     for at in _range(begin, end, KEYS):
-        seen = at + tl.arange(0, KEYS)
-        places = (
-            tl.load(table + seen // BLOCK_SIZE, seen < end, 0).to(tl.int64) * BLOCK_SIZE + seen % BLOCK_SIZE
-        )
-        offsets = (places[:, None] * KV_HEADS + kv_head) * HEAD + lanes
-        inside = (seen[:, None] < end) & (lanes < HEAD)
-        scores = tl.dot(
-            own, tl.trans(tl.load(keys + offsets, inside, 0.0).to(own.dtype)), input_precision="ieee"
-        )
-        back = (start + members)[:, None] - seen[None, :]
-        scores = tl.where((back >= 0) & (back < window), scores * scale, -float("inf"))
-        higher = tl.maximum(peaks, tl.max(scores, 1))
-        fade, weights = tl.exp(peaks - higher), tl.exp(scores - higher[:, None])
-        blended = tl.load(values + offsets, inside, 0.0).to(own.dtype)
-        sums = tl.dot(weights.to(own.dtype), blended, sums * fade[:, None], input_precision="ieee")
-        peaks, totals = higher, totals * fade + tl.sum(weights, 1)
+        key_positions = at + tl.arange(0, KEYS)
+        blocks = tl.load(table + key_positions // BLOCK_SIZE, key_positions < end, 0).to(tl.int64)
+        kv_indices = blocks * BLOCK_SIZE + key_positions % BLOCK_SIZE
+        offsets = (kv_indices[:, None] * KV_HEADS + kv_head) * HEAD + dims
+        inside = (key_positions[:, None] < end) & (dims < HEAD)
+        k = tl.load(keys + offsets, inside, 0.0).to(q.dtype)
+        logits = tl.dot(q, tl.trans(k), input_precision="ieee")
+        distance = (start + members)[:, None] - key_positions[None, :]
+        logits = tl.where((distance >= 0) & (distance < window), logits * scale, -float("inf"))
+        new_peaks = tl.maximum(peaks, tl.max(logits, 1))
+        rescale = tl.exp(peaks - new_peaks)
+        weights = tl.exp(logits - new_peaks[:, None])
+        v = tl.load(values + offsets, inside, 0.0).to(q.dtype)
+        sums = tl.dot(weights.to(q.dtype), v, sums * rescale[:, None], input_precision="ieee")
+        peaks = new_peaks
+        totals = totals * rescale + tl.sum(weights, 1)
 
-    totals = tl.maximum(totals, 1e-30)  # a split may have no keys
+    totals = tl.maximum(totals, 1e-30)  # A split may have no keys.
     if masses is not None:
         rows = (tile * (KV_HEADS * GROUP) + heads) * splits + split
         tl.store(masses + rows, peaks + tl.log(totals), live)
-    tl.store(out + rows[:, None] * HEAD + lanes, sums / totals[:, None], live[:, None] & (lanes < HEAD))
+    tl.store(out + rows[:, None] * HEAD + dims, sums / totals[:, None], live[:, None] & (dims < HEAD))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -102,13 +105,16 @@ def merge(
     PADDED_HEAD: constexpr,
     MOST_SPLITS: constexpr,
 ) -> None:
-    """Join what the splits of `attend` gave. The grid is tiles x heads."""
-    tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    numbers, lanes = tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_HEAD)
+    """Join the splits of `attend`, parts[tiles, heads, splits, HEAD], in out[entries, heads, HEAD]."""
+    tile = tl.program_id(0)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
+    numbers = tl.arange(0, MOST_SPLITS)
+    dims = tl.arange(0, PADDED_HEAD)
     rows = (tile * heads + head) * splits + numbers
     logs = tl.load(masses + rows, numbers < splits, -float("inf"))
     weights = tl.exp(logs - tl.max(logs))
-    inside = (numbers[:, None] < splits) & (lanes[None, :] < HEAD)
-    joined = tl.sum(tl.load(parts + rows[:, None] * HEAD + lanes[None, :], inside, 0.0) * weights[:, None], 0)
+    inside = (numbers[:, None] < splits) & (dims[None, :] < HEAD)
+    joined = tl.sum(tl.load(parts + rows[:, None] * HEAD + dims[None, :], inside, 0.0) * weights[:, None], 0)
     entry = tl.load(tiles + 3 * tile).to(tl.int64)
-    tl.store(out + (entry * heads + head) * HEAD + lanes, joined / tl.sum(weights), lanes < HEAD)
+    tl.store(out + (entry * heads + head) * HEAD + dims, joined / tl.sum(weights), dims < HEAD)

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 @triton.jit
 def embed(
     ids: tensor,
-    newest: tensor,
+    last_tokens: tensor,
     positions: tensor,
     table: tensor,
     position_table: tensor,
@@ -17,10 +17,14 @@ def embed(
     WIDTH: constexpr,
     PADDED: constexpr,
 ) -> None:
-    """out[entry] = table[ids[entry]] * scale. An id of -1 - slot stands for that slot's `newest` token."""
-    entry, columns = tl.program_id(0), tl.arange(0, PADDED)
+    """out[entries, WIDTH] = table[ids] * scale, plus position_table[positions] if there is one.
+
+    An id of -1 - slot stands for last_tokens[slot].
+    """
+    entry = tl.program_id(0)
+    columns = tl.arange(0, PADDED)
     token = tl.load(ids + entry)
-    token = tl.load(newest - 1 - token, token < 0, token)
+    token = tl.load(last_tokens - 1 - token, token < 0, token)
     x = tl.load(table + token.to(tl.int64) * WIDTH + columns, columns < WIDTH).to(tl.float32) * scale
     if position_table is not None:
         x += tl.load(position_table + tl.load(positions + entry) * WIDTH + columns, columns < WIDTH)
@@ -38,9 +42,10 @@ def norm(
     WIDTH: constexpr,
     PADDED: constexpr,
 ) -> None:
-    """RMSNorm of each row, or with a bias, LayerNorm. With ADD, it is added to `out`."""
+    """RMSNorm of each row of x[rows, WIDTH], or with a bias, LayerNorm. With ADD, it is added to `out`."""
     columns = tl.arange(0, PADDED)
-    row, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    row = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     values = tl.load(x + row, inside, 0.0).to(tl.float32)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
@@ -54,12 +59,13 @@ def norm(
 
 @triton.jit
 def activate(
-    x: tensor, out: tensor, GELU: constexpr, GATED: constexpr, WIDTH: constexpr, SPAN: constexpr
+    x: tensor, out: tensor, GELU: constexpr, GATED: constexpr, WIDTH: constexpr, CHUNK: constexpr
 ) -> None:
     """out[rows, WIDTH] from x[rows, WIDTH], or if GATED, from x[rows, 2 * WIDTH]."""
     row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    source, inside = x + row * (WIDTH * (1 + GATED)) + columns, columns < WIDTH
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
+    inside = columns < WIDTH
     gate = tl.load(source, inside, 0.0).to(tl.float32)
     # GELU's tanh form is a sigmoid too.
     slope = 1.5957691216057308 * (1 + 0.044715 * gate * gate) if GELU else 1.0
@@ -78,17 +84,22 @@ def multiply_grouped(
     COLUMNS: constexpr,
     DEPTH: constexpr,
     ROWS: constexpr,
-    SPAN: constexpr,
+    CHUNK: constexpr,
 ) -> None:
-    """out[r] = experts[e] @ x[r], for the rows r in [bounds[e], bounds[e + 1])."""
+    """out[r] = experts[e] @ x[r], for the rows r in [bounds[e], bounds[e + 1]).
+
+    x is [rows, DEPTH], experts is [experts, COLUMNS, DEPTH] and out is [rows, COLUMNS].
+    """
     expert = tl.program_id(0)
-    columns = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :]
     weights = experts + (expert.to(tl.int64) * COLUMNS + columns) * DEPTH
-    first, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    first = tl.load(bounds + expert)
+    end = tl.load(bounds + expert + 1)
     while first < end:
-        rows, sums = first + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, SPAN), tl.float32)
-        for at in range(0, DEPTH, SPAN):
-            terms = at + tl.arange(0, SPAN)
+        rows = first + tl.arange(0, ROWS)[:, None]
+        sums = tl.zeros((ROWS, CHUNK), tl.float32)
+        for at in range(0, DEPTH, CHUNK):
+            terms = at + tl.arange(0, CHUNK)
             left = tl.load(x + rows * DEPTH + terms[None, :], (rows < end) & (terms[None, :] < DEPTH), 0.0)
             right = tl.load(weights + terms[:, None], (columns < COLUMNS) & (terms[:, None] < DEPTH), 0.0)
             sums = tl.dot(left, right, sums, input_precision="ieee")

@@ -1,4 +1,4 @@
-"""Passes over one row of V float32 logits, SPAN at a time. None sorts it."""
+"""Passes over one row of V float32 logits, CHUNK at a time. None sorts it."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,7 @@ INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit
 def read(row: tensor, tokens: tensor, V: constexpr) -> tensor:
+    """The logits of these tokens, with -inf for NaN and for what lies past the row."""
     values = tl.load(row + tokens, tokens < V, -INFINITY)
     return tl.where(values == values, values, -INFINITY)
 
@@ -20,11 +21,12 @@ def weigh(values: tensor, peak: tensor, scale: tensor, floor: tensor) -> tensor:
 
 
 @triton.jit
-def peak_of(row: tensor, V: constexpr, SPAN: constexpr) -> tuple[tensor, tensor]:
+def peak_of(row: tensor, V: constexpr, CHUNK: constexpr) -> tuple[tensor, tensor]:
     """The largest value, and the first token that has it."""
-    peaks, firsts = tl.full((SPAN,), -INFINITY, tl.float32), tl.zeros((SPAN,), tl.int32)
-    for at in range(0, V, SPAN):
-        tokens = at + tl.arange(0, SPAN)
+    peaks = tl.full((CHUNK,), -INFINITY, tl.float32)
+    firsts = tl.zeros((CHUNK,), tl.int32)
+    for at in range(0, V, CHUNK):
+        tokens = at + tl.arange(0, CHUNK)
         values = read(row, tokens, V)
         firsts = tl.where(values > peaks, tokens, firsts)
         peaks = tl.maximum(values, peaks)
@@ -33,31 +35,34 @@ def peak_of(row: tensor, V: constexpr, SPAN: constexpr) -> tuple[tensor, tensor]
 
 
 @triton.jit
-def mass_of(row: tensor, peak: tensor, scale: tensor, floor: tensor, V: constexpr, SPAN: constexpr) -> tensor:
-    """At least 1, which the peak weighs."""
-    sums = tl.zeros((SPAN,), tl.float32)
-    for at in range(0, V, SPAN):
-        sums += weigh(read(row, at + tl.arange(0, SPAN), V), peak, scale, floor)
+def mass_of(
+    row: tensor, peak: tensor, scale: tensor, floor: tensor, V: constexpr, CHUNK: constexpr
+) -> tensor:
+    """The total weight of the values that reach `floor`. It is at least 1, which the peak weighs."""
+    sums = tl.zeros((CHUNK,), tl.float32)
+    for at in range(0, V, CHUNK):
+        sums += weigh(read(row, at + tl.arange(0, CHUNK), V), peak, scale, floor)
     return tl.maximum(tl.sum(sums), 1.0)
 
 
 @triton.jit
 def raise_floor(
-    row: tensor, peak: tensor, scale: tensor, floor: tensor, mass: tensor, V: constexpr, SPAN: constexpr
+    row: tensor, peak: tensor, scale: tensor, floor: tensor, mass: tensor, V: constexpr, CHUNK: constexpr
 ) -> tensor:
     """The highest floor that leaves this mass. With a scale of 0 every token weighs 1, which makes it top-k.
 
     It bisects, and each pass moves a bound to a value that the row really has, which ends the search early.
     """
-    low, high = tl.maximum(floor, -3e38), peak
+    low = tl.maximum(floor, -3e38)
+    high = peak
     while low < high:
         middle = low / 2 + high / 2
         middle = tl.where(middle > low, middle, high)
-        sums = tl.zeros((SPAN,), tl.float32)
-        above = tl.full((SPAN,), INFINITY, tl.float32)
-        below = tl.full((SPAN,), -INFINITY, tl.float32)
-        for at in range(0, V, SPAN):
-            values = read(row, at + tl.arange(0, SPAN), V)
+        sums = tl.zeros((CHUNK,), tl.float32)
+        above = tl.full((CHUNK,), INFINITY, tl.float32)
+        below = tl.full((CHUNK,), -INFINITY, tl.float32)
+        for at in range(0, V, CHUNK):
+            values = read(row, at + tl.arange(0, CHUNK), V)
             sums += weigh(values, peak, scale, middle)
             above = tl.where(values >= middle, tl.minimum(values, above), above)
             below = tl.where(values >= middle, below, tl.maximum(values, below))
@@ -69,12 +74,13 @@ def raise_floor(
 
 @triton.jit
 def pick(
-    row: tensor, peak: tensor, scale: tensor, floor: tensor, mass: tensor, V: constexpr, SPAN: constexpr
+    row: tensor, peak: tensor, scale: tensor, floor: tensor, mass: tensor, V: constexpr, CHUNK: constexpr
 ) -> tensor:
     """The token at which the running total passes `mass`. It never has a weight of 0."""
-    chosen, last = tl.full((SPAN,), V, tl.int32), tl.zeros((SPAN,), tl.int32)
-    for at in range(0, V, SPAN):
-        tokens = at + tl.arange(0, SPAN)
+    chosen = tl.full((CHUNK,), V, tl.int32)
+    last = tl.zeros((CHUNK,), tl.int32)
+    for at in range(0, V, CHUNK):
+        tokens = at + tl.arange(0, CHUNK)
         weights = weigh(read(row, tokens, V), peak, scale, floor)
         chosen = tl.where((weights > 0) & (tl.cumsum(weights, 0) > mass), tl.minimum(tokens, chosen), chosen)
         last = tl.where(weights > 0, tokens, last)
@@ -83,8 +89,9 @@ def pick(
 
 
 @triton.jit
-def rank_of(row: tensor, value: tensor, V: constexpr, SPAN: constexpr) -> tensor:
-    counts = tl.zeros((SPAN,), tl.int32)
-    for at in range(0, V, SPAN):
-        counts += (read(row, at + tl.arange(0, SPAN), V) > value).to(tl.int32)
+def rank_of(row: tensor, value: tensor, V: constexpr, CHUNK: constexpr) -> tensor:
+    """One more than the number of values that are larger."""
+    counts = tl.zeros((CHUNK,), tl.int32)
+    for at in range(0, V, CHUNK):
+        counts += tl.where(read(row, at + tl.arange(0, CHUNK), V) > value, 1, 0)
     return 1 + tl.sum(counts)

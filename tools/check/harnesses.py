@@ -16,15 +16,20 @@ from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array
 
-_PADDING = 3
+_PADDING = 3  # entries added to a step on the device, as they are for a CUDA graph
 
 
-class TorchSubject:
+class TorchHarness:
+    """Drives the `torch` backend. The other backends' harnesses change what they do differently."""
+
     ops: Any
     storage: Any
 
     def __init__(self, config: EngineConfig, batch: Batch, space: Workspace, team: Team) -> None:
-        self.config, self.batch, self.space, self.team = config, batch, space, team
+        self.config = config
+        self.batch = batch
+        self.space = space
+        self.team = team
         self.start()
 
     def start(self) -> None:
@@ -32,7 +37,7 @@ class TorchSubject:
         self.storage = self.ops.storage
 
     def begin(self, plan: Array) -> None:
-        """The plan is in the batch."""
+        """Start the step of this plan, which is in the batch already."""
         self.ops.begin()
 
     def run(self, operation: Callable[[], Any]) -> Any:
@@ -43,20 +48,25 @@ class TorchSubject:
         return torch.as_tensor(tensor[: self.batch.size[0]]).flatten(1).to("cpu", torch.float32, copy=True)
 
 
-class TritonSubject(TorchSubject):
+class TritonHarness(TorchHarness):
+    """Drives the `triton` backend, on steps that are padded."""
+
     def start(self) -> None:
-        from ringmill.actors.executor.backends.gpu.cuda import Courier
+        from ringmill.actors.executor.backends.gpu.cuda import Transfers
         from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
 
         self._runner = DeviceRunner(self.config, self.batch, self.space, self.team, lambda _: {})
-        self._courier = Courier(self.config.device)
-        self.ops, self.storage = self._runner.ops, self._runner.storage
+        self._transfers = Transfers(self.config.device)
+        self.ops = self._runner.ops
+        self.storage = self._runner.storage
 
     def begin(self, plan: Array) -> None:
-        self._runner.send(self._courier, plan, int(self.batch.size[0]) + _PADDING)
+        self._runner.upload_plan(self._transfers, plan, int(self.batch.size[0]) + _PADDING)
 
 
-class CpuSubject(TorchSubject):
+class CpuHarness(TorchHarness):
+    """Drives the `cpu` backend, recording each operation as a program of its own and then running it."""
+
     def start(self) -> None:
         self._backend = CpuBackend(self.config, self.batch, self.space.logits, self.team)
         self.ops = self._backend.ops
@@ -74,14 +84,16 @@ class CpuSubject(TorchSubject):
         self.team.run(copies)
 
     def run(self, operation: Callable[[], Any]) -> Any:
-        program, result = self.ops.record(), operation()
+        program = self.ops.record()
+        result = operation()
         self.team.run(program)
         return result
 
     def read(self, tensor: Any) -> torch.Tensor:
         if tensor.values.ndim == 2:
             return super().read(tensor.values[:, : tensor.width])
+        # Queries are stored head by head, and already scaled.
         return super().read(tensor.values.swapaxes(0, 1)) / self.config.model.query_scale
 
 
-SUBJECTS = {"cpu": CpuSubject, "triton": TritonSubject, "torch": TorchSubject}
+HARNESSES = {"cpu": CpuHarness, "triton": TritonHarness, "torch": TorchHarness}

@@ -12,11 +12,13 @@ from ringmill.tools.bench.limits import measure_bandwidth
 
 
 def _bandwidth(device: str) -> float:
+    """How many bytes a second the device can read from its memory."""
     if device == "cpu":
         return measure_bandwidth()
     import torch
 
-    values, times = torch.ones(1 << 28, device=device), []
+    values = torch.ones(1 << 28, device=device)
+    times = []
     for _ in range(10):
         began = time.perf_counter()
         values.sum().item()
@@ -27,10 +29,14 @@ def _bandwidth(device: str) -> float:
     return size / min(times)
 
 
-def describe_pace(folder: Path, config: EngineConfig, options: dict[str, Any], steps: int) -> str:
-    model, bandwidth = read_model_config(folder), _bandwidth(config.device)
-    read = model.active_parameters - model.vocab_size * model.hidden_size * (not model.tied_embeddings)
-    floor = read * (1 if config.quantization else 4 if config.dtype == "float32" else 2) / bandwidth
+def describe_step_time(folder: Path, config: EngineConfig, options: dict[str, Any], steps: int) -> str:
+    model = read_model_config(folder)
+    bandwidth = _bandwidth(config.device)
+    read = model.active_parameters
+    if not model.tied_embeddings:
+        read -= model.vocab_size * model.hidden_size  # A step reads only one row of the embeddings.
+    weight_bytes = 1 if config.quantization else 4 if config.dtype == "float32" else 2
+    floor = read * weight_bytes / bandwidth
     with LLM(folder, **options) as llm:
 
         def seconds(count: int) -> float:
