@@ -84,6 +84,13 @@ def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempt
 
 
 def test_sampling_on_the_device_equals_the_hosts(device, llm):
+    found = generations.generate(device)
+    expected = generations.generate(llm)
+    differences = {name: generations.difference(found[name], expected[name]) for name in expected}
+    assert max(differences.values()) < 1e-3, differences
+
+
+def test_processors_choices_and_penalised_beams_on_the_device_equal_the_hosts(device, llm):
     params = SamplingParams(
         temperature=0, max_tokens=5, min_tokens=3, bad_words=["the wheel"], logprobs=1, ignore_eos=True
     )
@@ -92,10 +99,8 @@ def test_sampling_on_the_device_equals_the_hosts(device, llm):
         replace(params, structured_outputs={"choice": ["miller grinds", "the grain"]}, min_tokens=0),
         replace(params, n=2, use_beam_search=True, repetition_penalty=1.5),
     ]
-    found, expected = (
-        [*generations.generate(engine).values(), *engine.generate([[5, 6]] * 3, extra, progress=False)]
-        for engine in (device, llm)
-    )
+    found = device.generate([[5, 6]] * 3, extra, progress=False)
+    expected = llm.generate([[5, 6]] * 3, extra, progress=False)
     differences = [generations.difference(*pair) for pair in zip(found, expected, strict=True)]
     assert max(differences) < 1e-3, differences
 
