@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -261,6 +262,8 @@ def check(
     model: Annotated[str | None, Option(metavar="NAME", help="Time a step of this model.")] = None,
 ) -> None:
     """Test a backend against the reference, with no download."""
+    if not find_spec("torch"):
+        raise StartupError("The reference needs torch, which is not installed. Run `pip install torch`.")
     from ringmill.tools.check.command import run_check
 
     raise typer.Exit(run_check(model, context.obj))
