@@ -63,9 +63,9 @@ class Matchers:
         """Write the mask of each row that has a grammar. Returns the rows that failed, and why."""
         if not self._grammars:
             return {}
-        entries = self._space.rows
+        logit_rows = self._space.rows
         parents = plan["parent"][plan["samples"]]
-        slots = entries["slot"][: len(parents)]
+        slots = logit_rows["slot"][: len(parents)]
         rows = np.flatnonzero(self._table.settings["grammar"][slots])
         # A beam that took over another's history takes over a copy of its matcher too.
         for row in rows[parents[rows] != slots[rows]]:
@@ -75,7 +75,7 @@ class Matchers:
             )
         failures = {}
         for row in rows:
-            matcher = self._advance(int(slots[row]), int(entries["position"][row]))
+            matcher = self._advance(int(slots[row]), int(logit_rows["position"][row]))
             mask = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._space.masks.shape[1]]
             self._space.masks[row, : len(mask)] = mask
             if matcher.is_error():

@@ -60,13 +60,13 @@ class Processors:
     def _call(self, number: int, rows: list[int]) -> str:
         """Apply one processor to these rows. Returns its error, which is empty if it had none."""
         processor = self._processors[number]
-        entries = self._space.rows[rows]
-        slots = entries["slot"]
+        logit_rows = self._space.rows[rows]
+        slots = logit_rows["slot"]
         batch = ProcessorBatch(
             rows,
             [self._usages[slot].args for slot in slots],
             list(self._table.settings["prompt_length"][slots]),
-            [self._tokens[slot, :end] for slot, end in zip(slots, entries["position"], strict=True)],
+            [self._tokens[slot, :end] for slot, end in zip(slots, logit_rows["position"], strict=True)],
         )
         try:
             processor.apply(self._logits[: self._space.row_count[0]], batch)

@@ -31,7 +31,7 @@ class Admission:
     def admit(self, *, actors_running: bool) -> None:
         """Give the scheduler as many waiting sequences as there are slots for."""
         if actors_running:
-            # A suspect's grammar may be what kills, so it is compiled by itself, with nothing else running.
+            # A grammar that may have crashed the executor is compiled again alone, with nothing else started.
             trying_a_grammar = self._grammars.has_suspect()
             if not trying_a_grammar and (slots := self._assign_slots()):
                 # The ring has room for every slot.
@@ -54,7 +54,7 @@ class Admission:
         self._grammars.evict(in_use={request.grammar_key for request in (*self._requests, *with_slots)})
 
     def reset(self) -> set[Request]:
-        """Forget the queue and the executor's grammars. Returns the requests whose were being compiled."""
+        """Forget the queue and the grammars. Returns the requests whose grammars were being compiled."""
         self._queue = WaitingQueue()
         return self._grammars.reset()
 

@@ -62,7 +62,7 @@ class Controls:
         front.check_not_closed()
         await front.flush()
         ids = set(request_ids)
-        chosen = [request for request in front.open_requests if not ids or ids & set(request.ids)]
+        chosen = [request for request in front.open_requests if not ids or ids & set(request.request_ids)]
         for request in chosen:
             front.abort(request)
         return len(chosen)

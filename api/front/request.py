@@ -54,7 +54,7 @@ class Request:
         self.params = checked.params
         self.settings = checked.settings
         self.streaming = streaming
-        self.ids: tuple[str, ...] = ()  # what a client may call it
+        self.request_ids: tuple[str, ...] = ()  # what a client may call it
         self.arrived_at = time.monotonic()
         self.weight_version = 0
 

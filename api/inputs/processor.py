@@ -1,4 +1,7 @@
-"""Checks and tokenizes a request. All that can be wrong with one is found here, before it reaches a ring."""
+"""Checks and tokenizes a request, before it reaches a ring.
+
+Only a grammar can be refused later, because it is the executor that compiles it.
+"""
 
 import random
 from collections.abc import Sequence

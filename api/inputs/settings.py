@@ -103,6 +103,7 @@ class SettingsEncoder:
     def _write_fixed_fields(self, row: np.void, params: SamplingParams) -> None:
         """Those that are a number or a flag."""
         model = self._model
+        # These are temperature, top_p, top_k, min_p and repetition_penalty, whose defaults are the model's.
         for name, default in model.sampling_defaults.items():
             value = default if getattr(params, name) is None else getattr(params, name)
             if name == "top_k" and value >= model.config.model.vocab_size:
@@ -139,7 +140,7 @@ class SettingsEncoder:
             spellings = [space + (word.lstrip() or word) for word in params.bad_words for space in ("", " ")]
             banned = model.tokenizer.encode_continuations(spellings)
             possible = [ids for ids in banned if ids and max(ids) < model.config.model.vocab_size]
-            parts["banned"] = np.array([word for ids in possible for word in (len(ids), *ids)], np.int32)
+            parts["banned"] = np.array([item for ids in possible for item in (len(ids), *ids)], np.int32)
         if choices:
             parts["choices"] = self._choice_tree(choices)
         if used := self._processors_used(params):

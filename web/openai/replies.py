@@ -25,7 +25,8 @@ _PIECE_BYTES = 256 << 10
 
 # With more open requests than this, each stream pauses between its sends.
 _MAX_REQUESTS_WITHOUT_PAUSE = 8
-_PAUSE_SECONDS_PER_REQUEST = 0.002  # This is ten times what a send costs.
+# A send takes about a tenth of this, so all the streams together leave the event loop mostly free.
+_PAUSE_SECONDS_PER_REQUEST = 0.002
 _MAX_PAUSE_SECONDS = 0.1  # A reader would notice a longer one.
 
 _encode = msgspec.json.encode
@@ -47,7 +48,7 @@ class Reply(ABC):
         self.body = body
         self.writer = writer
         self.id = f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}"
-        request.ids = (self.id, body.request_id or self.id)  # /abort_requests takes either.
+        request.request_ids = (self.id, body.request_id or self.id)  # /abort_requests takes either.
         self._envelope = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if request.streaming else self.OBJECT,

@@ -9,11 +9,5 @@ and the GPU differ only in the arithmetic over the vocabulary.
     logprobs                     logprobs.py              host_logprobs.py        `draw`
     beam candidates              beams.py                 host_beams.py           `DeviceSampler`
 
-A new sampling field starts in SamplingParams, and api/inputs/settings.py puts it in the row's SETTINGS.
-
-- If it biases or bans some tokens, or allows only some, add it to `list_edits` or `list_allowed` in
-  adjustments.py, and have it set `adjusts_logits`. Every backend then has it.
-- If it is a new formula, write it in `_penalised` or `_filter`. Each has a twin of the same name in
-  backends/gpu/kernels/sampling.py, which gets its numbers from backends/gpu/sampling_inputs.py.
-- Either way, add it to tools/check/reference.py, the plain sampler that `ringmill check` compares with.
+"Adding a sampling field" in docs/architecture.md lists all that a new field touches.
 """

@@ -129,13 +129,17 @@ def _first_penalised(settings: Record, history_length: int) -> int:
 
 
 @inlined
-def _may_complete(generated: Ints, banned: Ints, start: int, length: int) -> bool:
-    """Whether the output leads into the bad word banned[start : start + length], its last token aside."""
-    begin = len(generated) - (length - 1)
+def _may_complete(output_ids: Ints, banned: Ints, start: int, length: int) -> bool:
+    """Whether the next token could complete the bad word banned[start : start + length].
+
+    That needs the output to end with all but the word's last token. This compares all of those but the
+    output's own last token, which the caller may not have yet.
+    """
+    begin = len(output_ids) - (length - 1)
     if begin < 0:
         return False
     matched = 0
-    while matched < length - 2 and generated[begin + matched] == banned[start + matched]:
+    while matched < length - 2 and output_ids[begin + matched] == banned[start + matched]:
         matched += 1
     return matched == length - 2
 
@@ -176,19 +180,19 @@ def list_edits(
 
     # A bad word's last token is banned when its other tokens are the last that were generated.
     banned = arena_slice(arena, settings.banned)
-    generated = history[settings.prompt_length :]
+    output_ids = history[settings.prompt_length :]
     at = 0
     while at < len(banned):
         length = banned[at]
         last = at + length
         if length == 1:
             count = _ban(banned[last], edits, edit_numbers, count)
-        elif _may_complete(generated, banned, at + 1, length):
+        elif _may_complete(output_ids, banned, at + 1, length):
             if pending_bans is not None:
                 pending_bans[pending].after = banned[last - 1]
                 pending_bans[pending].token = banned[last]
                 pending += 1
-            elif generated[-1] == banned[last - 1]:
+            elif output_ids[-1] == banned[last - 1]:
                 count = _ban(banned[last], edits, edit_numbers, count)
         at = last + 1
 

@@ -44,7 +44,11 @@ def uniform(settings: Record, position: int) -> float:
 
 @helper
 def _filter(values: Floats, peak: float, settings: Record, weights: Floats) -> Softmax:
-    """Fill `weights` after temperature, min-p, top-k and top-p, in that order. Each raises one floor."""
+    """Fill `weights` after temperature, min-p, top-k and top-p, in that order.
+
+    Each of them keeps the tokens whose logits are at least some floor, so together they keep those at or
+    above the highest. The Softmax that it returns carries that floor to the logprobs.
+    """
     scale = np.float32(1) / settings.temperature
     floor = np.float32(-np.inf)
     if settings.min_p > 0:
@@ -91,8 +95,8 @@ def _pick(weights: Floats, fraction: float, strip_totals: Floats) -> int:
 
 @helper
 def _draw_row(space: Workspace, row: int, thread: int) -> None:
-    entry = space.rows[row]
-    settings = space.table.settings[entry.slot]
+    logit_row = space.rows[row]
+    settings = space.table.settings[logit_row.slot]
     weights = space.weights[thread]
     values = space.adjusted[row] if settings.adjusts_logits else space.logits[row]
     peak = peak_of(values)
@@ -100,25 +104,31 @@ def _draw_row(space: Workspace, row: int, thread: int) -> None:
     softmax = make_softmax(peak, 1.0, -np.inf, 0.0)
     if is_random:
         softmax = _filter(values, peak, settings, weights)
-        token = _pick(weights, uniform(settings, entry.position), space.floats[thread])
+        token = _pick(weights, uniform(settings, logit_row.position), space.floats[thread])
     else:
         token = first_at_least(values, peak) if peak > -np.inf else NO_TOKEN
-    store_token(space.table, entry, token)
+    store_token(space.table, logit_row, token)
     if settings.logprobs < 0:
         return
 
-    # The softmax that was drawn from serves for the logprobs too, if it is the one that they describe.
-    processed = settings.logprobs_mode == LogprobsMode.PROCESSED
+    # A softmax costs a pass over the vocabulary, so the one that was drawn from is used again where it fits.
     scale = np.float32(1) if settings.logprobs_mode == LogprobsMode.RAW else softmax.scale
-    unchanged = not settings.adjusts_logits and softmax.floor == -np.inf and scale == softmax.scale
-    values = values if processed else space.logits[row]
-    if not (is_random and (processed or unchanged)):
+    if settings.logprobs_mode == LogprobsMode.PROCESSED:
+        softmax_fits = is_random
+    else:
+        values = space.logits[row]
+        logits_unchanged = not settings.adjusts_logits and softmax.floor == -np.inf
+        softmax_fits = is_random and logits_unchanged and scale == softmax.scale
+    if not softmax_fits:
         softmax = softmax_of(values, scale, weights)  # type: ignore[arg-type]
     compute_logprobs(space, row, False, token, values, softmax, thread)
 
 
 def draw(jobs: Job[Workspace], piece: int, thread: int) -> None:
-    """Draw a token from each row of [padded vocabulary] logits, or ready a beam's for `choose_candidates`."""
+    """Draw a token from each row of [padded vocabulary] logits, or ready a beam's for `choose_candidates`.
+
+    It has no decorator because `Program.add` compiles it. The team then calls it for each piece of the rows.
+    """
     space = jobs[0]
     for row in rows_of(space, piece):
         settings = space.table.settings[space.rows[row].slot]

@@ -26,11 +26,11 @@ class Adjust(NamedTuple):
 
 
 @inlined
-def _penalised(value: float, generated: int, settings: Record) -> float:
+def _penalised(value: float, times_generated: int, settings: Record) -> float:
     """The logit of a token that has been seen, and that was generated this many times."""
     value = value / settings.repetition_penalty if value > 0 else value * settings.repetition_penalty
-    presence = settings.presence_penalty if generated > 0 else 0.0
-    return value - settings.frequency_penalty * generated - presence  # type: ignore[no-any-return]
+    presence = settings.presence_penalty if times_generated > 0 else 0.0
+    return value - settings.frequency_penalty * times_generated - presence  # type: ignore[no-any-return]
 
 
 @helper
@@ -49,27 +49,27 @@ def adjust_logits(jobs: Job[Adjust], piece: int, thread: int) -> None:
     allowed = scratch.allowed[thread]
     edits = scratch.edits[thread]
     for row in rows_of(space, piece):
-        entry = space.rows[row]
-        settings = space.table.settings[entry.slot]
+        logit_row = space.rows[row]
+        settings = space.table.settings[logit_row.slot]
         if not settings.adjusts_logits:
             continue
         logits = space.logits[row]
         values = space.adjusted[row]
-        history = space.table.tokens[entry.slot, : entry.position]
-        entry.peak = 0
-        entry.log_total = 0
+        history = space.table.tokens[logit_row.slot, : logit_row.position]
+        logit_row.peak = 0
+        logit_row.log_total = 0
         if settings.in_beam_search:
-            entry.peak, _, _, entry.log_total = softmax_of(logits, 1.0, space.weights[thread])
+            logit_row.peak, _, _, logit_row.log_total = softmax_of(logits, 1.0, space.weights[thread])
 
         allowed_count = list_allowed(arena, settings, history, allowed)
         if allowed_count == ALL_ALLOWED:
             for at in range(0, len(values), STRIP):
-                store(values, at, (load(logits, at) - entry.peak) - entry.log_total)
+                store(values, at, (load(logits, at) - logit_row.peak) - logit_row.log_total)
         else:
             for at in range(0, len(values), STRIP):
                 store(values, at, splat(-np.inf))
             for token in allowed[:allowed_count]:
-                values[token] = (logits[token] - entry.peak) - entry.log_total
+                values[token] = (logits[token] - logit_row.peak) - logit_row.log_total
         if settings.grammar:
             _apply_mask(values, space.masks[row])
 

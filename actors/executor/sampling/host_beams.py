@@ -18,10 +18,10 @@ from ringmill.shm.table import LogprobsMode
 @inlined
 def _logprob_source(space: Workspace, row: int) -> tuple[Floats, Softmax]:
     """The values that a beam's logprobs come from, once `add_beam_score` has run, and their softmax."""
-    entry = space.rows[row]
-    if space.table.settings[entry.slot].logprobs_mode == LogprobsMode.PROCESSED:
-        return space.adjusted[row], make_softmax(space.table.score[entry.slot], 1.0, -np.inf, 0.0)
-    return space.logits[row], make_softmax(entry.peak, 1.0, -np.inf, entry.log_total)
+    logit_row = space.rows[row]
+    if space.table.settings[logit_row.slot].logprobs_mode == LogprobsMode.PROCESSED:
+        return space.adjusted[row], make_softmax(space.table.score[logit_row.slot], 1.0, -np.inf, 0.0)
+    return space.logits[row], make_softmax(logit_row.peak, 1.0, -np.inf, logit_row.log_total)
 
 
 @helper

@@ -16,8 +16,8 @@ def compute_logprobs(
     space: Workspace, row: int, for_prompt: bool, token: int, values: Floats, softmax: Softmax, thread: int
 ) -> None:
     """Write the logprobs of `token` and of the top tokens among `values`, which are [padded vocabulary]."""
-    entry = space.rows[row]
-    k = top_count(space.table.settings[entry.slot], for_prompt, space.vocab_size)
+    logit_row = space.rows[row]
+    k = top_count(space.table.settings[logit_row.slot], for_prompt, space.vocab_size)
     top_ids = space.keys[thread]
     top_values = space.floats[thread]
     found = top(values, k, top_values, top_ids) if k else 0
@@ -32,7 +32,7 @@ def compute_logprobs(
         top_values[place] = values[top_ids[place]]
     value = values[max(token, 0)]
     summary = RowSummary(softmax, value, rank_of(values, value))
-    write_logprobs(space, entry, for_prompt, summary, top_ids, top_values)
+    write_logprobs(space, logit_row, for_prompt, summary, top_ids, top_values)
 
 
 def compute_prompt_logprobs(jobs: Job[Workspace], piece: int, thread: int) -> None:

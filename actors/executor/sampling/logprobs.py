@@ -37,13 +37,13 @@ def top_count(settings: Record, for_prompt: bool, vocab_size: int) -> int:
 
 @helper
 def _fill_records(
-    out: Records, entry: Record, summary: RowSummary, k: int, top_ids: Longs, top_values: Floats
+    out: Records, logit_row: Record, summary: RowSummary, k: int, top_ids: Longs, top_values: Floats
 ) -> None:
     for index in range(record_count(k)):
         item = out[index]
         first = index * LOGPROB_COLUMNS
-        item.slot = entry.slot
-        item.position = entry.position
+        item.slot = logit_row.slot
+        item.position = logit_row.position
         item.first_column = first
         for column in range(max(first, 1), min(first + LOGPROB_COLUMNS, k + 1)):
             item.ids[column - first] = top_ids[column - 1]
@@ -54,17 +54,22 @@ def _fill_records(
 
 @inlined
 def write_logprobs(
-    space: Workspace, entry: Record, for_prompt: bool, summary: RowSummary, top_ids: Longs, top_values: Floats
+    space: Workspace,
+    logit_row: Record,
+    for_prompt: bool,
+    summary: RowSummary,
+    top_ids: Longs,
+    top_values: Floats,
 ) -> None:
     """Write the records of one row, given the ids and logits of its `top_count` top tokens, best first."""
-    settings = space.table.settings[entry.slot]
+    settings = space.table.settings[logit_row.slot]
     k = settings.prompt_logprobs if for_prompt else settings.logprobs
-    _fill_records(space.logprob_records[entry.first_record :], entry, summary, k, top_ids, top_values)
+    _fill_records(space.logprob_records[logit_row.first_record :], logit_row, summary, k, top_ids, top_values)
     # A shared prefill does not compute the prompt's last token, so it may have no block for that one.
-    if for_prompt and entry.position < settings.prompt_length - 1:
-        index, offset = divmod(entry.position, space.cached_logprobs.shape[1])
-        cached = space.cached_logprobs[space.table.blocks[entry.slot, index]][offset:]
-        _fill_records(cached, entry, summary, min(REMEMBERED_TOP, space.vocab_size), top_ids, top_values)
+    if for_prompt and logit_row.position < settings.prompt_length - 1:
+        index, offset = divmod(logit_row.position, space.cached_logprobs.shape[1])
+        cached = space.cached_logprobs[space.table.blocks[logit_row.slot, index]][offset:]
+        _fill_records(cached, logit_row, summary, min(REMEMBERED_TOP, space.vocab_size), top_ids, top_values)
 
 
 @compiled

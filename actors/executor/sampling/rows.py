@@ -22,12 +22,12 @@ def list_rows(space: Workspace, batch: Batch, entries: Ints, for_prompt: bool) -
     records = 0
     any_adjusted = False
     for row in range(len(entries)):
-        entry = space.rows[row]
-        entry.slot = batch.slots[entries[row]]
-        entry.position = batch.positions[entries[row]] + 1
-        entry.token = space.table.tokens[entry.slot, entry.position] if for_prompt else 0
-        entry.first_record = records
-        settings = space.table.settings[entry.slot]
+        logit_row = space.rows[row]
+        logit_row.slot = batch.slots[entries[row]]
+        logit_row.position = batch.positions[entries[row]] + 1
+        logit_row.token = space.table.tokens[logit_row.slot, logit_row.position] if for_prompt else 0
+        logit_row.first_record = records
+        settings = space.table.settings[logit_row.slot]
         records += record_count(settings.prompt_logprobs if for_prompt else settings.logprobs)
         any_adjusted |= settings.adjusts_logits
     space.row_count[0] = len(entries)
@@ -42,12 +42,12 @@ def fail_rows(space: Workspace, failed: dict[int, str], failures: dict[int, str]
 
 
 @inlined
-def store_token(table: Table, entry: Record, token: int) -> None:
+def store_token(table: Table, logit_row: Record, token: int) -> None:
     """Give a row the token that was drawn for it, which may be NO_TOKEN. A failed row stays failed."""
     # The next step may be planned already, and will read an id here whatever happened.
-    table.tokens[entry.slot, entry.position] = max(token, 0)
-    if entry.token != FAILED:
-        entry.token = token
+    table.tokens[logit_row.slot, logit_row.position] = max(token, 0)
+    if logit_row.token != FAILED:
+        logit_row.token = token
 
 
 @compiled

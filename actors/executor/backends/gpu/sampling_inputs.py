@@ -82,26 +82,26 @@ def write_rows(
     edit_bound = 0
     must_wait = False
     for row in range(len(entries)):
-        entry = space.rows[row]
-        settings = table.settings[entry.slot]
+        logit_row = space.rows[row]
+        settings = table.settings[logit_row.slot]
         out = inputs.rows[row]
-        out.slot = entry.slot
+        out.slot = logit_row.slot
         out.last_token = ids[entries[row]]
-        out.last_is_generated = entry.position > settings.prompt_length
+        out.last_is_generated = logit_row.position > settings.prompt_length
         out.top_k = settings.top_k
         out.temperature = settings.temperature
         out.top_p = settings.top_p
         out.min_p = settings.min_p
-        out.uniform = uniform(settings, entry.position)
+        out.uniform = uniform(settings, logit_row.position)
         out.repetition_penalty = settings.repetition_penalty
         out.presence_penalty = settings.presence_penalty
         out.frequency_penalty = settings.frequency_penalty
-        out.score = table.score[entry.slot]
+        out.score = table.score[logit_row.slot]
 
         out.adjusted_row = row
         if for_prompt:
             out.is_beam = False
-            out.given_token = entry.token
+            out.given_token = logit_row.token
             out.logprobs_mode = LogprobsMode.RAW.value
         else:
             out.is_beam = settings.in_beam_search
@@ -109,7 +109,7 @@ def write_rows(
             out.logprobs_mode = settings.logprobs_mode if settings.logprobs >= 0 else -1
             if settings.adjusts_logits:
                 out.adjusted_row = len(inputs.rows) + row
-                edit_bound += most_edits(settings, entry.position)
+                edit_bound += most_edits(settings, logit_row.position)
                 must_wait |= needs_last_token(settings)
         out.logprobs_row = out.adjusted_row if out.logprobs_mode == LogprobsMode.PROCESSED else row
 
@@ -143,12 +143,12 @@ def write_adjustments(
     edit_numbers = inputs.scratch.edit_numbers[0]
     edit_count = ban_count = mask_count = 0
     for row in range(space.row_count[0]):
-        entry = space.rows[row]
-        settings = table.settings[entry.slot]
+        logit_row = space.rows[row]
+        settings = table.settings[logit_row.slot]
         if not settings.adjusts_logits:
             continue
         out = inputs.rows[row]
-        history = table.tokens[entry.slot, : entry.position]
+        history = table.tokens[logit_row.slot, : logit_row.position]
 
         out.mask_start = -1
         has_grammar = settings.grammar != 0

@@ -40,11 +40,11 @@ def _sort_ties(values: Floats, ids: Longs) -> None:
 def read_tokens(table: Table, rows: Records, outputs: Records, pending_positions: Ints) -> None:
     """Put the drawn tokens in the table and in `rows`. Doing so a second time changes nothing."""
     for row in range(len(rows)):
-        entry = rows[row]
-        if table.settings[entry.slot].draws_tokens:
-            store_token(table, entry, outputs[row].token)
-            if pending_positions[entry.slot] == entry.position:
-                pending_positions[entry.slot] = -1
+        logit_row = rows[row]
+        if table.settings[logit_row.slot].draws_tokens:
+            store_token(table, logit_row, outputs[row].token)
+            if pending_positions[logit_row.slot] == logit_row.position:
+                pending_positions[logit_row.slot] = -1
 
 
 @compiled
@@ -54,8 +54,8 @@ def read_logprobs(
     """Write the rows' LOGPROBS records. The top tokens are [rows that want any, the most that one wants]."""
     top_row = 0
     for row in range(len(rows)):
-        entry = rows[row]
-        k = top_count(space.table.settings[entry.slot], for_prompt, space.vocab_size)
+        logit_row = rows[row]
+        k = top_count(space.table.settings[logit_row.slot], for_prompt, space.vocab_size)
         if k < 0:
             continue
         values = top_values[top_row, :k]
@@ -65,7 +65,7 @@ def read_logprobs(
         _sort_ties(values, ids)
         output = outputs[row]
         summary = RowSummary(_softmax(output), output.value, output.rank)
-        write_logprobs(space, entry, for_prompt, summary, ids, values)
+        write_logprobs(space, logit_row, for_prompt, summary, ids, values)
 
 
 @compiled

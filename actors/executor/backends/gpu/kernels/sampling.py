@@ -102,11 +102,49 @@ def _store_float(word: tensor, value: tensor) -> None:
 def _penalised(values: tensor, seen: tensor, settings: tensor) -> tensor:
     """The logits after the penalties. `seen` is as in an EDIT."""
     repetition = _load_float(settings + REPETITION_PENALTY)
-    generated = (seen - 1).to(tl.float32)
+    times_generated = (seen - 1).to(tl.float32)
     lowered = tl.where(values > 0, values / repetition, values * repetition)
     presence = tl.where(seen > 1, _load_float(settings + PRESENCE_PENALTY), 0.0)
-    lowered -= _load_float(settings + FREQUENCY_PENALTY) * generated + presence
+    lowered -= _load_float(settings + FREQUENCY_PENALTY) * times_generated + presence
     return tl.where(seen > 0, lowered, values)
+
+
+@triton.jit
+def _apply_edits(row: tensor, settings: tensor, edits: tensor, last: tensor) -> None:
+    """Apply a row's EDIT records. They do not count the sequence's last token, so that is counted here."""
+    last_is_generated = tl.load(settings + LAST_IS_GENERATED)
+    first_edit = tl.load(settings + EDITS_START)
+    edits_end = tl.load(settings + EDITS_END)
+    edits_of_last = 0
+    while first_edit < edits_end:
+        numbers = first_edit + tl.arange(0, RECORDS_AT_ONCE)
+        live = numbers < edits_end
+        edit = edits + numbers * EDIT_WORDS
+        edited = tl.load(edit + EDIT_TOKEN, live, -1)
+        seen = tl.load(edit + EDIT_SEEN, live, 0)
+        bias = tl.load(edit + EDIT_BIAS, live, 0).to(tl.float32, bitcast=True)
+        seen = tl.where(edited == last, tl.maximum(seen, 1) + last_is_generated, seen)
+        tl.store(row + edited, _penalised(tl.load(row + edited, live, 0.0) + bias, seen, settings), live)
+        edits_of_last += tl.sum(tl.where(edited == last, 1, 0))
+        first_edit += RECORDS_AT_ONCE
+    # If no edit was for the last token, it still needs its penalty.
+    last_value = _penalised(tl.load(row + last), 1 + last_is_generated, settings)
+    tl.debug_barrier()
+    tl.store(row + last, last_value, edits_of_last == 0)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _apply_bans(row: tensor, settings: tensor, bans: tensor, last: tensor) -> None:
+    """Apply those of a row's PENDING_BAN records that hold after the sequence's last token."""
+    first_ban = tl.load(settings + BANS_START)
+    bans_end = tl.load(settings + BANS_END)
+    while first_ban < bans_end:
+        ban_numbers = first_ban + tl.arange(0, RECORDS_AT_ONCE)
+        ban = bans + ban_numbers * BAN_WORDS
+        holds = tl.load(ban + BAN_AFTER, ban_numbers < bans_end, -1) == last
+        tl.store(row + tl.load(ban + BAN_TOKEN, holds, 0), -INFINITY, holds)
+        first_ban += RECORDS_AT_ONCE
 
 
 @triton.jit
@@ -142,37 +180,11 @@ def adjust_logits(
         tl.store(row + tokens, tl.where((bits & 1) != 0, values, -INFINITY), tokens < V)
     tl.debug_barrier()
 
-    # The edits do not count the sequence's last token, which the host may not have had. It is counted here.
+    # If the host did not have the sequence's last token, it sent -1 - slot, and the device has the token.
     last = tl.load(settings + LAST_TOKEN)
     last = tl.load(last_tokens - 1 - last, last < 0, last)
-    generated = tl.load(settings + LAST_IS_GENERATED)
-    first_edit = tl.load(settings + EDITS_START)
-    edits_end = tl.load(settings + EDITS_END)
-    edits_of_last = 0
-    while first_edit < edits_end:
-        numbers = first_edit + tl.arange(0, RECORDS_AT_ONCE)
-        live = numbers < edits_end
-        edit = edits + numbers * EDIT_WORDS
-        edited = tl.load(edit + EDIT_TOKEN, live, -1)
-        seen = tl.load(edit + EDIT_SEEN, live, 0)
-        bias = tl.load(edit + EDIT_BIAS, live, 0).to(tl.float32, bitcast=True)
-        seen = tl.where(edited == last, tl.maximum(seen, 1) + generated, seen)
-        tl.store(row + edited, _penalised(tl.load(row + edited, live, 0.0) + bias, seen, settings), live)
-        edits_of_last += tl.sum(tl.where(edited == last, 1, 0))
-        first_edit += RECORDS_AT_ONCE
-    last_value = _penalised(tl.load(row + last), 1 + generated, settings)
-    tl.debug_barrier()
-    tl.store(row + last, last_value, edits_of_last == 0)
-    tl.debug_barrier()
-
-    first_ban = tl.load(settings + BANS_START)
-    bans_end = tl.load(settings + BANS_END)
-    while first_ban < bans_end:
-        ban_numbers = first_ban + tl.arange(0, RECORDS_AT_ONCE)
-        ban = bans + ban_numbers * BAN_WORDS
-        holds = tl.load(ban + BAN_AFTER, ban_numbers < bans_end, -1) == last
-        tl.store(row + tl.load(ban + BAN_TOKEN, holds, 0), -INFINITY, holds)
-        first_ban += RECORDS_AT_ONCE
+    _apply_edits(row, settings, edits, last)
+    _apply_bans(row, settings, bans, last)
 
 
 @triton.jit
