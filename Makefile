@@ -16,7 +16,7 @@ test quick: export OMP_WAIT_POLICY := passive
 test quick: export OMP_NUM_THREADS := 1
 
 test: $(VENV)/.test
-	$(MAKE) -j2 check lint resolve
+	$(MAKE) -j2 lint check
 	$(BIN)/pytest -n 3 --dist worksteal $(FLAGS)
 
 quick: lint

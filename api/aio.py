@@ -32,12 +32,15 @@ class _Bridge:
         self._ready: deque[asyncio.Event] = deque()
         self._wake_up_scheduled = False
 
-    async def call(self, function: Callable[[], Awaitable[Value]]) -> Value:
+    async def call(
+        self, function: Callable[[], Awaitable[Value]], *, wait_if_cancelled: bool = True
+    ) -> Value:
         call = self.portal.call(function)
         try:
             await self.until_any_done(call)
         except asyncio.CancelledError:
-            await self.interrupt(call)
+            if wait_if_cancelled:
+                await self.interrupt(call)
             raise
         finally:
             call.interrupt()
@@ -79,6 +82,7 @@ class Stream:
         self._bridge = bridge
         self._inner = inner
         self._read: Future[Output | None] | None = None
+        self._ended = False
 
     def __aiter__(self) -> Self:
         return self
@@ -90,12 +94,50 @@ class Stream:
         await self._bridge.until_any_done(read)
         self._read = None
         if (chunk := read.result()) is None:
+            self._ended = True
             raise StopAsyncIteration
         return chunk
 
     def result(self) -> Result:
         """All that the stream has given so far, in one piece."""
         return self._inner.result()
+
+
+class _StreamBlock:
+    """Keeps a task inside a trio stream's block for as long as the caller is inside this one.
+
+    It is not an async generator. When a loop ends, asyncio closes all of those at once, and one that waited
+    on its way out would collide with a caller's own generator around it.
+    """
+
+    def __init__(self, bridge: _Bridge, block: AbstractAsyncContextManager[trio_api.Stream]) -> None:
+        self._bridge = bridge
+        self._block = block
+
+    async def __aenter__(self) -> Stream:
+        entered: Future[trio_api.Stream] = Future()
+
+        async def hold() -> None:
+            async with self._block as inner:
+                entered.set_result(inner)
+                await trio.sleep_forever()
+
+        self._holding = self._bridge.portal.call(hold)
+        try:
+            await self._bridge.until_any_done(entered, self._holding)
+        except asyncio.CancelledError:
+            await self._bridge.interrupt(self._holding)
+            raise
+        if not entered.done():
+            self._holding.result()  # This raises what kept it from entering.
+        self._stream = Stream(self._bridge, entered.result())
+        return self._stream
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._stream._ended:
+            self._holding.interrupt()  # There is nothing left to abort, and so nothing to wait for.
+        else:
+            await self._bridge.interrupt(self._holding)
 
 
 class Engine:
@@ -125,12 +167,12 @@ class Engine:
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AbstractAsyncContextManager[Stream]:
-        return self._held_open(self._inner.stream(prompt, params))
+        return _StreamBlock(self._bridge, self._inner.stream(prompt, params))
 
     def stream_chat(
         self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
     ) -> AbstractAsyncContextManager[Stream]:
-        return self._held_open(self._inner.stream_chat(messages, params, **template))
+        return _StreamBlock(self._bridge, self._inner.stream_chat(messages, params, **template))
 
     @property
     def is_paused(self) -> bool:
@@ -163,26 +205,10 @@ class Engine:
         await self._bridge.call(self._inner.wake_up)
 
     async def update_weights(self, source: Source, mode: Mode = "wait") -> int:
-        return await self._bridge.call(lambda: self._inner.update_weights(source, mode))
-
-    @asynccontextmanager
-    async def _held_open(self, block: AbstractAsyncContextManager[trio_api.Stream]) -> AsyncIterator[Stream]:
-        """Keep a task inside the trio block for as long as the caller is inside this one."""
-        entered: Future[trio_api.Stream] = Future()
-
-        async def hold() -> None:
-            async with block as inner:
-                entered.set_result(inner)
-                await trio.sleep_forever()
-
-        holding = self._bridge.portal.call(hold)
-        try:
-            await self._bridge.until_any_done(entered, holding)
-            if not entered.done():
-                holding.result()  # This raises what kept it from entering.
-            yield Stream(self._bridge, entered.result())
-        finally:
-            await self._bridge.interrupt(holding)
+        # Its copying of the weights cannot be interrupted, and a timeout should not have to wait for that.
+        return await self._bridge.call(
+            lambda: self._inner.update_weights(source, mode), wait_if_cancelled=False
+        )
 
 
 @asynccontextmanager

@@ -28,7 +28,7 @@ _TICK_SECONDS = 0.1
 
 
 class LLM:
-    """An engine with blocking calls. It takes the options of `open_engine`, and has the calls of Engine.
+    """An engine with blocking calls. It takes the options of `open_engine`, and cannot stream.
 
     Ctrl-C aborts the call that it interrupts, and leaves the engine usable.
     """
@@ -119,7 +119,8 @@ class LLM:
         self._call(self._engine.wake_up)
 
     def update_weights(self, source: Source, mode: Mode = "wait") -> int:
-        return self._call(lambda: self._engine.update_weights(source, mode))
+        # Its copying of the weights cannot be interrupted, and Ctrl-C should not have to wait for that.
+        return self._call(lambda: self._engine.update_weights(source, mode), wait_if_interrupted=False)
 
     def _run_bulk(self, bulk: Bulk, progress: bool) -> list[Result]:
         console = Console(stderr=True)
@@ -140,7 +141,11 @@ class LLM:
             return results
 
     def _call(
-        self, function: Callable[[], Awaitable[Value]], tick: Callable[[], None] = lambda: None
+        self,
+        function: Callable[[], Awaitable[Value]],
+        tick: Callable[[], None] = lambda: None,
+        *,
+        wait_if_interrupted: bool = True,
     ) -> Value:
         """Run `function` in the engine's loop, and call `tick` now and then until it has returned."""
         call = self._portal.call(function)
@@ -149,6 +154,7 @@ class LLM:
                 tick()
         except BaseException:  # Ctrl-C is the usual one.
             call.interrupt()
-            wait([call])
+            if wait_if_interrupted:
+                wait([call])  # Its work has then been aborted.
             raise
         return call.result()

@@ -4,6 +4,7 @@ An entry appears whole or not at all, and ends with a checksum. Any entry may be
 process that has read or mapped it no longer needs the file, and the next one makes it again.
 """
 
+import math
 import os
 import re
 import shutil
@@ -21,7 +22,7 @@ CHECKSUM_BYTES = 16
 _DRAFT_PREFIX = "draft-"
 # A draft that has not been written to for this long was left by a process that was killed.
 _DRAFT_SECONDS = 600
-# An entry is a file named KEY or NAME-KEY. Some versions keep their kernels in a folder with a shorter key.
+# An entry is a file named KEY or NAME-KEY. Older versions kept their kernels in a folder with a shorter key.
 _ENTRY_NAME = re.compile(r"(.+-)?[0-9a-f]{32}|[0-9a-f]{16}")
 
 
@@ -72,8 +73,11 @@ def mark_used(path: Path) -> None:
         os.utime(path)
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Delete abandoned drafts, and all but the `keep` entries last used. Other files are left alone."""
+def prune(folder: Path, keep: int, unused_seconds: float = math.inf) -> None:
+    """Delete all but the `keep` entries last used, any unused for `unused_seconds`, and abandoned drafts.
+
+    Files that are not ours are left alone.
+    """
     last_used: dict[Path, float] = {}
     with suppress(OSError):
         for path in folder.iterdir():
@@ -83,9 +87,11 @@ def prune(folder: Path, keep: int) -> None:
                     if time.time() - status.st_mtime > _DRAFT_SECONDS:
                         path.unlink()
                 elif _ENTRY_NAME.fullmatch(path.name):
-                    # Release 0.1 does not mark what it uses, so only the time of access shows that it has.
+                    # Older versions do not call mark_used, so the time of access counts too.
                     last_used[path] = max(status.st_mtime, status.st_atime)
-    for path in sorted(last_used, key=last_used.__getitem__, reverse=True)[keep:]:
+    for place, path in enumerate(sorted(last_used, key=last_used.__getitem__, reverse=True)):
+        if place < keep and time.time() - last_used[path] < unused_seconds:
+            continue
         with suppress(OSError):
             if path.is_dir():
                 shutil.rmtree(path)

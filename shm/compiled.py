@@ -27,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 COMPILING = "Compiling kernels, which can take a minute (later starts reuse them)"
 # One release makes about a hundred entries of 100 kB, so this leaves room for several side by side.
 KERNELS_KEPT = 1000
+_UNUSED_KERNEL_SECONDS = 30 * 24 * 3600
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _compile_listeners: list[Callable[[str], None]] = []
@@ -73,7 +74,7 @@ class _KernelCache(NullCache):  # type: ignore[misc]
             return
         path = self._path(signature, result.codegen)
         write_entry(path, [serialize.dumps(result._reduce())])
-        prune(path.parent, KERNELS_KEPT)
+        prune(path.parent, KERNELS_KEPT, _UNUSED_KERNEL_SECONDS)
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         compiler = sys.version, numba.__version__, llvmlite.__version__, codegen.magic_tuple()

@@ -30,7 +30,7 @@ class ControlWords:
     weight_version = _Word()  # The weights that the executor should have. Version 0 is the model's folder.
     weights_file = _Word()  # For a later version, the front's descriptor of a safetensors file.
 
-    # The answers. What was asked has been done when an answer equals its question.
+    # The work is done when cache_resets_done equals cache_resets, and weights_loaded equals weight_version.
     cache_resets_done = _Word()  # Written by the scheduler.
     weights_loaded = _Word()  # Written by the executor.
 

@@ -47,12 +47,21 @@ def test_a_new_kernel_pushes_out_those_unused_for_longest(cache):
     os.utime(read_by_another_release, (time.time(), 0))
     old_folder = leave(folder / key_of()[:16] / "attend.nbc", days_ago=500).parent
     leave(old_folder, days_ago=500)
-    others = [leave(folder / f"linear-{key_of(n)}", days_ago=1 + n / 10) for n in range(KERNELS_KEPT)]
+    others = [leave(folder / f"linear-{key_of(n)}", days_ago=1 + n / 100) for n in range(KERNELS_KEPT)]
 
     run_kernel(2)
     left = set(folder.iterdir())
     assert len(left) == KERNELS_KEPT
     assert left > {in_use, read_by_another_release, *others[:-3]}
+
+
+def test_kernels_unused_for_a_month_go_even_if_there_are_few(cache):
+    folder = cache / "kernels"
+    old_folder = leave(folder / key_of()[:16] / "attend.nbc", days_ago=40).parent
+    stale = {leave(old_folder, days_ago=40), leave(folder / f"linear-{key_of(1)}", days_ago=40)}
+    recent = leave(folder / f"linear-{key_of(2)}", days_ago=20)
+    run_kernel(1)
+    assert (stale & set(folder.iterdir()), recent.exists()) == (set(), True)
 
 
 def test_pruning_removes_abandoned_drafts_and_spares_what_is_not_ours(tmp_path):

@@ -147,6 +147,45 @@ def test_an_interrupted_blocking_call_has_aborted_its_work(llm, slow_aborts):
     assert llm._engine.open_request_count == 0
 
 
+def test_a_timeout_does_not_wait_for_weights_that_are_still_being_read(tiny):
+    may_go_on = threading.Event()
+    went_on = []
+
+    def stalled_tensors():
+        went_on.append(may_go_on.wait(20))
+        yield from ()
+
+    async def main():
+        async with ringmill.aio.open_engine(tiny) as engine:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(engine.update_weights(stalled_tensors()), 0.2)
+            assert went_on == []
+            may_go_on.set()
+            assert (await engine.generate("the")).outputs[0].weight_version == 0
+
+    asyncio.run(main())
+
+
+def test_a_stream_that_is_abandoned_inside_a_generator_closes_quietly(tiny, caplog):
+    abandoned = []
+
+    async def main():
+        async with ringmill.aio.open_engine(tiny, logits_processors=[plugins.Dawdle]) as engine:
+
+            async def chunks():
+                async with engine.stream("the", ENDLESS) as stream:
+                    async for chunk in stream:
+                        yield chunk
+
+            abandoned.extend(chunks() for _ in range(3))
+            for generator in abandoned:
+                await anext(generator)
+
+    asyncio.run(main())
+    assert [generator.ag_frame for generator in abandoned] == [None] * 3, "asyncio closed them"
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []
+
+
 async def test_draining_finishes_short_requests_cuts_long_ones_and_refuses_new_ones(tiny):
     async with ringmill.open_engine(tiny, logits_processors=[plugins.Dawdle]) as engine:
         async with engine.stream("the", SamplingParams(max_tokens=3, ignore_eos=True)) as short:
