@@ -66,5 +66,8 @@ def _read_keys(value: object) -> list[str]:
     if not key.strip():
         raise StartupError("api_key cannot be empty. To serve without a key, leave it out.")
     if isinstance(value, int | float):
-        logger.warning("api_key came as a number, which drops leading zeros. Put it in quotes to keep them.")
+        advice = "api_key came as a number, and YAML may have changed it on the way. Put it in quotes."
+        if value == 0:  # However many zeros were written, the key would be "0".
+            raise StartupError(advice)
+        logger.warning(advice)
     return [key]

@@ -35,7 +35,7 @@ class Statistics:
 def read_statistics(ports: Ports) -> Statistics:
     counters = labelled(ports.counters.totals[0])
     settings = ports.table.settings
-    # Of the rows that draw no tokens, this leaves a search's first beam and a prefill that has no forks.
+    # This counts each sample, each search's first beam, and each shared prefill that has no forks.
     stands_for_a_request = (settings["sample_index"] == 0) & (settings["forks"] == 0)
     states = ports.table.state[settings["draws_tokens"] | stands_for_a_request]
     return Statistics(

@@ -1,6 +1,7 @@
 """Invariant 1 and the GC policy, by counts and never by time."""
 
 import gc
+import json
 import sys
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from ringmill.actors.executor import actor as executor
 from ringmill.actors.gc_policy import GcPolicy
 from ringmill.shm.counters import Counters, Recorder
 from ringmill.shm.segment import Segment
+from ringmill.web.openai.service import Service
 from support import oracle, plugins
 from support.live import figures
 from support.rig import open_rig
@@ -123,22 +125,40 @@ def test_streams_that_are_not_being_read_cost_no_python(tiny):
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
 
 
-def test_an_event_costs_the_same_however_many_tokens_it_has(tiny):
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("completions", {"prompt": [5], "logprobs": 5}),
+        ("chat", {"messages": [{"role": "user", "content": "the"}], "logprobs": True, "top_logprobs": 5}),
+    ],
+)
+def test_a_server_sent_event_costs_the_same_however_many_tokens_it_has(tiny, tokenizer, route, fields):
+    # Each of these has text, so that no event is cheaper for being empty.
+    letters = [tokenizer.token_to_id(letter) for letter in "abc"]
+    body = fields | {"stream": True, "max_tokens": 99, "allowed_token_ids": letters, "return_token_ids": True}
     with open_rig(tiny) as rig:
-        request = rig.submit([[5]], SamplingParams(max_tokens=100, **BUSY), streaming=True)
+        reply = trio.run(getattr(Service(rig.engine), route), json.dumps(body).encode())
+        rig.front.submit(reply.request)
 
-        def lines_for_an_event_of(tokens):
-            for _ in range(tokens):
+        def lines_for_an_event_of(steps):
+            for _ in range(steps):
                 for actor in ("scheduler", "executor", "detokenizer"):
                     rig.turns[actor]()
-            chunks = []
-            lines = count_lines(rig.turns["front"])
-            lines += count_lines(lambda: chunks.append(request._take_chunk(request.prompts[0].samples[0])))
-            return lines, len(chunks[0].token_ids)
+            events = []
 
-        lines_for_an_event_of(3)
-        short = lines_for_an_event_of(1)
-        assert (short[1], lines_for_an_event_of(40)) == (1, (short[0], 40))
+            def deliver_and_encode():
+                rig.turns["front"]()
+                chunk = reply.request._take_chunk(reply.request.prompts[0].samples[0])
+                events.append(reply._chunk_events(chunk))
+
+            lines = count_lines(deliver_and_encode)
+            (choice,) = json.loads(events[0].rpartition(b"data: ")[2])["choices"]
+            return lines, len(choice["token_ids"])
+
+        lines_for_an_event_of(3)  # The first event opens the stream.
+        lines, tokens = lines_for_an_event_of(1)
+        assert tokens == 1
+        assert lines_for_an_event_of(40) == (lines, 40)
 
 
 def test_python_lines_in_a_beam_step_do_not_grow_with_the_width(tiny):

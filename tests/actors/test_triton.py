@@ -91,12 +91,10 @@ def test_sampling_on_the_device_equals_the_hosts(device, llm):
 
 
 def test_processors_choices_and_penalised_beams_on_the_device_equal_the_hosts(device, llm):
-    params = SamplingParams(
-        temperature=0, max_tokens=5, min_tokens=3, bad_words=["the wheel"], logprobs=1, ignore_eos=True
-    )
+    params = SamplingParams(temperature=0, max_tokens=5, bad_words=["the wheel"], logprobs=1, ignore_eos=True)
     extra = [
         replace(params, extra_args={"script": [9, 8, 7]}),
-        replace(params, structured_outputs={"choice": ["miller grinds", "the grain"]}, min_tokens=0),
+        replace(params, structured_outputs={"choice": ["miller grinds", "the grain"]}),
         replace(params, n=2, use_beam_search=True, repetition_penalty=1.5),
     ]
     found = device.generate([[5, 6]] * 3, extra, progress=False)

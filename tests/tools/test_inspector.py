@@ -202,18 +202,25 @@ def test_a_trace_has_a_track_for_each_actor_whose_slices_nest(server, tmp_path):
         assert all(first["ts"] + first["dur"] <= second["ts"] for first, second in itertools.pairwise(spans))
 
 
-def test_top_in_a_terminal_follows_a_restart_whose_snapshot_is_saved(tiny, tmp_path):
+@pytest.fixture
+def snapshots():
+    """The cache's folder of them, with six more that sort before every real one and so are removed first."""
+    folder = cache_root() / "snapshots"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    placeholders = [folder / f"0-{number}.snapshot" for number in range(6)]
+    for path in placeholders:
+        path.touch()
+    yield folder
+    for path in placeholders:
+        path.unlink(missing_ok=True)
+
+
+def test_top_in_a_terminal_follows_a_restart_whose_snapshot_is_saved(tiny, tmp_path, snapshots):
     tmux = [need("tmux"), "-S", str(tmp_path / "tmux"), "-f", "/dev/null"]
 
     def screen():
         time.sleep(0.1)
         return subprocess.run([*tmux, "capture-pane", "-p"], capture_output=True, text=True).stdout
-
-    # These sort before every real snapshot, so they are the first to be removed.
-    snapshots = cache_root() / "snapshots"
-    snapshots.mkdir(0o700, parents=True, exist_ok=True)
-    for number in range(6):
-        (snapshots / f"0-{number}.snapshot").touch()
 
     with open_server(tiny, "--logits-processors", "support.plugins:Dawdle") as server:
         body = {"prompt": "the", "n": 30, "max_tokens": 500, "ignore_eos": True, "stream": True}

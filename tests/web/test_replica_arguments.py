@@ -102,7 +102,7 @@ def test_null_and_auto_ask_for_the_default():
         ("served_model_name", {"a": "b"}),
         ("api-key", "secret"),
         ("max_num_sequences", "8"),
-        *[("api_key", key) for key in ("", "  ", False, True, [], ["secret"], {})],
+        *[("api_key", key) for key in ("", "  ", 0, 0.0, False, True, [], ["secret"], {})],
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(name, given):
@@ -116,7 +116,7 @@ def test_an_unknown_tool_call_parser_is_refused():
         read(tool_call_parser="pythonic")
 
 
-@pytest.mark.parametrize("key", ["0000", "0", "007", "false", "secret", 1234, 0, 1.5])
+@pytest.mark.parametrize("key", ["0000", "0", "007", "false", "secret", 1234, 1.5])
 def test_any_key_that_is_given_is_required(key, caplog):
     assert list(read(api_key=key).settings.api_keys) == [str(key)]
     assert ("Put it in quotes" in caplog.text) == (not isinstance(key, str))

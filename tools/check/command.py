@@ -112,4 +112,4 @@ def _findings(folders: list[Path], config: EngineConfig, options: dict[str, Any]
             yield Finding("eager against graphs", error, _EXACT.logprob)
         if rounds:
             drift = generations.drift(generate(), reference)
-            yield Finding("generations in narrow numbers", drift, tolerance.logprob)
+            yield Finding("generations in low precision", drift, tolerance.logprob)

@@ -152,10 +152,9 @@ class Reply(ABC):
     def _chunk_events(self, chunk: Output) -> bytes:
         """The event that carries a chunk, after any that open its choice."""
         top_level = {} if self._started_choices else self.top_level_fields()
-        choices = [] if chunk.index in self._started_choices else self.opening_choices(chunk.index)
-        choices.append(self._choice(chunk))
+        opening = [] if chunk.index in self._started_choices else self.opening_choices(chunk.index)
         events = b""
-        for choice in choices:
+        for choice in (*opening, self._choice(chunk)):
             content = self._envelope | top_level | {"choices": [choice]}
             if self._include_usage:
                 content["usage"] = self.usage() if self._continuous_usage else None

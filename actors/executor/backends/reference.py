@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
     """One sequence's part of a step."""
 
     entries: slice
-    places: Tensor  # where each of its positions so far lies in the KV memory
+    kv_indices: Tensor  # where each of its positions so far lies in the KV memory
 
 
 class TorchBackend:
@@ -69,8 +69,8 @@ class TorchBackend:
         self._chunks = []
         for begin, end in zip([0, *ends], ends, strict=False):
             index, offset = np.divmod(np.arange(positions[end - 1] + 1), size)
-            places = batch.block_tables[slots[begin], index] * size + offset
-            self._chunks.append(Chunk(slice(begin, end), self._indices(places)))
+            kv_indices = batch.block_tables[slots[begin], index] * size + offset
+            self._chunks.append(Chunk(slice(begin, end), self._indices(kv_indices)))
 
     def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
         x = tokens.weight[self._indices(self._batch.token_ids[: self._batch.size[0]])]
@@ -127,8 +127,8 @@ class TorchBackend:
             rest = x[..., 2 * half :]
             return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
 
-        places = torch.cat([chunk.places[self._positions[chunk.entries]] for chunk in self._chunks])
-        self._kv[layer][:, places] = torch.stack([rotated(keys, 1), values]).to(self._kv.dtype)
+        kv_indices = torch.cat([chunk.kv_indices[self._positions[chunk.entries]] for chunk in self._chunks])
+        self._kv[layer][:, kv_indices] = torch.stack([rotated(keys, 1), values]).to(self._kv.dtype)
         return rotated(queries, 0)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
@@ -136,8 +136,8 @@ class TorchBackend:
         window = self._model.windows[layer] or self._config.max_model_len
         outputs = []
         for chunk in self._chunks:
-            keys, values = self._kv[layer][:, chunk.places].transpose(1, 2).to(queries.dtype)
-            key_positions = torch.arange(len(chunk.places), device=queries.device)
+            keys, values = self._kv[layer][:, chunk.kv_indices].transpose(1, 2).to(queries.dtype)
+            key_positions = torch.arange(len(chunk.kv_indices), device=queries.device)
             distance = self._positions[chunk.entries, None] - key_positions
             attended = functional.scaled_dot_product_attention(
                 queries[chunk.entries].transpose(0, 1),

@@ -51,7 +51,7 @@ class TorchStorage:
         return [windowed_table if window else plain_table for window in self._config.model.windows]
 
     def kv_memory(self, blocks: int) -> Tensor:
-        """[layers, keys and values, places, kv_heads, head_dim]; a place is block x block size + offset."""
+        """[layers, keys and values, KV index, kv_heads, head_dim]. An index is block x size + offset."""
         config = self._config
         model = self._config.model
         shape = model.layers, 2, blocks * config.block_size, model.kv_heads, model.head_dim

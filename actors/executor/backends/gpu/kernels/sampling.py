@@ -215,7 +215,7 @@ def draw(
     row = logits + tl.load(settings + ADJUSTED_ROW).to(tl.int64) * V
     token = tl.load(settings + GIVEN_TOKEN)
     mode = tl.load(settings + LOGPROBS_MODE)
-    # To begin with, this is a beam's processed softmax: taking its score off again leaves its logprobs.
+    # A beam's adjusted row will hold logprob + score. A peak of its score and a mass of 1 undo the score.
     peak = _load_float(settings + SCORE)
     scale = 1.0
     floor = tl.full((), -INFINITY, tl.float32)
