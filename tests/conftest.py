@@ -9,10 +9,13 @@ from hypothesis import HealthCheck, settings
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+# Ray reads these when it is first imported. Without them it reports usage, and listens beyond loopback.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ringmill
 from support import checkpoints, plugins
-from support.live import open_server
+from support.live import Server, open_server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -20,6 +23,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """Mark as slow the tests that use a server or Triton. Others are marked where they stand."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "server" in item.fixturenames or parameters.get("backend") == "triton":
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def only_slow_tests_start_servers(request, monkeypatch):
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(Server, "__init__", lambda *_: pytest.fail("Mark it slow: it starts a server."))
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ def url():
     [page for page in PAGES if examples(page)],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_examples_run(page, url, tmp_path):
     for language, code in examples(page):
         if module := re.match(r"# (\w+\.py)\n", code):

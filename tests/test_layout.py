@@ -25,6 +25,7 @@ LAYERS = [
 ]
 ACTORS = ("scheduler", "executor", "detokenizer")
 
+# Those of the modules that import Ray are in tests/api/test_ray.py.
 RELEASED = {
     "": "LLM Engine EngineError EngineOptions LogitsProcessor Logprobs Output OverloadedError ProcessorBatch"
     " RequestError Result RingmillError SamplingParams StartupError Stream aio open_engine __version__",
@@ -34,11 +35,9 @@ RELEASED = {
     "options": "EngineOptions format_size parse_size",
     "outputs": "FinishReason Logprobs Output Result",
     "params": "LOGPROBS_MODES SamplingParams are_all check_text",
-    "ray": "Generate Placement generate",
     "startup": "open_engine open_shared_memory",
     "actors.errors": "EngineError OverloadedError RequestError RingmillError StartupError",
     "actors.plugins": "ENTRY_POINT_GROUP LogitsProcessor ProcessorBatch load_processor resolve_processors",
-    "web.replicas": "Replica build",
 }
 
 

@@ -11,6 +11,8 @@ import pytest
 
 from ringmill.shm.code_keys import covered_packages, package_of, source_files
 
+pytestmark = pytest.mark.slow
+
 EXECUTOR = "ringmill.actors.executor"
 # A factory like make_linear, whose module does not import the helper that its kernel calls.
 FACTORY = """

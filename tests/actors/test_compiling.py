@@ -17,6 +17,8 @@ from support.checkpoints import save_checkpoint
 from support.live import ENVIRONMENT, fingerprint
 from support.rig import open_rig
 
+pytestmark = pytest.mark.slow
+
 PARAMS = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=3)
 AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx2,+fma,+f16c"
 

@@ -30,6 +30,7 @@ def assert_matches_transformers(folder, prompts, results):
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_small_models_match_alone_ragged_chunked_and_preempted(checkpoint, variant, backend):
     folder = checkpoint(variant)
     prompts = oracle.random_prompts(RAGGED)
@@ -68,6 +69,7 @@ def test_longrope_takes_its_long_factors_from_the_context_whatever_a_sequence_ha
     np.testing.assert_allclose(short.prompt_logprobs.sampled[1:], expected[:49], atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_gpt2_matches_on_its_real_weights():
     with open_rig("distilbert/distilgpt2", max_logprobs=-1, max_num_seqs=4) as rig:
         results = rig.generate(["The capital of France is", "One, two, " * 9], greedy_with_all_logprobs(12))
@@ -85,6 +87,7 @@ def test_gpt2_matches_on_its_real_weights():
         ("mistral", {"kv_cache_dtype": "float16"}, 1e-4),
     ],
 )
+@pytest.mark.slow
 def test_low_precision_results_stay_close_and_depend_on_the_request_alone(
     checkpoint, variant, options, tolerance
 ):
@@ -139,6 +142,7 @@ def test_only_a_model_with_experts_sizes_their_stages(checkpoint, variant, has_e
 
 
 @pytest.mark.parametrize("model", [*VARIANTS, SMOL])
+@pytest.mark.slow
 def test_the_logits_themselves_match(checkpoint, model):
     folder = model if model == SMOL else checkpoint(model)
     (prompt,) = oracle.random_prompts([70])
@@ -148,6 +152,7 @@ def test_the_logits_themselves_match(checkpoint, model):
     np.testing.assert_allclose(ours, oracle.logits(folder, prompt)[-1], atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_smollm2_matches_alone_ragged_chunked_and_preempted():
     texts = [
         "The capital of France is",

@@ -198,6 +198,7 @@ def test_that_check_fails_when_a_list_is_made_for_each_sequence(tiny, monkeypatc
         assert_no_more_objects_at_512_than_at_8(tiny)
 
 
+@pytest.mark.slow
 def test_thousands_of_steps_at_batch_512_run_no_collection(llm):
     prompts = oracle.random_prompts([4] * 512)
     params = SamplingParams(max_tokens=110, logprobs=5, ignore_eos=True)
@@ -211,6 +212,7 @@ def test_thousands_of_steps_at_batch_512_run_no_collection(llm):
         assert after["actors"][name]["gc_collections"] == before["actors"][name]["gc_collections"]
 
 
+@pytest.mark.slow
 def test_thousands_of_steps_at_batch_512_leave_no_objects_behind(tiny):
     params = SamplingParams(max_tokens=210, logprobs=5, ignore_eos=True)
     with open_rig(tiny, kv_cache_memory_bytes="128MiB") as rig:

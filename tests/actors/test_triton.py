@@ -30,6 +30,8 @@ from support.checkpoints import EOS, VARIANTS
 from support.live import ENVIRONMENT, open_server, run_command, wait_for
 from support.rig import open_rig
 
+pytestmark = pytest.mark.slow
+
 GPU = torch.cuda.is_available()
 TRITON = {"backend": "triton", "device": "cuda" if GPU else "cpu", "dtype": "float32"}
 SMALL = TRITON | {"max_num_seqs": 16, "max_num_batched_tokens": 48, "max_model_len": 300}

@@ -98,6 +98,7 @@ def test_ctrl_c_aborts_a_blocking_call_and_leaves_the_engine_usable(llm):
     assert figures(llm)["counters"]["finished_abort"] == aborted + 2
 
 
+@pytest.mark.slow
 def test_more_prompts_than_a_request_or_the_queue_may_hold(llm):
     prompts = [[number % 400] for number in range(5000)]
     for params in (SamplingParams(max_tokens=1), [SamplingParams(max_tokens=1) for _ in prompts]):

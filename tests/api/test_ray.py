@@ -16,9 +16,10 @@ from ringmill import SamplingParams
 from ringmill.shm.cache import cache_root
 from support.live import RINGMILL, wait_for
 
+pytestmark = pytest.mark.slow
+
 PARAMS = SamplingParams(n=2, seed=3, max_tokens=6, logprobs=2)
 OPTIONS = {"max_num_seqs": 8, "kv_cache_memory_bytes": "16MiB"}
-LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @pytest.fixture(scope="module")
@@ -31,14 +32,16 @@ def ray():
         tls_utils.add_port_to_grpc_server = lambda server, at: listen(server, at.replace("[::]", "127.0.0.1"))
 
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as scratch:
-        for name, value in LOCAL_ONLY.items():
-            patch.setenv(name, value)
+        # Serve replaces a proxy that takes more than 5 s to start, as one does on a busy machine.
+        patch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
         # Even with its statistics off, Ray asks the clouds' metadata services, unless it finds this file.
         patch.setenv("RINGMILL_CACHE_DIR", str(cache_root()))
         patch.setenv("HOME", scratch)
         Path(scratch, "ray_bootstrap_config.yaml").write_text("max_workers: 0")
         import ray
 
+        # Unless the settings in conftest.py took hold, Ray would listen on this machine's own address.
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
         ray.init(
             "local",
             num_cpus=2,
@@ -66,6 +69,13 @@ def command_line(process):
         return process.cmdline()
     except psutil.Error:
         return []
+
+
+def test_released_names_import_from_where_they_were(ray):
+    from ringmill.ray import Generate, Placement, generate
+    from ringmill.web.replicas import Replica, build
+
+    assert all(map(callable, (Generate, Placement.plan, generate, Replica, build)))
 
 
 def test_two_data_workers_give_one_engines_rows_though_one_is_killed(ray, tiny, llm):

@@ -14,6 +14,8 @@ from support import oracle, plugins
 from support.live import fingerprint, until
 from support.rig import open_rig
 
+pytestmark = pytest.mark.slow
+
 ACTORS = ("scheduler", "executor", "detokenizer")
 
 

@@ -57,6 +57,7 @@ def test_json_object_starts_an_object(llm):
     assert all(output.text.startswith("{") for output in result.outputs)
 
 
+@pytest.mark.slow
 def test_beams_over_a_catalogue_of_100_000_are_distinct_items(llm):
     catalogue = [f"the item {number}" for number in range(100_000)]
     params = SamplingParams(

@@ -23,6 +23,8 @@ from support import oracle
 from support.checkpoints import edit_json, save_checkpoint
 from support.live import figures, fingerprint, is_gone, open_server, until, wait_for
 
+pytestmark = pytest.mark.slow
+
 (PROMPT,) = oracle.random_prompts([40])
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=5)
 LONG = replace(GREEDY, max_tokens=400)

@@ -112,6 +112,7 @@ def test_bad_lines_get_error_rows_while_the_rest_run(tiny, server, tmp_path):
     assert rows[4]["response"]["body"]["object"] == "chat.completion"
 
 
+@pytest.mark.slow
 def test_a_rerun_continues_and_never_touches_unrelated_output(tiny, tmp_path):
     source = tmp_path / "in.jsonl"
     target = tmp_path / "out.jsonl"

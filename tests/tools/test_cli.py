@@ -13,6 +13,7 @@ from ringmill.tools.printable import printable
 from support.live import ENVIRONMENT, RINGMILL, run_command
 
 
+@pytest.mark.slow
 def test_generate_prints_the_continuation_and_its_progress(tiny, llm):
     done = subprocess.run(
         [*RINGMILL, "generate", "--block_size=8", tiny, "the", "--temperature", "0", "--max_tokens", "9"],
@@ -25,6 +26,7 @@ def test_generate_prints_the_continuation_and_its_progress(tiny, llm):
     assert b"Loading weights" in done.stderr
 
 
+@pytest.mark.slow
 def test_chat_remembers_the_conversation(tiny, llm):
     command = [*RINGMILL, "chat", tiny, "--temperature", "0", "--max-tokens", "6"]
     done = subprocess.run(command, input=b"the\n\nwheel\n", capture_output=True, check=True)
@@ -75,6 +77,7 @@ def test_each_mistake_gets_one_line(tiny, server, monkeypatch):
 @pytest.mark.parametrize(
     "command", [[], ["serve"], ["generate"], ["chat"], ["batch"], ["bench"], ["inspect"], ["top"], ["trace"]]
 )
+@pytest.mark.slow
 def test_help_fits_a_screen_and_imports_nothing_heavy(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *RINGMILL[1:], *command, "--help"],
@@ -104,6 +107,7 @@ def test_bench_runs_in_process_and_over_http(tiny, server):
     assert all(row["median"] > 0 and row["greedy_agreement"] == 1 for row in rows)
 
 
+@pytest.mark.slow
 def test_compare_writes_a_table_and_a_chart_and_checks_the_peers_tokens(tiny, tmp_path):
     arguments = ["single", "beams", "--against", "transformers", "--output", tmp_path]
     done = run_command("bench", "compare", *arguments, "--model", tiny, "--rounds", 1)

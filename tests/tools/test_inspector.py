@@ -24,6 +24,8 @@ from ringmill.tools.inspector import finder
 from ringmill.tools.inspector.verdict import observe
 from support.live import RINGMILL, need, open_server, run_command, wait_for
 
+pytestmark = pytest.mark.slow
+
 SECRET = "a secret\x1b[2J"
 
 

@@ -13,6 +13,8 @@ from ringmill.tools.bench.client import Client, Exchange
 from ringmill.tools.bench.soak import joined_choices
 from support.live import is_gone, open_server, run_command, wait_for
 
+pytestmark = pytest.mark.slow
+
 DAWDLE = ("--logits-processors", "support.plugins:Dawdle")
 
 

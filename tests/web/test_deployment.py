@@ -4,6 +4,7 @@ import socket
 import ssl
 
 import httpx
+import pytest
 import trio
 import trustme
 from hypercorn.config import Config
@@ -17,6 +18,8 @@ from ringmill.web.server import claim_port
 from ringmill.web.settings import ServerSettings
 from support import plugins
 from support.live import open_server, wait_for
+
+pytestmark = pytest.mark.slow
 
 ORIGIN = {"Origin": "https://app.example"}
 

@@ -11,6 +11,8 @@ import pytest
 from support import oracle
 from support.live import open_server, wait_for
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "the wheel"}]
 WEATHER = {
     "type": "function",

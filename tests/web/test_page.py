@@ -7,6 +7,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.live import need, open_server, wait_for
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)> 🦩 </div>"
 
 
