@@ -6,8 +6,7 @@ and the node's depth is the number of bytes that might yet turn out to be part o
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from ringmill.shm.arena import arena_slice, contains
 from ringmill.shm.arrays import Bytes, Ints, Record
 from ringmill.shm.compiled import compiled, helper, view
 from ringmill.shm.table import Vocabulary
@@ -34,18 +33,7 @@ def build_automaton(stops: Sequence[str]) -> Ints:
 
 @helper
 def is_stop_id(arena: Ints, settings: Record, token: int) -> bool:
-    """A binary search, since a request may have any number."""
-    low = np.int64(settings.stop_ids[0])
-    high = np.int64(settings.stop_ids[1])
-    while low < high:
-        middle = (low + high) // 2
-        if arena[middle] == token:
-            return True
-        if arena[middle] < token:
-            low = middle + 1
-        else:
-            high = middle
-    return False
+    return contains(arena_slice(arena, settings.stop_ids), token)
 
 
 @view

@@ -34,7 +34,5 @@ class ServerSettings:
 
 def check_tool_call_parser(name: str | None) -> None:
     if name is not None and name not in TOOL_CALL_PARSERS:
-        raise StartupError(
-            f"--tool-call-parser {name} is not supported. "
-            f"tool_call_parser can be {' or '.join(TOOL_CALL_PARSERS)}."
-        )
+        supported = " or ".join(TOOL_CALL_PARSERS)
+        raise StartupError(f"--tool-call-parser {name} is not supported. It can be {supported}.")

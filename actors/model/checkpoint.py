@@ -97,7 +97,7 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_header(path: Path) -> Iterator[tuple[str, StoredTensor]]:
-    """A file's tensors, under their usual names."""
+    """A file's tensors, under their canonical names."""
     try:
         # The library validates the file, but does not tell where in it the tensors lie.
         with safe_open(path, "numpy"), path.open("rb") as file:

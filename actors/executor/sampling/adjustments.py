@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ringmill.actors.executor.parallel.memory import zeros
-from ringmill.shm.arena import arena_slice
+from ringmill.shm.arena import arena_slice, contains
 from ringmill.shm.arrays import Ints, Record, Records
 from ringmill.shm.compiled import helper, inlined
 from ringmill.shm.records import record
@@ -59,19 +59,6 @@ def most_edits(settings: Record, history_length: int) -> int:
 
 
 @helper
-def _contains(ascending: Ints, token: int) -> bool:
-    low = 0
-    high = len(ascending)
-    while low < high:
-        middle = (low + high) // 2
-        if ascending[middle] < token:
-            low = middle + 1
-        else:
-            high = middle
-    return low < len(ascending) and ascending[low] == token
-
-
-@helper
 def list_allowed(arena: Ints, settings: Record, history: Ints, out: Ints) -> int:
     """List the tokens that both `allowed_token_ids` and a `choice` let come after `history`.
 
@@ -93,7 +80,7 @@ def list_allowed(arena: Ints, settings: Record, history: Ints, out: Ints) -> int
     first = field(choices, node, FIRST_CHILD)
     for onward in range(first, first + field(choices, node, CHILDREN)):
         token = field(choices, onward, SYMBOL)
-        if not len(allowed) or _contains(allowed, token):
+        if not len(allowed) or contains(allowed, token):
             out[count] = token
             count += 1
     return count

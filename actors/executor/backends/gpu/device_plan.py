@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.batch import Batch
+from ringmill.actors.executor.parallel.strips import ceil_div
 from ringmill.shm.arrays import Ints, Records
 from ringmill.shm.compiled import compiled, inlined
 
@@ -82,7 +83,7 @@ def write_device_plan(
                 _write_tile(out.tiles, next_tile, entry + first, min(tile_size, row.count - first), words)
                 next_tile += 1
         table = batch.block_tables[row.slot]
-        for index in range((row.start + row.count + block_size - 1) // block_size):
+        for index in range(ceil_div(row.start + row.count, block_size)):
             out.block_tables[words] = table[index]
             words += 1
         for position in range(row.start, row.start + row.count):

@@ -71,7 +71,7 @@ class SamplingInputs(NamedTuple):
 def write_rows(
     space: Workspace, inputs: SamplingInputs, ids: Ints, entries: Ints, for_prompt: bool
 ) -> tuple[int, int, int, bool]:
-    """Write a ROW_INPUT for each of the workspace's rows, but for what `write_adjustments` adds.
+    """Write a ROW_INPUT for each of the workspace's rows. `write_adjustments` fills in the rest later.
 
     `ids` are the device plan's. Returns how many rows want top tokens, the most that one wants, a bound on
     the step's edits and on its pending bans, and whether any row needs its last token on the host.

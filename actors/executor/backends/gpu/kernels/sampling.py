@@ -78,7 +78,7 @@ SCALE = _word(ROW_OUTPUT, "scale")
 FLOOR = _word(ROW_OUTPUT, "floor")
 LOG_TOTAL = _word(ROW_OUTPUT, "log_total")
 
-CANDIDATE_WORDS = _size(CANDIDATE_OUTPUT)
+CANDIDATE_OUTPUT_WORDS = _size(CANDIDATE_OUTPUT)
 CANDIDATE_RANK = _word(CANDIDATE_OUTPUT, "rank")
 CANDIDATE_VALUE = _word(CANDIDATE_OUTPUT, "value")
 
@@ -271,6 +271,6 @@ def rank_candidates(
     settings = inputs + (first_row + index // V) * INPUT_WORDS
     row = logits + tl.load(settings + LOGPROBS_ROW).to(tl.int64) * V
     value = tl.load(row + index % V)
-    output = out + tl.program_id(0) * CANDIDATE_WORDS
+    output = out + tl.program_id(0) * CANDIDATE_OUTPUT_WORDS
     tl.store(output + CANDIDATE_RANK, rank_of(row, value, V, CHUNK))
     _store_float(output + CANDIDATE_VALUE, value)
