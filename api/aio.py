@@ -47,19 +47,34 @@ class _Bridge:
         return call.result()
 
     async def interrupt(self, call: Call[Any]) -> None:
-        """Cancel a call, and wait until its work has been aborted."""
+        """Cancel a call, and wait until its work has been aborted.
+
+        A further cancellation is put off until then, because anyio repeats one at every await.
+        """
         call.interrupt()
-        await self.until_any_done(call)
+        done = self._event_for(call)
+        cancellation = None
+        while not done.is_set():
+            try:
+                await done.wait()
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation:
+            raise cancellation
 
     async def result(self, future: Future[Value]) -> Value:
         await self.until_any_done(future)
         return future.result()
 
     async def until_any_done(self, *futures: Future[Any]) -> None:
+        await self._event_for(*futures).wait()
+
+    def _event_for(self, *futures: Future[Any]) -> asyncio.Event:
+        """An event that is set as soon as any of the futures is done."""
         done = asyncio.Event()
         for future in futures:
             future.add_done_callback(lambda _: self._set_soon(done))
-        await done.wait()
+        return done
 
     def _set_soon(self, event: asyncio.Event) -> None:
         """It is called in the engine's thread, and wakes the asyncio loop once for all that are ready."""
@@ -127,6 +142,9 @@ class _StreamBlock:
             await self._bridge.until_any_done(entered, self._holding)
         except asyncio.CancelledError:
             await self._bridge.interrupt(self._holding)
+            raise
+        except GeneratorExit:  # The caller's coroutine is being closed, and cannot wait any more.
+            self._holding.interrupt()
             raise
         if not entered.done():
             self._holding.result()  # This raises what kept it from entering.

@@ -137,6 +137,40 @@ def test_under_asyncio_the_work_is_aborted_by_the_time_that_control_returns(tiny
     asyncio.run(main())
 
 
+def test_a_task_that_is_cancelled_again_and_again_still_waits_for_the_abort(tiny, slow_aborts):
+    """That is how anyio cancels, and so Starlette and FastAPI when a client leaves."""
+
+    async def read(engine):
+        async with engine.stream("the", ENDLESS) as chunks:
+            async for _ in chunks:
+                pass
+
+    async def main():
+        async with ringmill.aio.open_engine(tiny, logits_processors=[plugins.Dawdle]) as engine:
+            for work in (read, lambda engine: engine.generate("the", ENDLESS)):
+                task = asyncio.create_task(work(engine))
+                await asyncio.to_thread(wait_for, lambda: engine._inner.open_request_count)
+                while task.cancel():
+                    await asyncio.sleep(0)
+                assert task.cancelled()
+                assert engine._inner.open_request_count == 0
+
+    asyncio.run(main())
+
+
+def test_a_coroutine_that_is_closed_while_it_enters_a_stream_aborts_the_request(tiny):
+    async def main():
+        async with ringmill.aio.open_engine(tiny) as engine:
+            await engine.pause()  # A request that is left behind then stays open.
+            entering = engine.stream("the").__aenter__()
+            entering.send(None)
+            wait_for(lambda: engine._inner.open_request_count)
+            entering.close()
+            wait_for(lambda: engine._inner.open_request_count == 0)
+
+    asyncio.run(main())
+
+
 def test_an_interrupted_blocking_call_has_aborted_its_work(llm, slow_aborts):
     def interrupt_once_it_runs():
         if llm._engine.open_request_count:
