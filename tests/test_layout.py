@@ -3,6 +3,7 @@
 import ast
 import importlib
 import tomllib
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -54,14 +55,18 @@ def nodes_of(module):
     return ast.walk(ast.parse(SOURCES[module].read_text()))
 
 
+def package_of(module):
+    return f"ringmill.{module_name(SOURCES[module].with_name('__init__.py'))}".rstrip(".")
+
+
 def imports_of(module):
     """The modules of ours that it imports anywhere, inside functions too."""
     for node in nodes_of(module):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            assert node.level <= 1, f"{module} reaches out of its package by a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            origin = resolve_name("." * node.level + (node.module or ""), package_of(module))
+            names = [f"{origin}.{alias.name}" for alias in node.names]
         else:
             continue
         for name in names:
@@ -85,6 +90,7 @@ def is_in(module, *packages):
 
 def test_imports_run_one_way():
     assert ("front.actor", "shm.compiled") in IMPORTS
+    assert ("tools.bench.peers.with_openvino", "tools.bench.peers.worker") in IMPORTS, "a relative import"
     assert [pair for pair in IMPORTS if layer_of(pair[0]) > layer_of(pair[1])] == []
 
 
