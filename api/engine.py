@@ -10,14 +10,14 @@ import trio
 
 from ringmill.actors.errors import EngineError, RequestError, RingmillError
 from ringmill.actors.gc_policy import GcPolicy
-from ringmill.chat.template import ChatTemplate, Message
+from ringmill.chat.model import ChatModel
+from ringmill.chat.template import Message
 from ringmill.front.actor import Front, Status
 from ringmill.front.controls import Controls
 from ringmill.front.request import Request
 from ringmill.front.statistics import Histogram, Statistics, read_statistics
 from ringmill.inputs.processor import InputProcessor
 from ringmill.inputs.prompts import Prompt, encode, prompt_ids, vocabulary_ids
-from ringmill.loading.model import Model
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Floats
@@ -58,9 +58,9 @@ class Engine(Controls):
     is closed, every call raises an EngineError.
     """
 
-    def __init__(self, model: Model, front: Front, chat_template: ChatTemplate) -> None:
+    def __init__(self, model: ChatModel, front: Front) -> None:
         super().__init__(model, front)
-        self.chat_template = chat_template
+        self.chat_template = model.chat_template
         self._inputs = InputProcessor(model)
 
     @property

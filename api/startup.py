@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,7 +11,7 @@ import trio
 
 from ringmill.actors.ports import Ports
 from ringmill.actors.supervisor import ActorProcesses
-from ringmill.chat.template import ChatTemplate
+from ringmill.chat.model import ChatModel
 from ringmill.engine import Engine
 from ringmill.front.actor import Front
 from ringmill.front.recovery import keep_running
@@ -40,7 +39,7 @@ async def open_engine(
     error: BaseException | None = None
     with ExitStack() as resources, ExitStack() as while_starting:
         progress = while_starting.enter_context(announce_compiling(progress))
-        loaded, chat_template = await trio.to_thread.run_sync(
+        loaded = await trio.to_thread.run_sync(
             load_model, os.fspath(model), checked, progress, abandon_on_cancel=True
         )
         segment, bells = open_shared_memory(loaded, resources)
@@ -57,7 +56,7 @@ async def open_engine(
                 nursery.start_soon(front.run)
                 nursery.start_soon(keep_running, processes, front, checked, nursery)
                 try:
-                    yield Engine(loaded, front, chat_template)
+                    yield Engine(loaded, front)
                 finally:
                     front.close()
                     nursery.cancel_scope.cancel()
@@ -69,14 +68,11 @@ async def open_engine(
         raise error
 
 
-def load_model(
-    name: str, options: EngineOptions, progress: Callable[[str], None]
-) -> tuple[Model, ChatTemplate]:
+def load_model(name: str, options: EngineOptions, progress: Callable[[str], None]) -> ChatModel:
     """The slow work before the actors start, by which most mistakes in a model or an option are found."""
-    model = Model.load(name, options, progress)
-    chat_template = ChatTemplate(Path(model.config.folder), model.tokenizer, options.chat_template)
+    model = ChatModel.from_model(Model.load(name, options, progress))
     compile_json_limits()
-    return model, chat_template
+    return model
 
 
 def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dict[str, Doorbell]]:

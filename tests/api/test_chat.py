@@ -65,7 +65,7 @@ def test_a_template_that_writes_bos_gives_one_bos(tmp_path):
         tmp_path, tokenizer=checkpoints.byte_fallback_tokenizer(), template=DEMANDING
     )
     with open_rig(folder) as rig:
-        text = rig.engine.chat_template.render(MESSAGES)
+        text = rig.engine.model.chat_template.render(MESSAGES)
         for prompt, chat in ((text, True), ("the", False)):
             ids = rig.submit([prompt], SamplingParams(), chat=chat).prompts[0].ids.tolist()
             assert (ids[0], ids.count(checkpoints.BOS)) == (checkpoints.BOS, 1)

@@ -28,10 +28,10 @@ class Rig:
     """An engine whose actors run only when a test tells them to."""
 
     def __init__(self, folder, options, resources):
-        model, chat_template = load_model(str(folder), EngineOptions.checked(options), print)
+        model = load_model(str(folder), EngineOptions.checked(options), print)
         self.segment, bells = open_shared_memory(model, resources)
         self.front = Front(Ports("front", self.segment, bells), model)
-        self.engine = Engine(model, self.front, chat_template)
+        self.engine = Engine(model, self.front)
         self.scheduler = Scheduler(Ports("scheduler", self.segment, bells))
         self.executor = Executor(Ports("executor", self.segment, bells), lambda text: None)
         self.detokenizer = Detokenizer(Ports("detokenizer", self.segment, bells))
