@@ -63,12 +63,13 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-register_jitable(inline="always", _nrt=False)(ceil_div)
-
-
 def padded(width: int) -> int:
-    """`width` rounded up to whole strips."""
+    """`width` rounded up to whole strips, in Python or in a kernel."""
     return ceil_div(width, STRIP) * STRIP
+
+
+register_jitable(inline="always", _nrt=False)(ceil_div)
+register_jitable(inline="always", _nrt=False)(padded)
 
 
 def emit_splat(builder: Any, value: Any) -> Any:

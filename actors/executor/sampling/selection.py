@@ -4,12 +4,12 @@ import numpy as np
 
 from ringmill.actors.executor.parallel.strips import (
     STRIP,
-    ceil_div,
     count_lanes,
     first_lane,
     largest,
     load,
     maximum,
+    padded,
     splat,
     store,
     total,
@@ -145,7 +145,7 @@ def top(values: Floats, k: int, scratch: Floats, keys: Longs) -> int:
     Returns how many there are. The trick: fold the row into a few maxima. The k-th largest of those is a
     floor that at least k values reach and few more do, so only those few are looked at one by one.
     """
-    folds = min(len(values), ceil_div(3 * k, STRIP) * STRIP)
+    folds = min(len(values), padded(3 * k))
     for fold in range(0, folds, STRIP):
         peaks = splat(-np.inf)
         for at in range(fold, len(values), folds):
