@@ -23,6 +23,7 @@ from ringmill.web.middleware import RequestMiddleware
 from ringmill.web.openai.errors import error_body
 from ringmill.web.openai.routes import add_openai_routes
 from ringmill.web.openai.service import Service
+from ringmill.web.origins import refuse_other_sites
 from ringmill.web.settings import ServerSettings
 
 logger = logging.getLogger("ringmill")
@@ -50,6 +51,8 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
         cors(app, allow_origin=list(settings.allowed_origins), expose_headers=["Retry-After"])
     if settings.api_keys:
         _require_key(app, settings)
+    else:
+        refuse_other_sites(app, settings)
 
     add_openai_routes(app, service)
     if settings.enable_admin_api:

@@ -7,10 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import msgspec
 import quart
 import trio
 
 from ringmill.engine import Engine
+from ringmill.web.errors import HttpError
+from ringmill.web.http import JSON_TYPE
+from ringmill.web.openai.errors import error_body
 
 logger = logging.getLogger("ringmill.requests")
 
@@ -31,7 +35,7 @@ class RequestState:
     cleanup: ExitStack = field(default_factory=ExitStack)
     # A route may set this, to add to the request's line in the log.
     log_details: Callable[[], str] | None = None
-    status: int = _CLIENT_CLOSED_REQUEST
+    status: int | None = None  # This is set when the response starts.
 
 
 def request_state() -> RequestState:
@@ -50,8 +54,8 @@ class RequestMiddleware:
         self._starts = trio.Semaphore(_MAX_STARTS_PER_TURN)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
+        if scope["type"] == "websocket":
+            await _refuse_websocket(scope, send)
             return
         async with self._starts:
             await trio.lowlevel.checkpoint()
@@ -61,32 +65,40 @@ class RequestMiddleware:
         state = RequestState()
         scope[_SCOPE_KEY] = state
 
+        async def receive_message() -> Any:
+            message = await receive()
+            # Quart would keep the rest of a refused body until its client has read the refusal.
+            while state.status is not None and message["type"] == "http.request":
+                message = await receive()
+            return message
+
         async def send_message(message: Any) -> None:
-            if message["type"] != "http.response.body":
-                state.status = message.get("status", state.status)
-                await send(message)
-            elif message.get("more_body"):
-                await send(message)
-            else:
-                # Hypercorn reports a disconnect halfway through ending a response, and Quart then cancels
-                # the rest, which would leave the connection neither closed nor ready for another request.
-                with trio.CancelScope(shield=True):
-                    await send(message)
+            state.status = message.get("status", state.status)
+            await send(message)
 
         try:
             with state.cleanup:
-                await self._app(scope, receive, send_message)
+                await self._app(scope, receive_message, send_message)
         finally:
             _log_request(scope, state, time.monotonic() - began)
             # The scope may live on in a reference cycle, and this would keep a big reply alive with it.
             state.log_details = None
 
 
+async def _refuse_websocket(scope: Any, send: Any) -> None:
+    refusal = HttpError(400, "This server has no WebSockets. Send a POST, with stream true to get events.")
+    body = msgspec.json.encode(error_body(refusal))
+    headers = [(b"content-type", JSON_TYPE.encode()), (b"content-length", b"%d" % len(body))]
+    await send({"type": "websocket.http.response.start", "status": refusal.status, "headers": headers})
+    await send({"type": "websocket.http.response.body", "body": body})
+    _log_request(scope, RequestState(status=refusal.status), 0)
+
+
 def _log_request(scope: Any, state: RequestState, seconds: float) -> None:
     level = logging.DEBUG if scope["path"] in _POLLED_PATHS else logging.INFO
     if not logger.isEnabledFor(level):
         return
-    line = f"{scope['method']} {scope['path']:.200} {state.status}"
+    line = f"{scope.get('method', 'GET'):.20} {scope['path']:.200} {state.status or _CLIENT_CLOSED_REQUEST}"
     if state.log_details:
         line += f" {state.log_details()}"
     # The client chooses the path and the request's id, so they may hold control characters.

@@ -1,4 +1,4 @@
-"""Runs the app on Hypercorn: binds the port, serves, and lets open requests finish at shutdown."""
+"""Runs the server: binds the port, serves, and lets open requests finish at shutdown."""
 
 import ipaddress
 import logging
@@ -7,29 +7,22 @@ import resource
 import signal
 import socket
 import ssl
-import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
 import trio
-from hypercorn.config import Config
-from hypercorn.trio import serve as hypercorn_serve
 
 from ringmill.actors.errors import StartupError
 from ringmill.engine import Engine
 from ringmill.web.app import create_app
 from ringmill.web.openai.service import Service
-from ringmill.web.settings import ServerSettings
+from ringmill.web.settings import STALLED_READER_SECONDS, ServerSettings
+from ringmill.web.transport.listener import Listener
 
 logger = logging.getLogger("ringmill")
 
 _BACKLOG = 16384  # The system may allow fewer.
-_STALLED_READER_SECONDS = 300
-_GRACEFUL_TIMEOUT_SECONDS = 2.0  # This is for sending the last events, once every request has ended.
 _THROUGHPUT_SECONDS = 10.0
-# This is longer than the openai client keeps a connection. It is still short, because Hypercorn holds the
-# socket of a closed connection for as long.
-_KEEP_ALIVE_SECONDS = 8
 
 
 def claim_port(settings: ServerSettings) -> socket.socket:
@@ -43,8 +36,8 @@ def claim_port(settings: ServerSettings) -> socket.socket:
             raise StartupError(f"--ssl-certfile and --ssl-keyfile cannot be used: {error}") from None
     listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Hypercorn never gives up on a write by itself.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_READER_SECONDS * 1000)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Each connection inherits it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_SECONDS * 1000)
     try:
         listener.bind((settings.host, settings.port))
     except (OSError, OverflowError) as error:
@@ -78,16 +71,15 @@ async def serve(engine: Engine, listener: socket.socket, settings: ServerSetting
     except OSError as error:
         raise _cannot_listen(settings, error) from None
     url = _url(listener, settings)
-    config = _hypercorn_config(listener, settings)
-    stop_hypercorn = trio.Event()
+    connections = Listener(app, listener, settings)
 
-    async def run_hypercorn(task_status: trio.TaskStatus[list[str]]) -> None:
-        await hypercorn_serve(app, config, shutdown_trigger=stop_hypercorn.wait, task_status=task_status)
+    async def serve_connections() -> None:
+        await connections.run()
         nursery.cancel_scope.cancel()
 
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
-            await nursery.start(run_hypercorn)
+            nursery.start_soon(serve_connections)
             engine.take_over_gc()
             logger.info("Serving %s at %s/v1", service.names[0], url)
             nursery.start_soon(_log_throughput, engine)
@@ -100,10 +92,7 @@ async def serve(engine: Engine, listener: socket.socket, settings: ServerSetting
             failure = engine.failure
             if not failure:
                 await _drain(engine, settings.shutdown_timeout)
-            stop_hypercorn.set()
-            # Hypercorn waits without end for a client that has stopped reading.
-            forced_exit = _exit_later(_GRACEFUL_TIMEOUT_SECONDS + 1, status=1 if failure else 0)
-    forced_exit.cancel()
+            connections.stop()
     if failure:
         raise failure
 
@@ -114,19 +103,6 @@ def _url(listener: socket.socket, settings: ServerSettings) -> str:
     if listener.family == socket.AF_INET6:
         host = f"[{host}]"
     return f"{scheme}://{host}:{port}"
-
-
-def _hypercorn_config(listener: socket.socket, settings: ServerSettings) -> Config:
-    """Hypercorn owns the listening socket from here on."""
-    config = Config()
-    config.bind = [f"fd://{listener.detach()}"]
-    config.backlog = _BACKLOG
-    config.certfile = settings.ssl_certfile
-    config.keyfile = settings.ssl_keyfile or settings.ssl_certfile
-    config.graceful_timeout = _GRACEFUL_TIMEOUT_SECONDS
-    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
-    config.errorlog = logging.getLogger("hypercorn")
-    return config
 
 
 async def _cancel_on_signal(signals: AsyncIterator[int], serving: trio.CancelScope) -> None:
@@ -141,13 +117,6 @@ async def _drain(engine: Engine, seconds: float) -> None:
     if count := engine.open_request_count:
         logger.info("Waiting up to %g s for %d requests. Ctrl-C exits at once.", seconds, count)
     await engine.drain(seconds, "The server is shutting down.")
-
-
-def _exit_later(seconds: float, status: int) -> threading.Timer:
-    timer = threading.Timer(seconds, os._exit, [status])
-    timer.daemon = True
-    timer.start()
-    return timer
 
 
 async def _log_throughput(engine: Engine) -> None:

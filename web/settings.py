@@ -8,6 +8,7 @@ from ringmill.chat.parser import CallFormat
 
 # vLLM's names for its tool call parsers, and the format that each reads.
 TOOL_CALL_PARSERS: dict[str, CallFormat] = {"hermes": "hermes", "llama3_json": "json"}
+STALLED_READER_SECONDS = 300  # A client that takes nothing of its reply for this long is dropped.
 
 
 @dataclass(frozen=True, kw_only=True)
