@@ -107,9 +107,12 @@ def _add_operational_routes(app: QuartTrio, engine: Engine, model_name: str) -> 
 
 
 def _add_page(app: QuartTrio) -> None:
+    # They are read now, since a busy server may have no descriptor to spare later.
+    contents = {name: (_PAGE_FOLDER / name).read_bytes() for name, _ in _PAGE_FILES.values()}
+
     async def page() -> Response:
         name, mimetype = _PAGE_FILES[quart.request.path]
-        return Response((_PAGE_FOLDER / name).read_bytes(), mimetype=mimetype, headers=_PAGE_HEADERS)
+        return Response(contents[name], mimetype=mimetype, headers=_PAGE_HEADERS)
 
     for path in _PAGE_FILES:
         app.add_url_rule(path, view_func=page)

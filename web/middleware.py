@@ -9,11 +9,10 @@ from typing import Any, cast
 
 import msgspec
 import quart
-import trio
+from werkzeug.exceptions import BadHost
 
 from ringmill.engine import Engine
 from ringmill.web.errors import HttpError
-from ringmill.web.http import JSON_TYPE
 from ringmill.web.openai.errors import error_body
 
 logger = logging.getLogger("ringmill.requests")
@@ -21,10 +20,11 @@ logger = logging.getLogger("ringmill.requests")
 _SCOPE_KEY = "ringmill.request_state"
 _POLLED_PATHS = ("/health", "/metrics", "/load", "/get_load")
 _CLIENT_CLOSED_REQUEST = 499  # This is nginx's status for a client that left before any response.
-# A burst of requests that all started in one turn of the event loop would stall every open stream.
-_MAX_STARTS_PER_TURN = 8
 # About this many objects are kept by trio, Hypercorn and Quart for as long as a request lasts.
 _OBJECTS_PER_REQUEST = 200
+
+_MALFORMED = "The request's path, query or Host header is malformed."
+_NO_WEBSOCKETS = "This server has no WebSockets. Send a POST, with stream true to get events."
 
 
 @dataclass(slots=True)
@@ -51,14 +51,12 @@ class RequestMiddleware:
     def __init__(self, app: Any, engine: Engine) -> None:
         self._app = app
         self._engine = engine
-        self._starts = trio.Semaphore(_MAX_STARTS_PER_TURN)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "websocket":
-            await _refuse_websocket(scope, send)
+            await _refuse(send, "websocket.http.response", _NO_WEBSOCKETS)
+            _log_request(scope, RequestState(status=400), 0)
             return
-        async with self._starts:
-            await trio.lowlevel.checkpoint()
         if gc_policy := self._engine.gc_policy:
             gc_policy.collect_if_overdue(_OBJECTS_PER_REQUEST)
         began = time.monotonic()
@@ -79,19 +77,23 @@ class RequestMiddleware:
         try:
             with state.cleanup:
                 await self._app(scope, receive_message, send_message)
+        except* (ValueError, IndexError, BadHost):
+            if state.status is not None:
+                raise
+            # Quart's error handler takes whatever a route raises. This came from reading the request's head.
+            await _refuse(send_message, "http.response", _MALFORMED)
         finally:
             _log_request(scope, state, time.monotonic() - began)
             # The scope may live on in a reference cycle, and this would keep a big reply alive with it.
             state.log_details = None
 
 
-async def _refuse_websocket(scope: Any, send: Any) -> None:
-    refusal = HttpError(400, "This server has no WebSockets. Send a POST, with stream true to get events.")
-    body = msgspec.json.encode(error_body(refusal))
-    headers = [(b"content-type", JSON_TYPE.encode()), (b"content-length", b"%d" % len(body))]
-    await send({"type": "websocket.http.response.start", "status": refusal.status, "headers": headers})
-    await send({"type": "websocket.http.response.body", "body": body})
-    _log_request(scope, RequestState(status=refusal.status), 0)
+async def _refuse(send: Any, response_type: str, message: str) -> None:
+    """Answer with a 400, for a request that cannot be given to Quart."""
+    body = msgspec.json.encode(error_body(HttpError(400, message)))
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": f"{response_type}.start", "status": 400, "headers": headers})
+    await send({"type": f"{response_type}.body", "body": body})
 
 
 def _log_request(scope: Any, state: RequestState, seconds: float) -> None:

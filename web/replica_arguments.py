@@ -33,7 +33,8 @@ def read_arguments(arguments: Mapping[str, Any]) -> ReplicaArguments:
     replicas = _read_replicas(rest.pop("replicas", None))
     parser = rest.pop("tool_call_parser", None)
     settings = ServerSettings(
-        served_model_names=_read_names(rest.pop("served_model_name", None)),
+        served_model_names=_read_list("served_model_name", rest),
+        allowed_origins=_read_list("allowed_origins", rest),
         api_keys=_read_keys(rest.pop("api_key")) if "api_key" in rest else [],
         tool_call_parser=None if parser in (None, "") else as_text("tool_call_parser", parser),
     )
@@ -52,9 +53,11 @@ def _read_replicas(value: object) -> int | Literal["auto"] | None:
     return int(str(value)) or None
 
 
-def _read_names(value: object) -> list[str]:
-    names = value if isinstance(value, list) else [value]
-    return [as_text("served_model_name", name) for name in names if name not in (None, "")]
+def _read_list(name: str, arguments: dict[str, Any]) -> list[str]:
+    """Take an argument that may be one text or several."""
+    value = arguments.pop(name, None)
+    values = value if isinstance(value, list) else [value]
+    return [as_text(name, each) for each in values if each not in (None, "")]
 
 
 def _read_keys(value: object) -> list[str]:

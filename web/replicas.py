@@ -70,7 +70,8 @@ class Replica:
 def build(arguments: dict[str, Any]) -> Any:
     """Ray Serve's builder.
 
-    It takes model, replicas, served_model_name, api_key, tool_call_parser and engine options.
+    It takes model, replicas, served_model_name, api_key, allowed_origins, tool_call_parser and the engine's
+    options.
     """
     model, replicas, settings, options = read_arguments(arguments)
     placement = Placement.plan(None if replicas == "auto" else replicas, options)

@@ -71,7 +71,7 @@ async def serve(engine: Engine, listener: socket.socket, settings: ServerSetting
     except OSError as error:
         raise _cannot_listen(settings, error) from None
     url = _url(listener, settings)
-    connections = Listener(app, listener, settings)
+    connections = Listener(app, listener, settings, engine.take_over_gc())
 
     async def serve_connections() -> None:
         await connections.run()
@@ -80,7 +80,6 @@ async def serve(engine: Engine, listener: socket.socket, settings: ServerSetting
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(serve_connections)
-            engine.take_over_gc()
             logger.info("Serving %s at %s/v1", service.names[0], url)
             nursery.start_soon(_log_throughput, engine)
 

@@ -7,8 +7,6 @@ import httpx
 import pytest
 import trio
 import trustme
-from hypercorn.config import Config
-from hypercorn.trio import serve
 from quart_trio import QuartTrio
 
 import ringmill
@@ -16,7 +14,9 @@ from ringmill.web.app import create_app
 from ringmill.web.openai.service import Service
 from ringmill.web.server import claim_port
 from ringmill.web.settings import ServerSettings
+from ringmill.web.transport.listener import Listener
 from support import plugins
+from support.http2 import Http2Client
 from support.live import open_server, wait_for
 
 pytestmark = pytest.mark.slow
@@ -47,6 +47,18 @@ def test_tls_cors_and_a_key_from_the_environment(tiny, tmp_path, server):
                 status,
                 ORIGIN["Origin"],
             )
+        keyed = {"Origin": "https://other.example", "Authorization": "Bearer secret"}
+        assert http.get("/version", headers=keyed).status_code == 200, "a key is proof enough"
+
+        # This is what curl does with a big body over TLS.
+        with Http2Client(secure.port, context) as client:
+            refused = client.start("/v1/completions")
+            assert client.reply(refused)[0] == 401
+            client.send_body(refused, b"x" * 70_000)
+            assert client.reply(client.start("/health", "GET"))[0] == 200
+        with socket.create_connection(("127.0.0.1", secure.port)) as plain:
+            plain.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert http.get("/health").status_code == 200
         wait_for(lambda: "OPTIONS /v1/completions" in secure.log())
         assert "OPTIONS /v1/completions 200" in secure.log()
         assert "POST /v1/completions 401" in secure.log()
@@ -65,13 +77,13 @@ async def test_a_stream_outlives_the_response_timeout_of_quart(tiny, monkeypatch
     body = {"prompt": "the", "stream": True, "ignore_eos": True, "vllm_xargs": {"dawdle": 0.05}}
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    config = Config()
-    config.bind = [f"fd://{listener.detach()}"]
     async with (
         ringmill.open_engine(tiny, logits_processors=[plugins.Dawdle]) as engine,
         trio.open_nursery() as nursery,
     ):
-        await nursery.start(serve, create_app(Service(engine), ServerSettings()), config)
+        settings = ServerSettings()
+        app = create_app(Service(engine), settings)
+        nursery.start_soon(Listener(app, listener, settings).run)
         reply = await trio.to_thread.run_sync(
             lambda: httpx.post(f"{url}/v1/completions", json=body, trust_env=False)
         )

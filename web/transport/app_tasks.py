@@ -67,7 +67,7 @@ class AppTasks:
     async def _run_app(self, app: Any, scope: Any, mailbox: _Mailbox, send: Send) -> None:
         try:
             await app(scope, mailbox.receive, send)
-        except Exception:
+        except* Exception:
             logger.exception("A request failed.")
         finally:
             mailbox.close()

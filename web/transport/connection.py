@@ -4,7 +4,7 @@ import logging
 import math
 import socket
 import ssl
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 from hypercorn.config import Config
@@ -27,16 +27,25 @@ _READ_BYTES = 64 << 10
 _HTTP2_READ_BYTES = 8 << 10  # Frames can be tiny, and all those of one read are handled in one turn.
 
 
+class Shared(NamedTuple):
+    """What all the connections of one listener have in common."""
+
+    app: Any
+    config: Config
+    tls: ssl.SSLContext | None
+    context: WorkerContext
+    starts: trio.Semaphore  # how many requests may start in one turn of the event loop
+
+
 class Connection:
     """Carries bytes between a socket and one of Hypercorn's protocols.
 
     Everything that it starts is inside one cancel scope, so nothing outlives the client.
     """
 
-    def __init__(self, app: Any, config: Config, context: WorkerContext) -> None:
-        self._app = app
-        self._config = config
-        self._context = context
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._protocol: Any = None
         self._scope = trio.CancelScope(deadline=trio.current_time() + _IDLE_SECONDS)
         self._idle = True  # It has no request.
         self._closing = False  # The protocol has said its last.
@@ -45,11 +54,11 @@ class Connection:
         self._writer = trio.lowlevel.ParkingLot()
         self._waiting_for_the_writer = trio.lowlevel.ParkingLot()
 
-    async def run(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
+    async def run(self, accepted: socket.socket) -> None:
         """Serve the connection until it ends. Whatever that raises ends this connection alone."""
         try:
             with self._scope, trio.socket.from_stdlib_socket(accepted) as trio_socket:
-                await self._serve(trio.SocketStream(trio_socket), tls)
+                await self._serve(trio.SocketStream(trio_socket))
         except* (OSError, trio.BrokenResourceError):
             pass  # The client has gone, or does not speak TLS.
         except* Exception as group:
@@ -57,13 +66,14 @@ class Connection:
             logger.warning("A connection was closed after an error: %.300a", group.exceptions[0])
         finally:
             # The protocol refers back to this object, and only the garbage collector could free such a cycle.
-            self._protocol: Any = None
+            self._protocol = None
 
     def close_if_idle(self) -> None:
         if self._idle and not self._unsent_bytes:
             self._scope.cancel()
 
-    async def _serve(self, transport: trio.SocketStream, tls: ssl.SSLContext | None) -> None:
+    async def _serve(self, transport: trio.SocketStream) -> None:
+        app, config, tls, context, _ = self._shared
         stream: trio.abc.Stream = transport
         wants_http2 = False
         if tls:
@@ -75,10 +85,12 @@ class Connection:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._write, stream, transport)
             tasks = AppTasks(nursery)
-            arguments = (self._app, self._config, self._context, tasks, {}, bool(tls), *addresses, self._send)
+            arguments = (app, config, context, tasks, {}, bool(tls), *addresses, self._send)
             self._protocol = (Http2Protocol if wants_http2 else H11Protocol)(*arguments)
             await self._protocol.initiate()
             while data := await stream.receive_some(self._read_size()):
+                if self._idle:
+                    await self._wait_for_a_turn()
                 if not self._closing:
                     await self._handle(data, arguments)
                     await tasks.wait_for_room()
@@ -90,6 +102,11 @@ class Connection:
 
     def _read_size(self) -> int:
         return _HTTP2_READ_BYTES if isinstance(self._protocol, Http2Protocol) else _READ_BYTES
+
+    async def _wait_for_a_turn(self) -> None:
+        """A burst of requests that all started in one turn would stall every open stream."""
+        async with self._shared.starts:
+            pass  # Getting in takes a turn, even if nobody else is waiting.
 
     async def _handle(self, data: bytes | bytearray, protocol_arguments: tuple[Any, ...]) -> None:
         """Without TLS, a client turns to HTTP/2 by starting with its preface, or with an Upgrade header."""

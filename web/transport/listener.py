@@ -5,14 +5,16 @@ import math
 import resource
 import socket
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import trio
 from hypercorn.config import Config
 from hypercorn.trio.worker_context import WorkerContext
 
+from ringmill.actors.gc_policy import GcPolicy
 from ringmill.web.settings import ServerSettings
-from ringmill.web.transport.connection import Connection
+from ringmill.web.transport.connection import Connection, Shared
 
 logger = logging.getLogger("ringmill")
 
@@ -20,21 +22,28 @@ logger = logging.getLogger("ringmill")
 _SPARE_DESCRIPTORS = 48
 _RETRY_SECONDS = 0.1
 _SECONDS_BETWEEN_WARNINGS = 60
-# Each turn of the event loop starts no more than this many, so that a burst stalls no open stream.
-_ACCEPTS_PER_TURN = 8
+_STARTS_PER_TURN = 8  # of connections, and of requests
+_OBJECTS_PER_CONNECTION = 130  # roughly, for the garbage collector
 _GRACE_SECONDS = 2.0  # This is for sending the last events, once every request has ended.
 
 
 class Listener:
     """Serves an ASGI app on a socket that is listening already."""
 
-    def __init__(self, app: Any, listening: socket.socket, settings: ServerSettings) -> None:
-        self._app = app
+    def __init__(
+        self, app: Any, listening: socket.socket, settings: ServerSettings, gc_policy: GcPolicy | None = None
+    ) -> None:
+        config = _hypercorn_config(settings)
+        self._shared = Shared(
+            app=app,
+            config=config,
+            tls=config.create_ssl_context(),
+            context=WorkerContext(max_requests=None),
+            starts=trio.Semaphore(_STARTS_PER_TURN),
+        )
+        self._gc_policy = gc_policy
         self._socket = listening
         self._socket.setblocking(False)
-        self._config = _hypercorn_config(settings)
-        self._tls = self._config.create_ssl_context()
-        self._context = WorkerContext(max_requests=None)
         self._connections: set[Connection] = set()
         self._accepting = trio.CancelScope()
         self._waiting_for_a_descriptor = trio.lowlevel.ParkingLot()
@@ -48,7 +57,8 @@ class Listener:
                     await trio.lowlevel.wait_readable(self._socket)
                     await self._accept_some(nursery)
             self._socket.close()
-            await self._context.terminated.set()  # Hypercorn then closes each connection after its reply.
+            # Hypercorn then closes each connection after its reply.
+            await self._shared.context.terminated.set()
             for connection in self._connections:
                 connection.close_if_idle()
             nursery.cancel_scope.relative_deadline = _GRACE_SECONDS
@@ -57,7 +67,7 @@ class Listener:
         self._accepting.cancel()
 
     async def _accept_some(self, nursery: trio.Nursery) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(_STARTS_PER_TURN):
             try:
                 accepted, _ = self._socket.accept()
             except (BlockingIOError, ConnectionError):  # There are no more, or that client has left.
@@ -72,11 +82,11 @@ class Listener:
                 await self._waiting_for_a_descriptor.park()
 
     async def _serve(self, accepted: socket.socket) -> None:
-        connection = Connection(self._app, self._config, self._context)
+        connection = Connection(self._shared)
         self._connections.add(connection)
         try:
-            with accepted:
-                await connection.run(accepted, self._tls)
+            with self._gc_policy.holding(_OBJECTS_PER_CONNECTION) if self._gc_policy else nullcontext():
+                await connection.run(accepted)
         finally:
             self._connections.remove(connection)
             self._waiting_for_a_descriptor.unpark_all()
