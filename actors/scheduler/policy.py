@@ -3,6 +3,7 @@
 import heapq
 import math
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.scheduler import beams, steps
 from ringmill.actors.scheduler.beams import BeamSearch
 from ringmill.actors.scheduler.blocks import evict_all
+from ringmill.actors.scheduler.budget import paced_work
+from ringmill.actors.scheduler.overtaking import measure_overtakers
 from ringmill.actors.scheduler.state import SchedulerState, admit, fork, preempt
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
@@ -30,11 +33,25 @@ class _Waiting(NamedTuple):
     slot: int  # A search is known by its first.
 
 
-class Policy:
-    """Running sequences go first, oldest first. What is left of the token budget admits waiting ones.
+@dataclass(slots=True)
+class _Step:
+    """The step being planned: its rows so far, and the positions and the work that are left for prefills."""
 
-    The waiting queue is strictly ordered, by priority and then by arrival: nothing overtakes a long prompt
-    or a wide search that is waiting for blocks. When blocks run out, the last in that order is preempted.
+    rows: int
+    positions: int
+    work: float
+
+    @property
+    def has_room(self) -> bool:
+        return self.positions > 0 and self.work > 0
+
+
+class Policy:
+    """Decoding goes first, then the prefills that have begun, and what is left admits waiting sequences.
+
+    The waiting queue is ordered by priority and then by arrival. Short prompts overtake it only while a long
+    prefill is running, so they cannot starve a prompt or a search that is waiting for blocks. When blocks run
+    out, the last in that order is preempted.
     """
 
     def __init__(
@@ -47,6 +64,9 @@ class Policy:
         self._waiting: list[_Waiting] = []  # a heap
         self._searches: dict[int, BeamSearch] = {}  # the running ones, by first slot
         self._plan = np.zeros(config.slots, PLAN)
+        self._prefilling = np.zeros(config.slots, np.int32)
+        self._overtakers = np.zeros(config.slots, np.int32)
+        self._last_step_was_long = False
         self._tokens = np.zeros(config.slots, TOKEN)
         self._flushed_at = 0.0
         counters.totals["blocks_total"] = config.blocks
@@ -68,14 +88,21 @@ class Policy:
         if in_flight and self._searches:
             # Beams cannot be planned ahead, so they would be in only every other step.
             return self._plan[:0]
+        if in_flight and self._last_step_was_long:
+            # Planning ahead would save next to nothing, and a request that came now would wait a step more.
+            return self._plan[:0]
         while not steps.has_room(self.state):
             if in_flight:
                 return self._plan[:0]  # That step may free blocks, and nothing can be preempted under it.
             if not self._end_an_idle_prefill():
                 self._preempt_last()
-        rows, budget = steps.plan_rows(self.state, 0, self._plan, 0, self._config.max_num_batched_tokens)
-        if self._waiting:
-            rows = self._admit_waiting(rows, budget, in_flight)
+        budget = self._config.max_num_batched_tokens
+        rows, prefills = steps.plan_decodes(self.state, self._plan, budget, self._prefilling)
+        self._last_step_was_long = False
+        if prefills or self._waiting:
+            step = _Step(rows, positions=budget - rows, work=budget)
+            self._plan_prefills(step, self._prefilling[:prefills], in_flight)
+            rows = step.rows
         plan = self._plan[:rows].view(np.uint8).copy().view(PLAN)  # Bytes copy faster than records.
         plan["rows"] = rows
         return plan
@@ -115,42 +142,115 @@ class Policy:
         evict_all(self.state.pool)
         self.state.totals["blocks_cached"] = 0
 
+    # Sharing a step among prefills.
+
+    def _plan_prefills(self, step: _Step, prefilling: Ints, in_flight: bool) -> None:
+        """Add prefills to a step that has its decoding rows. The oldest of them is called the leader."""
+        pace = paced_work(self._config, step.rows)
+        if self._someone_awaits_each_step(step, prefilling):
+            step.work = pace
+        if len(prefilling) and step.has_room and self._positions_left(prefilling[0]) > step.work:
+            leader = int(prefilling[0])
+            if work_taken := self._plan_overtakers(step, leader):
+                # The leader gets as much as they did. Any more would only delay their first tokens.
+                step.work = min(step.work, max(work_taken, pace))
+            self._last_step_was_long = step.work > pace
+        for slot in prefilling:
+            if step.has_room and not self._is_in_this_plan(slot):
+                self._plan_chunk(step, int(slot))
+        self._admit_waiting(step, in_flight)
+
+    def _someone_awaits_each_step(self, step: _Step, prefilling: Ints) -> bool:
+        """A stream does, and so does a request that overtook the leader. Others want only throughput."""
+        settings = self._table.settings
+        decoding = self._plan["slot"][: step.rows]
+        if settings["streaming"][decoding].any():
+            return True
+        return bool(
+            len(prefilling) and (settings["ticket"][decoding] > settings["ticket"][prefilling[0]]).any()
+        )
+
+    def _plan_overtakers(self, step: _Step, leader: int) -> float:
+        """Give half of the step to prompts that may pass the leader, shortest first. Returns their work."""
+        # They will be decoding in later steps, and must never leave the leader less than a quarter of one.
+        positions = min(step.positions // 2, step.positions - self._config.max_num_batched_tokens // 4)
+        share = _Step(step.rows, positions, step.work / 2)
+        left = self._overtakers
+        measure_overtakers(self.state, leader, left)
+        slots = np.flatnonzero(left)
+        settings = self._table.settings
+        for slot in slots[np.lexsort((settings["ticket"][slots], left[slots], settings["priority"][slots]))]:
+            if self._awaits_its_prefill(slot):
+                continue
+            if not share.has_room or not self._start_out_of_turn(int(slot)):
+                break
+            self._plan_chunk(share, int(slot))
+        work_taken = step.work / 2 - share.work
+        step.rows = share.rows
+        step.positions -= positions - share.positions
+        step.work = max(step.work - work_taken, step.work / 2)
+        return work_taken
+
+    def _plan_chunk(self, step: _Step, slot: int) -> None:
+        positions, work = steps.plan_chunk(
+            self.state, slot, self._plan, step.rows, step.positions, float(step.work)
+        )
+        step.rows += 1
+        step.positions -= positions
+        step.work -= work
+
+    def _is_in_this_plan(self, slot: int) -> bool:
+        return bool(self.state.private["last_plan"][slot] == self.state.plans[0])
+
+    def _positions_left(self, slot: int) -> int:
+        return int(self._table.known[slot] - self._table.planned[slot])
+
     # Admitting.
 
     def _enqueue(self, slot: int) -> None:
-        settings = self._table.settings[slot]
-        heapq.heappush(self._waiting, _Waiting(int(settings["priority"]), int(settings["ticket"]), slot))
+        heapq.heappush(self._waiting, self._queue_entry(slot))
 
-    def _admit_waiting(self, rows: int, budget: int, in_flight: bool) -> int:
-        """Start sequences from the head of the queue, and plan them. Returns the plan's new length."""
-        # A fork copies its prefill's last block before the step runs, so that must come from an earlier step.
-        prefilling = set(self._plan["slot"][:rows][~self._plan["samples"][:rows]])
+    def _queue_entry(self, slot: int) -> _Waiting:
+        settings = self._table.settings[slot]
+        return _Waiting(int(settings["priority"]), int(settings["ticket"]), slot)
+
+    def _admit_waiting(self, step: _Step, in_flight: bool) -> None:
+        """Start sequences from the head of the queue, and plan them."""
         too_early = []
-        while budget > 0 and self._waiting:
+        while step.has_room and self._waiting:
             slot = self._waiting[0].slot
-            prefill = self._prefill_of(slot)
-            if prefill is not None and (prefill in prefilling or not self._can_fork(prefill)):
+            if self._awaits_its_prefill(slot):
                 too_early.append(heapq.heappop(self._waiting))
-                continue
-            first_new = self.state.running_count[0]
-            if self._start(slot, prefill):
+            elif self._start(slot):
                 heapq.heappop(self._waiting)
-                rows, budget = steps.plan_rows(self.state, first_new, self._plan, rows, budget)
-                prefilling.add(slot)
-            elif rows or in_flight or not self._end_an_idle_prefill():
+                self._plan_chunk(step, slot)
+            elif step.rows or in_flight or not self._end_an_idle_prefill():
                 break
         for entry in too_early:
             heapq.heappush(self._waiting, entry)
-        return rows
 
-    def _start(self, slot: int, prefill: int | None) -> bool:
+    def _start_out_of_turn(self, slot: int) -> bool:
+        """Tells whether it is running now."""
+        if self._table.state[slot] == State.RUNNING:
+            return True
+        if not self._start(slot):
+            return False
+        self._waiting.remove(self._queue_entry(slot))
+        heapq.heapify(self._waiting)
+        return True
+
+    def _start(self, slot: int) -> bool:
         """Tells whether there were blocks for it."""
         now = time.monotonic()
-        if prefill is not None:
+        if (prefill := self._prefill_of(slot)) is not None:
             return fork(self.state, slot, prefill, now)
         if self._table.settings["in_beam_search"][slot]:
             return self._start_search(slot, now)
         return admit(self.state, self._slots_of(slot), 0, now)
+
+    def _awaits_its_prefill(self, slot: int) -> bool:
+        prefill = self._prefill_of(slot)
+        return prefill is not None and not self._can_fork(prefill)
 
     def _prefill_of(self, slot: int) -> int | None:
         """The shared prefill that `slot` is to fork from, unless that is gone or the slot has run before."""
@@ -162,9 +262,13 @@ class Policy:
         return prefill if table.settings["ticket"][prefill] == ticket else None
 
     def _can_fork(self, prefill: int) -> bool:
-        """Not while it may still swap a block for a cached duplicate, which the fork would not hold."""
-        if self._table.state[prefill] != State.RUNNING:
+        """Only once all of it has been planned, and it has the blocks that it will keep."""
+        if self._table.state[prefill] != State.RUNNING or self._positions_left(prefill) > 1:
             return False
+        # A fork copies its prefill's last block before the step runs, so that must come from an earlier step.
+        if self._is_in_this_plan(prefill):
+            return False
+        # Until then it may swap a block for a cached duplicate, which the fork would not hold.
         if not self._config.prefix_caching:
             return True
         full_blocks = self._table.planned[prefill] // self._config.block_size
@@ -233,7 +337,9 @@ class Policy:
         state = self.state
         search = BeamSearch.create(self._table, 0)
         precompile(steps.has_room, state)
-        precompile(steps.plan_rows, state, 0, self._plan, 0, 0)
+        precompile(steps.plan_decodes, state, self._plan, 0, self._prefilling)
+        precompile(steps.plan_chunk, state, 0, self._plan, 0, 0, 0.0)
+        precompile(measure_overtakers, state, 0, self._overtakers)
         precompile(steps.apply_results, state, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
         precompile(steps.release_ended, state, self._tokens)
         precompile(evict_all, state.pool)

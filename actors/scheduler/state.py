@@ -16,6 +16,7 @@ from ringmill.actors.scheduler.blocks import (
     release,
     retain,
 )
+from ringmill.actors.scheduler.budget import attention_cost
 from ringmill.shm.arrays import Array, Ints, Longs, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.counters import QUEUE, Counters
@@ -26,6 +27,7 @@ from ringmill.shm.table import State, Table
 # What the scheduler knows of a slot beside the shared table, which no other actor needs.
 PRIVATE = record(
     in_flight="i4",  # how many launched steps have a row for it
+    last_plan="i8",  # the number of the latest plan that has a row for it
     blocks_in_cache="i4",  # how many of its first blocks the prefix cache knows
     forks_left="i4",  # for a shared prefill, how many samples have yet to fork from it
     # The values of these two fields in its next PLAN record.
@@ -42,10 +44,12 @@ class SchedulerState(NamedTuple):
     private: Records  # [slots]
     running: Ints  # The first running_count[0] are the running slots, oldest first.
     running_count: Longs
+    plans: Longs  # plans[0] is the number of the plan being made.
     totals: Records
     latencies: Array
     block_size: int
     prefix_caching: bool
+    attention_cost: float  # see budget.py
 
     @classmethod
     def create(cls, config: EngineConfig, table: Table, counters: Counters) -> Self:
@@ -55,10 +59,12 @@ class SchedulerState(NamedTuple):
             private=np.zeros(config.slots, PRIVATE),
             running=np.zeros(config.slots, np.int32),
             running_count=np.zeros(1, np.int64),
+            plans=np.zeros(1, np.int64),
             totals=counters.totals,
             latencies=counters.latencies,
             block_size=config.block_size,
             prefix_caching=config.prefix_caching,
+            attention_cost=attention_cost(config),
         )
 
 
@@ -156,7 +162,7 @@ def _start_running(state: SchedulerState, slot: int, now: float) -> None:
 
 
 @helper
-def _find_cached_prefix(state: SchedulerState, slot: int, positions: int) -> tuple[int, int, int]:
+def find_cached_prefix(state: SchedulerState, slot: int, positions: int) -> tuple[int, int, int]:
     """Write the cached blocks that match the sequence into its block table, without taking them yet.
 
     Returns how many there are, how many of the first of them have logprobs, and how many have no user.
@@ -189,7 +195,7 @@ def admit(state: SchedulerState, slots: Ints, headroom: int, now: float) -> bool
     slot = slots[0]
     settings = table.settings[slot]
     end = positions_needed(state, slot)
-    hits, with_logprobs, idle = _find_cached_prefix(state, slot, end)
+    hits, with_logprobs, idle = find_cached_prefix(state, slot, end)
     needed = (end + size - 1) // size
     if needed - hits + headroom > available(pool) - idle:
         return False

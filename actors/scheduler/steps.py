@@ -1,6 +1,7 @@
 """The work of every step, as kernels over all running sequences: plan it, apply its results, clean up."""
 
 from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE, allocate, available, release
+from ringmill.actors.scheduler.budget import MIN_CHUNK, positions_for, work_of
 from ringmill.actors.scheduler.state import (
     SchedulerState,
     cache_full_blocks,
@@ -10,7 +11,7 @@ from ringmill.actors.scheduler.state import (
     release_blocks,
 )
 from ringmill.shm.arena import arena_slice
-from ringmill.shm.arrays import Records
+from ringmill.shm.arrays import Ints, Record, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.counters import BETWEEN_TOKENS, FIRST_TOKEN
 from ringmill.shm.histograms import observe
@@ -69,53 +70,75 @@ def _make_block_writable(state: SchedulerState, slot: int, index: int) -> int:
     return NONE
 
 
-@compiled
-def plan_rows(state: SchedulerState, first: int, plan: Records, rows: int, budget: int) -> tuple[int, int]:
-    """Add PLAN records after plan[:rows] for running[first:], oldest first, while the token budget lasts.
-
-    Returns the number of rows, and the budget that is left.
-    """
+@helper
+def _plan_row(state: SchedulerState, slot: int, count: int, row: Record) -> None:
+    """Fill a PLAN record with the sequence's next `count` positions."""
     table = state.table
     size = state.block_size
+    settings = table.settings[slot]
+    private = state.private[slot]
+    start = table.planned[slot]
+    row.slot = slot
+    row.start = start
+    row.count = count
+    row.copy_from = _make_block_writable(state, slot, start // size)
+    row.parent = private.parent
+    row.samples = settings.generates and start + count >= table.known[slot]
+    row.beams = 0
+    row.reports_prompt = settings.prompt_logprobs >= 0
+    row.reports_cached = private.reports_cached
+    if row.reports_prompt:
+        for number in table.blocks[slot, start // size : (start + count) // size]:
+            state.pool.blocks[number].has_logprobs = True
+
+    table.planned[slot] += count
+    private.in_flight += 1
+    private.last_plan = state.plans[0]
+    private.parent = slot
+    private.reports_cached = False
+    cache_full_blocks(state, slot, min(table.planned[slot], table.known[slot]), False)
+
+
+@compiled
+def plan_decodes(state: SchedulerState, plan: Records, budget: int, prefilling: Ints) -> tuple[int, int]:
+    """Start a plan with the running sequences that want one position, oldest first, while the budget lasts.
+
+    Those that want more are listed in `prefilling`. Returns how many there are of each kind.
+    """
+    state.plans[0] += 1
+    rows = prefills = 0
     search_row = NONE  # the first row of the beam search at hand
-    for slot in state.running[first : state.running_count[0]]:
-        settings = table.settings[slot]
-        private = state.private[slot]
+    for slot in state.running[: state.running_count[0]]:
+        settings = state.table.settings[slot]
         if not settings.in_beam_search or settings.sample_index == 0:
             search_row = NONE
-        if budget <= 0 and search_row == NONE:  # A search that has begun goes in whole.
-            break
-        start = table.planned[slot]
-        count = min(_positions_wanted(state, slot), max(budget, 1))
-        if count == 0:
-            continue
+        wanted = _positions_wanted(state, slot)
+        if wanted > 1:
+            prefilling[prefills] = slot
+            prefills += 1
+        elif wanted == 1 and (rows < budget or search_row != NONE):  # A search that has begun goes in whole.
+            _plan_row(state, slot, 1, plan[rows])
+            if settings.in_beam_search:
+                if search_row == NONE:
+                    search_row = rows
+                plan[search_row].beams += 1
+            rows += 1
+    return rows, prefills
 
-        row = plan[rows]
-        row.slot = slot
-        row.start = start
-        row.count = count
-        row.copy_from = _make_block_writable(state, slot, start // size)
-        row.parent = private.parent
-        row.beams = 0
-        row.samples = settings.generates and start + count >= table.known[slot]
-        row.reports_prompt = settings.prompt_logprobs >= 0
-        row.reports_cached = private.reports_cached
-        if settings.in_beam_search and row.samples:
-            if search_row == NONE:
-                search_row = rows
-            plan[search_row].beams += 1
-        if row.reports_prompt:
-            for number in table.blocks[slot, start // size : (start + count) // size]:
-                state.pool.blocks[number].has_logprobs = True
 
-        table.planned[slot] += count
-        private.in_flight += 1
-        private.parent = slot
-        private.reports_cached = False
-        cache_full_blocks(state, slot, min(table.planned[slot], table.known[slot]), False)
-        rows += 1
-        budget -= count
-    return rows, budget
+@compiled
+def plan_chunk(
+    state: SchedulerState, slot: int, plan: Records, index: int, budget: int, work: float
+) -> tuple[int, float]:
+    """Fill plan[index] with as much of a prefill as the budget and the work allow. Returns what it used."""
+    start = state.table.planned[slot]
+    affordable = max(MIN_CHUNK, positions_for(work, start, state.attention_cost))
+    count = min(_positions_wanted(state, slot), affordable, budget)
+    row = plan[index]
+    _plan_row(state, slot, count, row)
+    if state.table.settings[slot].in_beam_search and row.samples:
+        row.beams = 1
+    return count, work_of(start, count, state.attention_cost)
 
 
 @helper
