@@ -222,7 +222,7 @@ def bench(
 ) -> None:
     """Measure this engine beside others.
 
-    Workloads: single batch scored beams prefill-128 prefill-2048 rollout rollout-scored crowd.
+    Workloads: single batch scored beams prefill-128 prefill-2048 rollout rollout-scored crowd mixed.
     Or one of: setup (installs the peers), accuracy, start, soak.
     """
     from ringmill.tools.bench.workloads import COMPARED, SMOL, chosen_workloads
@@ -247,13 +247,14 @@ def bench(
         case ["compare", *names]:
             from ringmill.tools.bench.compare import compare
 
-            workloads = chosen_workloads(names or COMPARED, width)
+            workloads = chosen_workloads(names or COMPARED, width, model)
             model = model or next(iter(workloads.values())).model
             compare(workloads, model, context.obj, against, url or [], rounds, output)
         case names:
             from ringmill.tools.bench.measure import measure
 
-            measure(chosen_workloads(names, width), model, context.obj, against, url or [], rounds, as_json)
+            workloads = chosen_workloads(names, width, model)
+            measure(workloads, model, context.obj, against, url or [], rounds, as_json)
 
 
 @app.command(epilog=flag_summary())

@@ -56,7 +56,8 @@ class OverHttp(Contender):
         if workload.one_request:
             bodies = [fields | {"prompt": prompts}]
         else:
-            bodies = [fields | {"prompt": prompt} for prompt in prompts]
+            lengths = zip(prompts, workload.reply_lengths(), strict=True)
+            bodies = [fields | {"prompt": prompt, "max_tokens": length} for prompt, length in lengths]
         messages = [self._client.message("/v1/completions", body) for body in bodies]
         exchanges: list[Exchange] = []
 
@@ -101,15 +102,16 @@ class InProcess(Contender):
         self.engine = engine
 
     async def run(self, workload: Workload, prompts: Prompts) -> Timing:
-        params = SamplingParams(**workload.fields())
+        lengths = workload.reply_lengths()
+        params = {length: SamplingParams(**workload.fields() | {"max_tokens": length}) for length in lengths}
         timing = Timing(seconds=0, tokens=0, arrivals=[])
         requests = [prompts] if workload.one_request else [[prompt] for prompt in prompts]
 
-        async def generate(some: Prompts) -> None:
+        async def generate(some: Prompts, params: SamplingParams) -> None:
             results = await self.engine.generate_batch(some, params)
             timing.tokens += sum(len(output.token_ids) for result in results for output in result.outputs)
 
-        async def stream(some: Prompts) -> None:
+        async def stream(some: Prompts, params: SamplingParams) -> None:
             arrivals: list[float] = []
             timing.arrivals.append(arrivals)
             async with self.engine.stream(some[0], params) as chunks:
@@ -119,8 +121,8 @@ class InProcess(Contender):
 
         began = time.perf_counter()
         async with trio.open_nursery() as nursery:
-            for some in requests:
-                nursery.start_soon(stream if workload.streamed else generate, some)
+            for some, length in zip(requests, lengths, strict=False):
+                nursery.start_soon(stream if workload.streamed else generate, some, params[length])
         timing.seconds = time.perf_counter() - began
         return timing
 

@@ -15,6 +15,7 @@ from ringmill.tools.running import run_trio
 
 _COLUMNS = {
     "ttft_p50_ms": "TTFT p50",
+    "ttft_p99_ms": "TTFT p99",
     "gap_p50_ms": "gap p50",
     "gap_p99_ms": "gap p99",
     "gc_pause_max_ms": "GC max",
@@ -56,7 +57,7 @@ def measure(
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
-        Console(width=None if sys.stdout.isatty() else 120).print(_table(rows))
+        Console(width=None if sys.stdout.isatty() else 130).print(_table(rows))
 
 
 def _default_contenders(model: str, urls: list[str]) -> list[str]:

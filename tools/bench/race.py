@@ -29,7 +29,6 @@ from ringmill.web.server import raise_open_file_limit
 Figures = dict[str, Any]
 
 KINDS = ("http", "python", *PEERS)
-_FIRST_ORDINARY_ID = 20
 _QUIET_PERCENT_OF_A_CORE = 25
 _GREEDY_PROMPT = "The old mill stood by the river, and every morning the miller"
 _GREEDY_TOKENS = 32
@@ -60,16 +59,11 @@ class Benchmark:
         # It has no seed, so that a long-lived server's prefix cache cannot have seen the prompts.
         random = np.random.default_rng()
 
-        def prompts(workload: Workload) -> Any:
-            return random.integers(
-                _FIRST_ORDINARY_ID, vocabulary, (workload.prompts, workload.tokens_in)
-            ).tolist()
-
         timings: dict[tuple[str, str], list[Timing]] = {}
         for name, workload in workloads.items():
             say(f"{name}: warming up")
             for kind, contender in self.contenders.items():
-                if await contender.warm_up(workload, prompts(workload)):
+                if await contender.warm_up(workload, workload.draw_prompts(random, vocabulary)):
                     timings[name, kind] = []
         agreement = await self._check_greedy()
         for number in range(rounds):
@@ -77,7 +71,9 @@ class Benchmark:
             for (name, kind), runs in timings.items():
                 workload = workloads[name]
                 await wait_for_quiet()
-                runs.append(await self.contenders[kind].run(workload, prompts(workload)))
+                runs.append(
+                    await self.contenders[kind].run(workload, workload.draw_prompts(random, vocabulary))
+                )
                 if (tokens := runs[-1].tokens) != workload.tokens_made:
                     raise RingmillError(
                         f"{kind} gave {tokens:,} tokens on {name}, not {workload.tokens_made:,}."

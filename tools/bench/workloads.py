@@ -4,17 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ringmill.actors.errors import RingmillError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOY = "toy"
+
+_FIRST_ORDINARY_ID = 20
+_LONGEST_IN_MEANS = 4.5  # This keeps the longest prompt and reply together within a context of 2,048.
 
 Prompts = Sequence[list[int]]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A number of prompts of one length, how to continue them, and how to ask for that."""
+    """A number of prompts, how to continue them, and how to ask for that."""
 
     model: str
     prompts: int
@@ -26,6 +31,7 @@ class Workload:
     one_request: bool = False  # Otherwise each prompt has a client of its own.
     streamed: bool = False
     decode_only: bool = False  # The time to the first token is left out.
+    spread: float = 0.0  # With it, lengths are log-normal with this sigma, and the two above are their means.
 
     @property
     def unit(self) -> str:
@@ -34,6 +40,21 @@ class Workload:
     @property
     def tokens_made(self) -> int:
         return self.prompts * self.tokens_out * max(self.beams, 1)
+
+    def draw_prompts(self, random: np.random.Generator, vocab_size: int) -> Prompts:
+        lengths = self._lengths(self.tokens_in, seed=0)
+        return [random.integers(_FIRST_ORDINARY_ID, vocab_size, length).tolist() for length in lengths]
+
+    def reply_lengths(self) -> list[int]:
+        return self._lengths(self.tokens_out, seed=1)
+
+    def _lengths(self, mean: int, seed: int) -> list[int]:
+        """One for each prompt. They are the same in every run, and have exactly this mean."""
+        shares = np.random.default_rng(seed).lognormal(-(self.spread**2) / 2, self.spread, self.prompts)
+        ends = np.minimum(shares, _LONGEST_IN_MEANS).cumsum()
+        # Each has one token, and its share of the rest. Rounding their running sum keeps the total exact.
+        rounded_ends = np.rint(ends / ends[-1] * (mean - 1) * self.prompts).astype(int)
+        return [1 + int(extra) for extra in np.diff(rounded_ends, prepend=0)]
 
     def figure(self, seconds: float, first_token: float) -> float:
         """A run's result, in `unit`. Where only one token is made, the prompt's tokens are counted."""
@@ -62,14 +83,18 @@ WORKLOADS = {
     "rollout": Workload(TOY, 512, 32, 128, temperature=1, one_request=True),
     "rollout-scored": Workload(TOY, 512, 32, 128, temperature=1, logprobs=20, one_request=True),
     "crowd": Workload(TOY, 1000, 32, 128, temperature=1, streamed=True),
+    "mixed": Workload(TOY, 1000, 217, 202, temperature=1, streamed=True, spread=0.8),
 }
+_MIXED_REQUESTS_ON_A_REAL_MODEL = 48
 COMPARED = ("single", "batch", "beams", "prefill-128", "prefill-2048")
 
 
-def chosen_workloads(names: Sequence[str], width: int) -> dict[str, Workload]:
+def chosen_workloads(names: Sequence[str], width: int, model: str | None = None) -> dict[str, Workload]:
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise RingmillError(f"There is no {unknown[0]} to measure. Choose from {', '.join(WORKLOADS)}.")
     chosen = {name: WORKLOADS[name] for name in names}
+    if "mixed" in chosen and model not in (None, TOY):
+        chosen["mixed"] = replace(chosen["mixed"], prompts=_MIXED_REQUESTS_ON_A_REAL_MODEL)
     return {name: replace(each, beams=width) if each.beams else each for name, each in chosen.items()}
 
 

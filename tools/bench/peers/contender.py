@@ -34,6 +34,8 @@ class Peer(Contender):
 
     async def warm_up(self, workload: Workload, prompts: Prompts) -> bool:
         """Every variant gets a trial, and those near the best get a second one, when they are warm."""
+        if workload.spread:
+            return False  # A peer runs one batch with one length, and does not stream.
         trial = workload
         if workload.prompts > 1:
             # The trial has as many rows and the same share of prefill, and takes a fraction of the time.
