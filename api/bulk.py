@@ -59,7 +59,7 @@ class Bulk:
                 for first, end in self._divide():
                     await room.acquire()
                     request = await engine.prepare(
-                        self._prompts[first:end], self._params[first], chat=self._chat
+                        self._prompts[first:end], self._params[first], chat=self._chat, wait=True
                     )
                     nursery.start_soon(complete, first, request)
         except ExceptionGroup as group:

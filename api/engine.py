@@ -14,15 +14,17 @@ from ringmill.chat.model import ChatModel
 from ringmill.chat.template import Message
 from ringmill.front.actor import Front, Status
 from ringmill.front.controls import Controls
+from ringmill.front.memory import Reservation
 from ringmill.front.request import Request
 from ringmill.front.statistics import Histogram, Statistics, read_statistics
+from ringmill.inputs.footprint import request_bytes
 from ringmill.inputs.processor import InputProcessor
 from ringmill.inputs.prompts import Prompt, encode, prompt_ids, vocabulary_ids
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Floats
 
-__all__ = ["Engine", "Histogram", "Request", "Statistics", "Stream"]
+__all__ = ["Engine", "Histogram", "Request", "Reservation", "Statistics", "Stream"]
 
 _DEFAULTS = SamplingParams()
 _CHAT_DEFAULTS = SamplingParams(max_tokens=None)
@@ -138,24 +140,39 @@ class Engine(Controls):
         streaming: bool = False,
         chat: bool = False,
         exact: bool = False,
+        wait: bool = False,
     ) -> Request:
         """Check and tokenize a request, which `running` then starts.
 
         `chat` says that the prompts come from the chat template. With `exact`, a max_tokens that the
-        context cannot hold is refused, and not cut to fit.
+        context cannot hold is refused, and not cut to fit. With `wait`, a request for which there is no
+        memory waits for some, and does not raise an OverloadedError.
         """
         self.front.check_capacity()
-        checked = await self._inputs.process(prompts, params, chat=chat, exact=exact)
-        return Request(checked, streaming=streaming)
+        size = request_bytes(prompts, params)
+        with self.reserve_memory() as memory:
+            if wait:
+                await memory.wait_for_room(size)
+            memory.grow(size)
+            checked = await self._inputs.process(prompts, params, chat=chat, exact=exact)
+            return Request(checked, streaming=streaming, size=size)
 
     @contextmanager
     def running(self, request: Request) -> Iterator[Request]:
         """Start a prepared request. Leaving the block aborts what is left of it."""
-        try:
-            self.front.submit(request)
-            yield request
-        finally:
-            self.front.abort(request)
+        with self.reserve_memory() as request.memory:
+            request.memory.count(request.size)
+            try:
+                self.front.submit(request)
+                yield request
+            finally:
+                self.front.abort(request)
+                request.memory = None
+
+    def reserve_memory(self) -> Reservation:
+        """An empty share of --max-queued-bytes, for what a server holds for a request, such as its body."""
+        self.front.check_not_closed()
+        return Reservation(self.front.memory)
 
     async def complete(self, request: Request) -> list[Result]:
         """Run a prepared request to its end. There is a result for each prompt."""

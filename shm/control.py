@@ -29,6 +29,7 @@ class ControlWords:
     cache_resets = _Word()  # How many times the front has asked for the prefix cache to be emptied.
     weight_version = _Word()  # The weights that the executor should have. Version 0 is the model's folder.
     weights_file = _Word()  # For a later version, the front's descriptor of a safetensors file.
+    front_behind_until = _Word()  # Until this time.monotonic_ns(), the front has a backlog of new requests.
 
     # The work is done when cache_resets_done equals cache_resets, and weights_loaded equals weight_version.
     cache_resets_done = _Word()  # Written by the scheduler.

@@ -24,7 +24,7 @@ class _AdminBody(msgspec.Struct):
 def add_admin_routes(app: QuartTrio, engine: Engine) -> None:
     async def read_admin_body() -> _AdminBody:
         """The body may be empty. One that is malformed is refused, even by a route that needs no field."""
-        data = await request_body()
+        data = await request_body(engine)
         return read_body(data.strip() or b"{}", _AdminBody, engine.model.options)
 
     @app.post("/pause")

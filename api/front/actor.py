@@ -6,6 +6,7 @@ submit ─▶ PauseGate ─▶ Admission ─▶ SlotAllocator ─▶ the other t
 import copy
 import itertools
 import os
+import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -17,6 +18,7 @@ from ringmill.actors.supervisor import ActorProcesses
 from ringmill.front.admission import Admission
 from ringmill.front.crashes import MAX_CRASHES, crashes_without_progress, record_crash
 from ringmill.front.delivery import Delivery
+from ringmill.front.memory import MemoryBudget
 from ringmill.front.open_requests import OpenRequests
 from ringmill.front.pause_gate import PauseGate
 from ringmill.front.request import Request
@@ -30,6 +32,9 @@ Status = Literal["ok", "restarting", "stopping"]
 
 CLOSED_MESSAGE = "The engine has been closed."
 
+# When this many requests come between two passes of the loop, more are likely to be waiting behind them.
+_BURST_REQUESTS = 4
+
 
 class Front:
     """Runs the front's loop, and knows whether the engine is serving, restarting, stopping or closed."""
@@ -42,8 +47,11 @@ class Front:
         self.slots = SlotAllocator(ports, model.tokenizer.longest_token)
         self._admission = Admission(ports, self.open_requests, self.slots)
         self._delivery = Delivery(ports, self.open_requests, self.slots, self._admission.grammar_compiled)
+        self.memory = MemoryBudget(model.options.max_queued_bytes)
         self._max_queued = model.options.max_queued_requests
         self._arrivals = itertools.count()
+        self._new_requests = 0  # since the last pass of the loop
+        self._first_came_at = 0  # the time.monotonic_ns() of the first of those
 
         self.processes: ActorProcesses | None = None
         self.suspended = False  # There are no actors: they have died, or the engine is asleep.
@@ -69,6 +77,7 @@ class Front:
 
     def run_once(self) -> None:
         self._delivery.deliver()
+        self._announce_new_requests()
         self._admit()
         self._waiters.unpark_all()
 
@@ -108,7 +117,14 @@ class Front:
         else:
             self._admission.enqueue(request)
         self.open_requests.close_if_done(request)  # It may have asked for no tokens.
-        self._admit()
+
+        # Waking the scheduler is costly. So only the first request does, and the loop does it for the rest.
+        self._new_requests += 1
+        self._admit(wake=self._new_requests == 1)
+        if self._new_requests == 1:
+            self._first_came_at = time.monotonic_ns()
+        elif self._new_requests == 2:
+            self.ports.bells["front"].ring()
 
     def abort(self, request: Request) -> None:
         self.open_requests.abort(request)
@@ -124,8 +140,18 @@ class Front:
         """Whether the actors have work, or will have without the gate being opened."""
         return bool(self.slots.assigned) or len(self.open_requests) > len(self.gate.held)
 
-    def _admit(self) -> None:
-        self._admission.admit(actors_running=not self.suspended)
+    def _admit(self, *, wake: bool = True) -> None:
+        self._admission.admit(actors_running=not self.suspended, wake=wake)
+
+    def _announce_new_requests(self) -> None:
+        """Wake the scheduler for those that came since the last pass, and tell it if they are a burst."""
+        if self._new_requests >= _BURST_REQUESTS:
+            now = time.monotonic_ns()
+            # The next ones will take about as long as these did, and the pass after them must come in time.
+            self.ports.control.front_behind_until = now + 2 * (now - self._first_came_at)
+        if self._new_requests > 1:
+            self._admission.wake_scheduler()
+        self._new_requests = 0
 
     # Restarts. recovery.py says when.
 

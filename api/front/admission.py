@@ -28,18 +28,22 @@ class Admission:
         if not request.settings.grammar or self._grammars.ask_for(request):
             self._accept(request)
 
-    def admit(self, *, actors_running: bool) -> None:
+    def admit(self, *, actors_running: bool, wake: bool) -> None:
         """Give the scheduler as many waiting sequences as there are slots for."""
         if actors_running:
             # A grammar that may have crashed the executor is compiled again alone, with nothing else started.
             trying_a_grammar = self._grammars.has_suspect()
             if not trying_a_grammar and (slots := self._assign_slots()):
                 # The ring has room for every slot.
-                self._submissions.send_nowait(np.array(slots, np.int32).view(SUBMISSION))
+                self._submissions.send_nowait(np.array(slots, np.int32).view(SUBMISSION), wake=wake)
             self._grammars.send(one_at_a_time=trying_a_grammar)
         queued = len(self._requests.queued)
         self._queue.drop_aborted(queued)
         self._ports.counters.totals["requests_queued"] = queued
+
+    def wake_scheduler(self) -> None:
+        """For what was admitted without `wake`."""
+        self._submissions.commit(0)
 
     def grammar_compiled(self, key: int, error: str) -> None:
         """The executor has compiled a grammar, or says in `error` why it could not."""

@@ -10,6 +10,7 @@ import trio
 
 from ringmill.actors.errors import RingmillError
 from ringmill.front.arena import Lease
+from ringmill.front.memory import Reservation
 from ringmill.front.sequence import Sequence
 from ringmill.inputs.processor import CheckedPrompt, CheckedRequest
 from ringmill.outputs import FinishReason, Logprobs, Output, Result
@@ -50,13 +51,15 @@ class Request:
     The front writes to it, and its caller waits on it and reads from it. Both run in the same trio loop.
     """
 
-    def __init__(self, checked: CheckedRequest, *, streaming: bool) -> None:
+    def __init__(self, checked: CheckedRequest, *, streaming: bool, size: int) -> None:
         self.params = checked.params
         self.settings = checked.settings
         self.streaming = streaming
         self.request_ids: tuple[str, ...] = ()  # what a client may call it
         self.arrived_at = time.monotonic()
         self.weight_version = 0
+        self.size = size  # roughly its bytes, without its outputs
+        self.memory: Reservation | None = None  # while its caller is inside `Engine.running`
 
         # On its way to the actors.
         self.accepted = False  # Nothing can refuse it any more.
@@ -162,6 +165,8 @@ class Request:
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
         sequence.finish_reason = reason
         self.unfinished -= 1
+        if self.memory:  # The output stays here for as long as its caller takes to read it.
+            self.memory.count(sequence.output_bytes)
         self.notify(sequence)
 
     def end_early(self, error: RingmillError | None) -> None:

@@ -54,6 +54,10 @@ class Sequence:
     inbox: np.void | None = None
     leases: tuple[Lease, ...] = ()
 
+    @property
+    def output_bytes(self) -> int:
+        return self.token_bytes + self.tokens * (4 + 8 * self.columns)
+
     def allocate(self, bytes_per_token: int) -> None:
         """Make room for the longest possible reply. Only the part that is written takes memory."""
         if len(self.ids) == 0 and self.traits.generates:

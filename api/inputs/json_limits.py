@@ -8,6 +8,8 @@ from ringmill.shm.arrays import Bytes
 from ringmill.shm.compiled import compiled, precompile
 
 _VALUES_PER_ITEM = 8
+_BYTES_PER_ITEM = 80
+_BYTES_PER_VALUE = 40  # a number, and its place in a list
 _QUOTE, _BACKSLASH, _COMMA = b'"\\,'
 _OPENERS = tuple(b"[{")
 _CLOSERS = tuple(b"]}")
@@ -42,8 +44,8 @@ def compile_json_limits() -> None:
     precompile(_measure, np.frombuffer(b"", np.uint8))
 
 
-def check_json_shape(data: bytes, limits: EngineOptions) -> None:
-    """Refuse JSON that is nested too deep or has too many values."""
+def check_json_shape(data: bytes, limits: EngineOptions) -> int:
+    """Refuse JSON that is nested too deep or has too many values. Returns its rough size once parsed."""
     depth, items, commas = _measure(np.frombuffer(data, np.uint8))
     if depth > limits.max_json_depth:
         raise RequestError(
@@ -58,3 +60,4 @@ def check_json_shape(data: bytes, limits: EngineOptions) -> None:
         raise RequestError(
             f"The JSON has over {commas:,} values; the limit is {_VALUES_PER_ITEM} times --max-json-items."
         )
+    return len(data) + _BYTES_PER_ITEM * items + _BYTES_PER_VALUE * commas

@@ -10,12 +10,15 @@ from typing import NamedTuple
 import trio
 
 from ringmill.actors.errors import RequestError
-from ringmill.inputs.prompts import Prompt, prompt_ids
+from ringmill.inputs.footprint import settings_bytes
+from ringmill.inputs.prompts import Prompt, long_texts, prompt_ids
 from ringmill.inputs.settings import EncodedSettings, SettingsEncoder
 from ringmill.loading.model import Model
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Ints
 from ringmill.shm.layout import ARENA_WORDS
+
+_LARGE_SETTINGS_BYTES = 2 << 20
 
 
 class CheckedPrompt(NamedTuple):
@@ -49,7 +52,10 @@ class InputProcessor:
         """With `exact`, a max_tokens that the context cannot hold is refused, and not cut to fit."""
         self._check_arguments(prompts, params)
         if self._encoder.takes_long(params):
-            settings = await trio.to_thread.run_sync(self._encoder.encode, params, abandon_on_cancel=True)
+            limiter = long_texts() if settings_bytes(params) > _LARGE_SETTINGS_BYTES else None
+            settings = await trio.to_thread.run_sync(
+                self._encoder.encode, params, limiter=limiter, abandon_on_cancel=True
+            )
         else:
             settings = self._encoder.encode(params)
 

@@ -31,7 +31,7 @@ async def encode(
         check_text(text, "prompt")
     size = sum(map(len, texts))
     if size > _CHARACTERS_WORTH_A_THREAD:
-        limiter = _long_texts() if size > _SLICE_CHARACTERS // 4 else None
+        limiter = long_texts() if size > _SLICE_CHARACTERS // 4 else None
         encoded = iter(
             await trio.to_thread.run_sync(tokenize, texts, limiter=limiter, abandon_on_cancel=True)
         )
@@ -83,8 +83,8 @@ def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
     return kept
 
 
-def _long_texts() -> trio.CapacityLimiter:
-    """Long texts are tokenized one at a time, because each takes much memory."""
+def long_texts() -> trio.CapacityLimiter:
+    """Long texts are tokenized, or made into trees, one at a time, because each takes much memory."""
     with suppress(LookupError):
         return _LONG_TEXTS.get()
     _LONG_TEXTS.set(trio.CapacityLimiter(1))

@@ -21,12 +21,12 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 def add_openai_routes(app: QuartTrio, service: Service) -> None:
     @app.post("/v1/completions")
     async def completions() -> Response:
-        reply = await service.completions(await request_body())
+        reply = await service.completions(await request_body(service.engine))
         return await _run_and_respond(service.engine, reply)
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        reply = await service.chat(await request_body())
+        reply = await service.chat(await request_body(service.engine))
         return await _run_and_respond(service.engine, reply)
 
     @app.post("/v1/embeddings")
@@ -40,11 +40,11 @@ def add_openai_routes(app: QuartTrio, service: Service) -> None:
 
     @app.post("/tokenize")
     async def tokenize() -> Response:
-        return json_response(await service.tokenize(await request_body()))
+        return json_response(await service.tokenize(await request_body(service.engine)))
 
     @app.post("/detokenize")
     async def detokenize() -> Response:
-        return json_response(await service.detokenize(await request_body()))
+        return json_response(await service.detokenize(await request_body(service.engine)))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
