@@ -32,7 +32,7 @@ _PAGE_FOLDER = Path(__file__).parent / "page"
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{f"/{script.name}": (script.name, "text/javascript") for script in _PAGE_FOLDER.glob("*.js")},
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
