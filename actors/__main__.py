@@ -65,6 +65,8 @@ def main() -> None:
             bells = {owner: Doorbell(*ends) for owner, ends in descriptors["bells"].items()}
             with announce_compiling(lambda text: report("progress", text)) as progress:
                 actor = _prepare(name, Segment(descriptors["segment"]), bells, progress)
+            for weight_file in descriptors["weight_files"]:
+                os.close(weight_file)  # They have been loaded, and only the front need keep them.
             report("ready")
             trio.run(actor.run)
         except StartupError as error:

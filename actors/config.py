@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.weight_files import WeightFile
 
 MAX_BEAM_WIDTH = 512
 MAX_CANDIDATES_PER_BEAM = 32
@@ -35,6 +36,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     prefix_caching: bool
     max_logprobs: int
     logits_processors: list[str]
+    weight_files: tuple[WeightFile, ...] = ()  # the folder's, as they were at the start
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -4,13 +4,14 @@ import json
 import math
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from io import FileIO
 
 import trio
 
 from ringmill.actors.errors import EngineError, RingmillError, StartupError
+from ringmill.actors.forks import private_pipe
 from ringmill.shm.counters import ACTORS, Counters
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.segment import Segment
@@ -30,6 +31,7 @@ class ActorProcesses:
         self._bells = bells
         self._progress = progress
         self._starting = set(ACTORS[1:])
+        self._front_pid = os.getpid()
         self.stopped_on_purpose = False
 
     async def run(self) -> None:
@@ -97,47 +99,53 @@ class ActorProcesses:
         self._scope.cancel()
 
     async def _run_actor(self, name: str) -> RingmillError:
-        listen, report = os.pipe()
-        async with trio.lowlevel.FdStream(listen) as reports:
-            try:
-                with trio.CancelScope(shield=True):
-                    process = await self._spawn(name, report)
-            finally:
-                os.close(report)
+        reports, actors_reports = private_pipe()
+        actors_lifeline, lifeline = private_pipe()
+        with reports, lifeline:
+            with actors_reports, actors_lifeline, trio.CancelScope(shield=True):
+                process = await self._spawn(name, actors_lifeline, actors_reports.fileno())
             try:
                 kind, details = await self._read_reports(name, reports)
                 await process.wait()
             finally:
                 # An actor keeps nothing worth a gentler end.
-                process.kill()
-                with trio.CancelScope(shield=True):
-                    await process.wait()
-                    assert process.stdin
-                    await process.stdin.aclose()
+                if os.getpid() == self._front_pid:  # A forked child comes here too, as it exits.
+                    process.kill()
+                    with trio.CancelScope(shield=True):
+                        await process.wait()
         if kind == "refused":
             return StartupError(details)
         cause = f"The {name} {_describe_exit(process.returncode or 0)}.\n{details}".strip()
         return EngineError(cause) if self._ready_or_ended.is_set() else StartupError(cause)
 
-    async def _spawn(self, name: str, report: int) -> trio.Process:
+    async def _spawn(self, name: str, lifeline: FileIO, report: int) -> trio.Process:
         bells = {owner: list(bell) for owner, bell in self._bells.items()}
-        descriptors = {"segment": self._segment.descriptor, "bells": bells, "reports": report}
+        weight_files = []
+        if name == "executor":
+            weight_files = [file["descriptor"] for file in self._segment.facts["weight_files"]]
+        descriptors = {
+            "segment": self._segment.descriptor,
+            "bells": bells,
+            "reports": report,
+            "weight_files": weight_files,
+        }
         return await trio.lowlevel.open_process(
             [sys.executable, "-P", "-m", "ringmill.actors", name, json.dumps(descriptors)],
-            stdin=subprocess.PIPE,
+            stdin=lifeline,
             pass_fds=[
                 self._segment.descriptor,
                 report,
                 *(end for bell in self._bells.values() for end in bell),
+                *weight_files,
             ],
             env=actor_environment(),
             start_new_session=True,  # Ctrl-C is the front's to handle.
         )
 
-    async def _read_reports(self, name: str, reports: trio.abc.ReceiveStream) -> tuple[str, str]:
+    async def _read_reports(self, name: str, reports: FileIO) -> tuple[str, str]:
         """Read an actor's reports until it ends, and return the kind and text of its last."""
         unfinished = b""
-        async for data in reports:
+        while data := await _receive(reports):
             *lines, unfinished = (unfinished + data).split(b"\n")
             for kind, text in map(json.loads, lines):
                 if kind == "progress":
@@ -149,6 +157,12 @@ class ActorProcesses:
                 else:
                     return kind, text
         return "", ""
+
+
+async def _receive(pipe: FileIO) -> bytes:
+    """The next bytes, or none once the other end has been closed."""
+    await trio.lowlevel.wait_readable(pipe)
+    return os.read(pipe.fileno(), 65536)
 
 
 def actor_environment() -> dict[str, str]:

@@ -13,6 +13,7 @@ import trio
 from ringmill import engine as trio_api
 from ringmill.chat.template import Message
 from ringmill.front.controls import Mode, PauseMode
+from ringmill.front.forks import asyncio_loop_kept_from_forks
 from ringmill.inputs.prompts import Prompt
 from ringmill.loading.weights import Source
 from ringmill.outputs import Output, Result
@@ -51,6 +52,8 @@ class _Bridge:
 
         A further cancellation is put off until then, because anyio repeats one at every await.
         """
+        if not self.portal.owner.is_this_process:
+            return
         call.interrupt()
         done = self._event_for(call)
         cancellation = None
@@ -67,6 +70,7 @@ class _Bridge:
         return future.result()
 
     async def until_any_done(self, *futures: Future[Any]) -> None:
+        self.portal.owner.check()
         await self._event_for(*futures).wait()
 
     def _event_for(self, *futures: Future[Any]) -> asyncio.Event:
@@ -235,7 +239,9 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
     portal = Portal(model, options)
     bridge = _Bridge(portal)
     try:
-        yield Engine(bridge, await bridge.result(portal.opened))
+        with asyncio_loop_kept_from_forks():
+            yield Engine(bridge, await bridge.result(portal.opened))
     finally:
-        portal.close()
-        await bridge.result(portal.closed)
+        if portal.owner.is_this_process:
+            portal.close()
+            await bridge.result(portal.closed)

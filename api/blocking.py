@@ -50,8 +50,10 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        self._portal.close()
-        self._portal.closed.result()
+        """End the engine. In a forked child it does nothing, since the engine is the parent's."""
+        if self._portal.owner.is_this_process:
+            self._portal.close()
+            self._portal.closed.result()
 
     def generate(
         self,

@@ -14,6 +14,7 @@ from ringmill.chat.model import ChatModel
 from ringmill.chat.template import Message
 from ringmill.front.actor import Front, Status
 from ringmill.front.controls import Controls
+from ringmill.front.forks import Owner
 from ringmill.front.memory import Reservation
 from ringmill.front.request import Request
 from ringmill.front.statistics import Histogram, Statistics, read_statistics
@@ -36,12 +37,14 @@ class Stream:
 
     def __init__(self, request: Request) -> None:
         self._request = request
+        self._owner = Owner()
         self._chunks: deque[Output] = deque()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Output:
+        self._owner.check()
         if not self._chunks:
             self._chunks += await self._request.take_chunks()
         if not self._chunks:
@@ -57,7 +60,7 @@ class Engine(Controls):
     """A running engine, from `open_engine`. Any number of tasks may use it at once.
 
     The calls for trainers, such as `pause` and `update_weights`, are in front/controls.py. Once the engine
-    is closed, every call raises an EngineError.
+    is closed, and in a forked child, every call raises an EngineError.
     """
 
     def __init__(self, model: ChatModel, front: Front) -> None:

@@ -12,6 +12,7 @@ import trio
 from ringmill.actors.errors import EngineError
 from ringmill.engine import Engine
 from ringmill.front.actor import CLOSED_MESSAGE
+from ringmill.front.forks import Owner
 from ringmill.startup import open_engine
 
 Value = TypeVar("Value")
@@ -27,7 +28,7 @@ class Call(Future[Value]):
 
     def interrupt(self) -> None:
         """Cancel the task. The future is done only when the task has ended, and so has aborted its work."""
-        if not self.done():
+        if self._portal.owner.is_this_process and not self.done():
             self._portal.call_soon(self.scope.cancel)
 
     def cancel(self) -> bool:
@@ -41,6 +42,7 @@ class Portal:
 
     def __init__(self, model: str | os.PathLike[str], options: dict[str, Any]) -> None:
         """Start the engine. `opened` says when it is ready, and `closed` when its processes are gone."""
+        self.owner = Owner()  # A forked child has no copy of the thread.
         self.opened: Future[Engine] = Future()
         self.closed: Future[None] = Future()
         for future in (self.opened, self.closed):
@@ -51,6 +53,7 @@ class Portal:
 
     def call(self, function: Callable[[], Awaitable[Value]]) -> Call[Value]:
         """Run `function` as a task in the engine's loop."""
+        self.owner.check()
         call: Call[Value] = Call(self)
 
         async def run() -> None:
@@ -76,6 +79,8 @@ class Portal:
 
     def call_soon(self, function: Callable[[], object]) -> bool:
         """Have the engine's loop call a plain function. Tells whether the loop is still there to do it."""
+        if not self.owner.is_this_process:
+            return False
         with suppress(trio.RunFinishedError):
             self._token.result().run_sync_soon(function)
             return True

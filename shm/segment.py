@@ -64,6 +64,7 @@ class Segment:
                 "Use the release that the engine runs."
             )
         memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+        self.memory = memory
         header = json.loads(memory[_PREAMBLE.size : _PREAMBLE.size + header_size])
         first = _whole_pages(_PREAMBLE.size + header_size)
         self.facts: dict[str, Any] = header["facts"]

@@ -115,12 +115,13 @@ class Executor:
 
     def _load(self, progress: Callable[[str], None]) -> None:
         """Load the weights that the front has named, which it does only while no sequence is running."""
+        config = self._ports.config
         version = self._control.weight_version
         if version:
             file = f"/proc/{self._ports.counters.actors['pid'][0]}/fd/{self._control.weights_file}"
             checkpoint = Checkpoint(f"update {version}", dict(read_header(Path(file))), updated=True)
         else:
-            checkpoint = Checkpoint.open(Path(self._ports.config.folder))
+            checkpoint = Checkpoint.from_open_files(config.folder, config.weight_files)
         self.runner.load(checkpoint, progress)
         self._control.weights_loaded = version
         self._ports.bells["front"].ring()

@@ -2,9 +2,10 @@
 
 import json
 import math
+import os
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
@@ -12,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ringmill.actors.errors import StartupError
+from ringmill.actors.model.weight_files import WeightFile, digest_of
 from ringmill.shm.arrays import Array, Floats
 
 # numpy has no bfloat16, so its bits travel as uint16.
@@ -25,6 +27,7 @@ _WRAPPERS = re.compile(
     r"^(?:transformer\.|language_model\.|_orig_mod\.|module\.)+|(?<=^model\.)language_model\."
 )
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_LONGEST_READ = 1 << 30  # Systems cut short or refuse a read of 2 GiB.
 
 
 class StoredTensor(NamedTuple):
@@ -34,6 +37,7 @@ class StoredTensor(NamedTuple):
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    descriptor: int | None = None  # of its file, if that is held open. Then `path` is only for messages.
 
     @property
     def size(self) -> int:
@@ -42,8 +46,21 @@ class StoredTensor(NamedTuple):
 
     def read(self) -> Array:
         """A copy, so that no file stays mapped."""
-        flat = np.fromfile(self.path, STORAGE[self.dtype], math.prod(self.shape), offset=self.offset)
-        return flat.reshape(self.shape)
+        if self.descriptor is not None:
+            return self._read_from(self.descriptor)
+        with self.path.open("rb") as file:
+            return self._read_from(file.fileno())
+
+    def _read_from(self, descriptor: int) -> Array:
+        """It leaves the descriptor's position alone, since other processes share that."""
+        data = np.empty(self.size, np.uint8)
+        done = 0
+        while done < len(data):
+            count = os.preadv(descriptor, [data[done : done + _LONGEST_READ].data], self.offset + done)
+            if count == 0:
+                raise changed_while_read(self.path)
+            done += count
+        return data.view(STORAGE[self.dtype]).reshape(self.shape)
 
 
 class Checkpoint:
@@ -55,6 +72,7 @@ class Checkpoint:
         self.tensors = tensors
         self.updated = updated
         self.used: dict[str, StoredTensor] = {}  # what `find` has been asked for
+        self._open_files: Sequence[WeightFile] = ()
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -63,6 +81,33 @@ class Checkpoint:
         for name in shard_names(folder):
             tensors.update(read_header(folder / name))
         return cls(str(folder), tensors)
+
+    @classmethod
+    def from_open_files(cls, place: str, files: Sequence[WeightFile]) -> Self:
+        """The weights that these files had when they were opened, whatever is at their paths now."""
+        tensors: dict[str, StoredTensor] = {}
+        checkpoint = cls(place, tensors)
+        checkpoint._open_files = files
+        checkpoint.check_unchanged()
+        for file in files:
+            tensors.update(read_open_header(Path(file.path), file.descriptor))
+        return checkpoint
+
+    def check_unchanged(self) -> None:
+        """Call it after reading tensors from open files, to be sure that nothing wrote to them meanwhile."""
+        for file in self._open_files:
+            if not file.is_unchanged():
+                raise changed_while_read(file.path)
+
+    def digests(self) -> list[str]:
+        """A hash of each of its files."""
+        if self._open_files:
+            return [file.digest for file in self._open_files]
+        digests = []
+        for path in sorted({tensor.path for tensor in self.tensors.values()}):
+            with path.open("rb") as file:
+                digests.append(digest_of(path, file.fileno()))
+        return digests
 
     def find(self, name: str, *shape: int) -> StoredTensor:
         """The tensor of that name, which must have that shape and a floating-point type."""
@@ -101,15 +146,30 @@ def read_header(path: Path) -> Iterator[tuple[str, StoredTensor]]:
     try:
         # The library validates the file, but does not tell where in it the tensors lie.
         with safe_open(path, "numpy"), path.open("rb") as file:
-            (size,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(size))
+            tensors = list(read_open_header(path, file.fileno()))
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{path} is missing, truncated or damaged ({error}). Fetch it again.") from None
+    for name, tensor in tensors:
+        yield name, tensor._replace(descriptor=None)
+
+
+def read_open_header(path: Path, descriptor: int) -> Iterator[tuple[str, StoredTensor]]:
+    """As `read_header`, for a file that has passed it, and that stays open while its tensors are read."""
+    try:
+        (size,) = struct.unpack("<Q", os.pread(descriptor, 8, 0))
+        header = json.loads(os.pread(descriptor, min(size, _LONGEST_READ), 8))
+    except (struct.error, ValueError):
+        raise changed_while_read(path) from None
     header.pop("__metadata__", None)
     for name, entry in header.items():
         dtype = DTYPES.get(entry["dtype"], entry["dtype"])
         offset = 8 + size + entry["data_offsets"][0]
-        yield from with_canonical_names(name, StoredTensor(path, offset, dtype, tuple(entry["shape"])))
+        tensor = StoredTensor(path, offset, dtype, tuple(entry["shape"]), descriptor)
+        yield from with_canonical_names(name, tensor)
+
+
+def changed_while_read(path: Path | str) -> StartupError:
+    return StartupError(f"{path} changed while it was being read. Try again once nothing is writing to it.")
 
 
 def write_safetensors(

@@ -50,6 +50,7 @@ class Parameters(Generic[Tensor, Matrix]):
         self.embeddings = self._table(names.embeddings, model.vocab_size)
         self.head = self.embeddings if model.tied_embeddings else self._table(names.head, model.vocab_size)
         self.positions = self._table(names.positions, model.max_positions) if names.positions else None
+        checkpoint.check_unchanged()
 
     def _layer(self, number: int) -> Layer[Tensor, Matrix]:
         model = self._model

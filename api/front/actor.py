@@ -5,10 +5,9 @@ submit ─▶ PauseGate ─▶ Admission ─▶ SlotAllocator ─▶ the other t
 
 import copy
 import itertools
-import os
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import trio
 
@@ -18,6 +17,7 @@ from ringmill.actors.supervisor import ActorProcesses
 from ringmill.front.admission import Admission
 from ringmill.front.crashes import MAX_CRASHES, crashes_without_progress, record_crash
 from ringmill.front.delivery import Delivery
+from ringmill.front.forks import Owner
 from ringmill.front.memory import MemoryBudget
 from ringmill.front.open_requests import OpenRequests
 from ringmill.front.pause_gate import PauseGate
@@ -42,6 +42,7 @@ class Front:
     def __init__(self, ports: Ports, model: Model) -> None:
         """It compiles kernels, so make it in a thread."""
         self.ports = ports
+        self.owner = Owner()
         self.gate = PauseGate()
         self.open_requests = OpenRequests(ports, self.gate)
         self.slots = SlotAllocator(ports, model.tokenizer.longest_token)
@@ -62,7 +63,8 @@ class Front:
 
         # The front keeps updated weights, so that they outlive the actors.
         self.weight_version = 0
-        self.weights_file: int | None = None
+        self.weights_file: BinaryIO | None = None
+        self.held_files = model.held_files  # the weights until the first update
 
         # Requests are counted and checked by kernels too, and none should wait for a compiler.
         precompile(observe, ports.counters.latencies, 0, 0.0)
@@ -71,7 +73,7 @@ class Front:
     # The loop.
 
     async def run(self) -> None:
-        while True:
+        while self.owner.is_this_process:
             self.run_once()
             await self.ports.sleep()
 
@@ -192,11 +194,13 @@ class Front:
         return "ok"
 
     def check_serving(self) -> None:
+        self.owner.check()
         if self.failure:
             raise copy.copy(self.failure)  # A copy, so that tracebacks do not pile up on the original.
 
     def check_not_closed(self) -> None:
         """For the calls that still make sense while the engine is stopping."""
+        self.owner.check()
         if self._closed:
             raise EngineError(CLOSED_MESSAGE)
 
@@ -217,6 +221,7 @@ class Front:
         self.fail(EngineError(CLOSED_MESSAGE))
 
     def close_weights_file(self) -> None:
+        self.held_files.close()
         if self.weights_file is not None:
-            os.close(self.weights_file)
+            self.weights_file.close()
             self.weights_file = None

@@ -1,9 +1,8 @@
 """What a trainer does to an engine between rollouts: pause it, put it to sleep, give it new weights."""
 
-import os
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from typing import Literal, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias
 
 import trio
 
@@ -29,15 +28,18 @@ class Controls:
 
     @property
     def is_paused(self) -> bool:
+        self.front.owner.check()
         return self._paused
 
     @property
     def is_sleeping(self) -> bool:
+        self.front.owner.check()
         return bool(self._words.asleep)
 
     @property
     def weight_version(self) -> int:
         """How many updates have been made."""
+        self.front.owner.check()
         return self.front.weight_version
 
     async def pause(self, mode: PauseMode = "abort") -> None:
@@ -89,8 +91,14 @@ class Controls:
             await front.until(lambda: front.suspended)
 
     async def wake_up(self) -> None:
+        """Start new actors. If the weights that they need are gone, it raises, and the engine sleeps on."""
         front = self.front
         async with self._exclusively():
+            if self.is_sleeping and (change := await trio.to_thread.run_sync(front.held_files.find_change)):
+                raise EngineError(
+                    f"The engine is still asleep. {change} Put the file back as it was, or give "
+                    "update_weights the folder to serve its new weights. Then call wake_up again."
+                )
             front.gate.close()
             self._words.asleep = False
             front.ports.bells["front"].ring()  # recovery.py then starts new actors.
@@ -101,9 +109,8 @@ class Controls:
         _check_mode(mode, "wait", "abort")
         front = self.front
         async with self._exclusively():
-            # Checking and copying are slow, so the engine goes on serving meanwhile.
-            staged = await trio.to_thread.run_sync(weights.stage, self.model, source, front.weights_file)
-            unneeded: int | None = staged
+            staged = await self._stage(source)
+            unneeded: BinaryIO | None = staged
             try:
                 front.gate.close()
                 await self._end_running_requests(mode)
@@ -114,22 +121,31 @@ class Controls:
                     unneeded = front.weights_file
                     front.weights_file = staged
                     front.weight_version += 1
+                    front.held_files.release()
                     await self.reset_prefix_cache()
             finally:
                 if unneeded is not None:
-                    os.close(unneeded)
+                    unneeded.close()
             return front.weight_version
 
-    async def _load_weights(self, file: int) -> None:
+    async def _stage(self, source: weights.Source) -> BinaryIO:
+        """Checking and copying are slow, so the engine goes on serving meanwhile."""
+        try:
+            return await trio.to_thread.run_sync(weights.stage, self.model, source, self.front.weights_file)
+        except RequestError:
+            self.front.check_not_closed()  # If it closed meanwhile, so did the files that were being read.
+            raise
+
+    async def _load_weights(self, file: BinaryIO) -> None:
         """Have the executor load this file as the next version. A sleeping engine does so when it wakes."""
         front = self.front
         words = self._words
-        words.weights_file = file
+        words.weights_file = file.fileno()
         words.weight_version = front.weight_version + 1
         front.ports.bells["executor"].ring()
         await front.until(lambda: front.suspended or words.weights_loaded > front.weight_version)
         if front.suspended and not self.is_sleeping:
-            words.weights_file = front.weights_file or 0
+            words.weights_file = front.weights_file.fileno() if front.weights_file else 0
             words.weight_version = front.weight_version
             raise EngineError(
                 "The weights are unchanged: an actor died while the new ones were being loaded."
@@ -138,6 +154,7 @@ class Controls:
     @asynccontextmanager
     async def _exclusively(self) -> AsyncIterator[None]:
         """Wait for other calls. Afterwards the gate is open, unless the engine is paused or asleep."""
+        self.front.owner.check()  # In a forked child, nothing would release a lock that was held.
         async with self._lock:
             self.front.check_serving()
             try:

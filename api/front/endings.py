@@ -8,7 +8,10 @@ from ringmill.front.sequence import Sequence
 from ringmill.shm.records import Ending
 from ringmill.shm.table import CANDIDATE, Table
 
-_NO_TOKEN_POSSIBLE = "No token is possible: the request's masks, grammar and processors rule out every one."
+_OVERFLOW = (
+    "the model's logits are NaN or -inf for every token. Its weights are finite, so its arithmetic "
+    "overflowed. Use a wider --dtype and --kv-cache-dtype, or weights from before their training diverged."
+)
 _WITHOUT_A_RESULT = (Ending.NO_TOKEN, Ending.FAILED)
 
 
@@ -19,7 +22,7 @@ def end_sequence(table: Table, request: Request, sequence: Sequence, ending: End
     # A search may find fewer results than it has beams, but it must find one.
     may_be_absent = traits.in_beam_search and sequence.sample_index > 0
     if ending in _WITHOUT_A_RESULT and not may_be_absent:
-        return RequestError(request.executor_message if ending == Ending.FAILED else _NO_TOKEN_POSSIBLE)
+        return RequestError(_why_no_result(request, ending))
 
     computed_the_prompt = group.prefill if group.prefill_has_work else group.samples[0]
     if sequence is computed_the_prompt:
@@ -32,6 +35,24 @@ def end_sequence(table: Table, request: Request, sequence: Sequence, ending: End
     elif sequence is group.samples[-1]:  # A search's beams end in order, so all have come.
         _finish_search(table, request, group.samples)
     return None
+
+
+def _why_no_result(request: Request, ending: Ending) -> str:
+    if ending == Ending.FAILED:
+        return request.executor_message
+    # The samplers treat a NaN as a token that is ruled out, so they cannot tell the two causes apart.
+    if _can_rule_out_tokens(request):
+        return (
+            "No token is possible: the request's masks, grammar and processors rule out every one. "
+            f"If it fails without them too, {_OVERFLOW}"
+        )
+    return f"No token can be drawn: {_OVERFLOW}"
+
+
+def _can_rule_out_tokens(request: Request) -> bool:
+    settings = request.settings
+    has_lists = any(not name.startswith("stop_") for name in settings.arena_parts)
+    return bool(has_lists or settings.grammar or request.params.min_tokens)
 
 
 def _finish(request: Request, sequence: Sequence) -> None:

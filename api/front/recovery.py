@@ -41,7 +41,7 @@ class _RestartBudget:
 async def keep_running(
     processes: ActorProcesses, front: Front, options: EngineOptions, nursery: trio.Nursery
 ) -> None:
-    """Replace the actors whenever they end, until they have died too often."""
+    """Replace the actors whenever they end, until they have died too often or their weights are gone."""
     ports = front.ports
     budget = _RestartBudget()
     while True:
@@ -51,22 +51,29 @@ async def keep_running(
             began = trio.current_time()
             await processes.watch(front.is_busy, options.stall_timeout)
             budget.seconds_served += trio.current_time() - began
+        if not front.owner.is_this_process:
+            return
         cause = await processes.wait_until_ended()
         if not processes.stopped_on_purpose:
             _save_snapshot(ports.segment, cause)
         front.suspend(cause)
         clear_after_actors(ports.segment)
 
-        if processes.stopped_on_purpose:
-            while ports.control.asleep:
-                await front.wait_for_a_pass()
-        elif (deaths := budget.record_death()) > options.max_restarts:
-            gave_up = f"The engine gave up after {deaths - 1} restarts (--max-restarts)."
-            front.fail(EngineError(f"{gave_up} {cause}"))
-            return
-        else:
+        if not processes.stopped_on_purpose:
+            if (deaths := budget.record_death()) > options.max_restarts:
+                gave_up = f"The engine gave up after {deaths - 1} restarts (--max-restarts)."
+                front.fail(EngineError(f"{gave_up} {cause}"))
+                return
             logger.error("Starting the actors again. %s", cause)
             ports.counters.totals["restarts"] += 1
+            change = await trio.to_thread.run_sync(front.held_files.find_change)
+            # If it was put to sleep meanwhile, an update may yet come, and `wake_up` checks for itself.
+            if change and not processes.stopped_on_purpose:
+                cure = "Start a new engine, and do not write into its files while it runs."
+                front.fail(EngineError(f"The actors cannot be started again. {change} {cure} {cause}"))
+                return
+        while ports.control.asleep:
+            await front.wait_for_a_pass()
         processes = ActorProcesses(ports.segment, ports.bells, logger.debug)
         nursery.start_soon(processes.run)
 

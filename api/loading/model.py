@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.model.checkpoint import Checkpoint, StoredTensor
@@ -12,6 +14,8 @@ from ringmill.actors.model.parameters import NullStorage, Parameters
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
 from ringmill.loading.config import read_model_config
 from ringmill.loading.files import find_model, read_json
+from ringmill.loading.finite import check_file
+from ringmill.loading.held_files import HeldFiles
 from ringmill.loading.sizing import fit_config
 from ringmill.loading.tokenizer import Tokenizer
 from ringmill.options import EngineOptions
@@ -32,6 +36,7 @@ class Model:
     processors: list[type[LogitsProcessor]]
     tensors: dict[str, StoredTensor]  # those that the decoder uses
     unused_tensors: set[str]  # the checkpoint's other names
+    held_files: HeldFiles
 
     @classmethod
     def load(cls, name: str, options: EngineOptions, progress: Callable[[str], None]) -> Self:
@@ -48,14 +53,20 @@ class Model:
         config = fit_config(
             name, folder, shape, checkpoint.used, eos_ids, list(processors), options, progress
         )
+        progress("Checking the weights")
+        held_files = HeldFiles(folder)
+        for path in sorted({tensor.path for tensor in checkpoint.tensors.values()}):
+            # On a first start both calls read the whole file, and the second finds it in memory.
+            check_file(held_files.hold(path), checkpoint.used, config)
         return cls(
             options=options,
-            config=config,
+            config=replace(config, weight_files=tuple(held_files.files)),
             tokenizer=tokenizer,
             sampling_defaults=defaults,
             processors=list(processors.values()),
             tensors=checkpoint.used,
             unused_tensors=checkpoint.tensors.keys() - checkpoint.used.keys(),
+            held_files=held_files,
         )
 
 

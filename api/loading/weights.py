@@ -2,23 +2,29 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from msgspec.structs import asdict
 
 from ringmill.actors.errors import RequestError, StartupError
+from ringmill.actors.forks import keep_from_forks
 from ringmill.actors.model.checkpoint import (
     STORAGE,
     Checkpoint,
     StoredTensor,
+    changed_while_read,
     read_header,
+    shard_names,
     with_canonical_names,
     write_safetensors,
 )
+from ringmill.actors.model.weight_files import stamp_of
 from ringmill.loading.config import read_model_config
+from ringmill.loading.finite import find_fault
 from ringmill.loading.model import Model
 from ringmill.shm.arrays import Array
 
@@ -28,28 +34,67 @@ Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[
 _Named = dict[str, tuple[StoredTensor, Callable[[], Array]]]
 
 
-def stage(model: Model, source: Source, current: int | None) -> int:
-    """Returns a new anonymous safetensors file with every tensor. What `source` lacks is as in `current`."""
+def stage(model: Model, source: Source, current: BinaryIO | None) -> BinaryIO:
+    """Returns a new anonymous safetensors file with every tensor. What `source` lacks is as in `current`.
+
+    Before the first update there is no such file, and the rest comes from the model's own files.
+    """
     try:
-        if isinstance(source, str | os.PathLike):
-            given = _from_folder(model, Path(source))
-        else:
-            given = _from_tensors(source)
-        given = _checked(model, given)
-        kept = model.tensors if current is None else dict(read_header(Path(f"/proc/self/fd/{current}")))
-        whole = {name: (tensor, tensor.read) for name, tensor in kept.items()} | given
-        with open(os.memfd_create("ringmill-weights"), "wb") as file:
-            tensors = {name: tensor for name, (tensor, _) in whole.items()}
-            readers = {name: read for name, (_, read) in whole.items()}
-            write_safetensors(file, tensors, lambda name: readers[name]())
-            return os.dup(file.fileno())
+        with ExitStack() as unless_it_succeeds:
+            file = unless_it_succeeds.enter_context(open(os.memfd_create("ringmill-weights"), "wb"))
+            keep_from_forks(file)
+            if isinstance(source, str | os.PathLike):
+                _copy_folder(model, Path(source).expanduser(), file)
+            else:
+                _copy_tensors(model, _checked(model, _from_tensors(source)), current, file)
+            unless_it_succeeds.pop_all()
+            return file
     except (StartupError, OSError, ValueError) as error:
         raise RequestError(f"The weights are unchanged. {error}", "model_path") from None
 
 
-def _from_folder(model: Model, folder: Path) -> _Named:
-    if not (folder := folder.expanduser()).is_dir():
+def _copy_folder(model: Model, folder: Path, file: BinaryIO) -> None:
+    if not folder.is_dir():
         raise ValueError(f"There is no folder {folder}.")
+    paths = [folder / name for name in shard_names(folder)]
+    stamps = {path: stamp_of(path) for path in paths if path.exists()}
+    _write(model, _checked(model, _from_folder(model, folder)), file)
+    for path, stamp in stamps.items():
+        if stamp_of(path) != stamp:
+            raise changed_while_read(path)
+
+
+def _copy_tensors(model: Model, given: _Named, current: BinaryIO | None, file: BinaryIO) -> None:
+    lacking = [name for name in model.tensors if name not in given]
+    if not lacking:
+        _write(model, given, file)
+        return
+    served = _served_weights(model, current)
+    kept = {name: (served.tensors[name], served.tensors[name].read) for name in lacking}
+    _write(model, kept | given, file)
+    served.check_unchanged()
+
+
+def _served_weights(model: Model, current: BinaryIO | None) -> Checkpoint:
+    if current:
+        return Checkpoint("the last update", dict(read_header(Path(f"/proc/self/fd/{current.fileno()}"))))
+    if change := model.held_files.find_change():
+        raise ValueError(f"{change} Give every tensor or a folder, or put the file back as it was.")
+    return model.held_files.checkpoint()
+
+
+def _write(model: Model, whole: _Named, file: BinaryIO) -> None:
+    def read_finite(name: str) -> Array:
+        tensor, read = whole[name]
+        values = np.ascontiguousarray(read())
+        if fault := find_fault(name, tensor, values, model.config):
+            raise ValueError(fault)
+        return values
+
+    write_safetensors(file, {name: tensor for name, (tensor, _) in whole.items()}, read_finite)
+
+
+def _from_folder(model: Model, folder: Path) -> _Named:
     checkpoint = Checkpoint.open(folder)
     for name, tensor in model.tensors.items():
         checkpoint.find(name, *tensor.shape)

@@ -7,8 +7,9 @@ import time
 import numpy as np
 import pytest
 
-from ringmill.actors.executor.backends.cpu.packed_weights import DIGESTS_KEPT, PackedWeights
+from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
 from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.weight_files import DIGESTS_KEPT
 from ringmill.shm.cache import key_of, prune, write_entry
 from ringmill.shm.compiled import KERNELS_KEPT, compiled
 

@@ -3,7 +3,6 @@
 After a first start they are a file in the cache, which later starts map.
 """
 
-import hashlib
 import math
 import mmap
 import shutil
@@ -11,21 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import DTypeLike
 
 from ringmill.actors.executor.parallel.memory import zeros
 from ringmill.actors.executor.parallel.strips import ceil_div
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array
-from ringmill.shm.cache import cache_root, is_whole, key_of, mark_used, prune, read_entry, write_entry
+from ringmill.shm.cache import cache_root, is_whole, key_of, mark_used, prune, write_entry
 from ringmill.shm.code_keys import source_has_changed
 
 _CHUNK_BYTES = 256 << 20
 _ALIGNMENT = 128
 _MODELS_KEPT = 4
-# A model has a digest for each of its files, and may have hundreds of files.
-DIGESTS_KEPT = 1000
 
 
 class PackedWeights:
@@ -36,8 +32,7 @@ class PackedWeights:
         self._path: Path | None = None
         self._free: Array = np.empty(0, np.uint8)
         if not checkpoint.updated:
-            files = sorted({tensor.path for tensor in checkpoint.tensors.values()})
-            self._path = cache_root() / "weights" / key_of(packing, *map(_digest, files))
+            self._path = cache_root() / "weights" / key_of(packing, *checkpoint.digests())
             self._free = _map(self._path)
         self.from_cache = len(self._free) > 0
         self._allocated: list[Array] = []
@@ -74,17 +69,3 @@ def _map(path: Path) -> Array:
             mark_used(path)
             return np.frombuffer(memory, np.uint8)
     return np.empty(0, np.uint8)
-
-
-def _digest(path: Path) -> bytes:
-    """A hash of the file's contents. It is cached until the file changes, which not even `touch` can hide."""
-    status = path.stat()
-    key = key_of(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    entry = cache_root() / "digests" / key
-    if digest := read_entry(entry):
-        return digest
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).digest()
-    write_entry(entry, [digest])
-    prune(entry.parent, DIGESTS_KEPT)
-    return digest
