@@ -14,6 +14,7 @@ from ringmill.actors.supervisor import ActorProcesses
 from ringmill.chat.model import ChatModel
 from ringmill.engine import Engine
 from ringmill.front.actor import Front
+from ringmill.front.forks import shared_memory_kept_from_forks, trio_loop_kept_from_forks
 from ringmill.front.recovery import keep_running
 from ringmill.inputs.json_limits import compile_json_limits
 from ringmill.loading.model import Model
@@ -43,6 +44,8 @@ async def open_engine(
             load_model, os.fspath(model), checked, progress, abandon_on_cancel=True
         )
         segment, bells = open_shared_memory(loaded, resources)
+        resources.enter_context(shared_memory_kept_from_forks(segment, bells.values()))
+        resources.enter_context(trio_loop_kept_from_forks())
         processes = ActorProcesses(segment, bells, progress)
         try:
             async with trio.open_nursery() as nursery:
