@@ -148,6 +148,7 @@ def batch(
     ],
     names: Names = None,
     tool_call_parser: ToolCallParser = None,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Run the failed rows again.")] = False,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     ray_workers: Annotated[
         int | None, Option(metavar="N", min=1, help="One for each GPU or machine.")
@@ -166,6 +167,7 @@ def batch(
         tool_call_parser=tool_call_parser,
         ray_address=ray,
         ray_workers=ray_workers,
+        retry_failed=retry_failed,
     )
     run_batch(job)
 

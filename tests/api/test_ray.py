@@ -14,7 +14,7 @@ import pytest
 
 from ringmill import SamplingParams
 from ringmill.shm.cache import cache_root
-from support.live import RINGMILL, wait_for
+from support.live import RINGMILL, run_command, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +121,16 @@ def test_a_batch_file_loses_and_doubles_no_row_when_a_worker_is_killed(ray, tiny
     assert [row["custom_id"] for row in rows] == [line["custom_id"] for line in lines]
     for row, body in list(zip(rows, bodies, strict=True))[::20]:
         assert row["response"]["body"]["choices"] == server.complete(**body)["choices"]
+
+    # The workers' settings are those of an engine here, and a worker with others is refused.
+    assert run_command("batch", tiny, "-i", source, "-o", target).returncode == 0
+    unfinished = target.read_bytes()[:-20]
+    target.write_bytes(unfinished)
+    # Unlike run_command, this inherits the fixture's HOME, which has Ray's token.
+    command = [*RINGMILL, "batch", tiny, *flags, "--ray-workers", "1", "--seed", "1"]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert "They differ in --seed" in refused.stderr
+    assert target.read_bytes() == unfinished
 
 
 def test_replicas_serve_the_openai_routes_and_their_streams(ray, tiny, server):

@@ -1,8 +1,9 @@
 """Answers a batch's lines on a Ray cluster, some at a time, and takes the rows back in order."""
 
+import itertools
 import logging
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import trio
@@ -12,6 +13,7 @@ from ringmill.portal import Portal
 from ringmill.ray import Placement, ray  # type: ignore[attr-defined]
 from ringmill.tools.batch.answers import Answer, answer
 from ringmill.tools.batch.lines import InputLine
+from ringmill.tools.batch.settings import RouteSettings
 from ringmill.web.openai.service import Service
 
 _LINES_PER_TASK = 128
@@ -27,13 +29,16 @@ class Worker:
         self, model: str, options: dict[str, Any], names: Sequence[str], tool_call_parser: str | None
     ) -> None:
         self._portal = Portal(model, options)
-        self._service = Service(self._portal.opened.result(), names, tool_call_parser)
+        engine = self._portal.opened.result()
+        self._settings = RouteSettings.of(engine.model, engine.chat_template, tool_call_parser)
+        self._service = Service(engine, names, tool_call_parser)
 
-    def answer(self, lines: list[InputLine]) -> list[Answer]:
+    def answer(self, lines: list[InputLine]) -> tuple[RouteSettings, list[Answer]]:
+        """The settings go with every task, since a worker that is started again may find other files."""
         answers: dict[int, Answer] = {}
 
         async def answer_one(line: InputLine) -> None:
-            answers[line.number] = await answer(self._service, line)
+            answers[line.number] = await answer(self._service, self._settings, line)
 
         async def answer_all() -> None:
             async with trio.open_nursery() as nursery:
@@ -41,7 +46,7 @@ class Worker:
                     nursery.start_soon(answer_one, line)
 
         self._portal.call(answer_all).result()
-        return [answers[line.number] for line in lines]
+        return self._settings, [answers[line.number] for line in lines]
 
 
 def answer_on_ray(
@@ -53,7 +58,9 @@ def answer_on_ray(
     options: dict[str, Any],
     names: Sequence[str],
     tool_call_parser: str | None,
+    check: Callable[[RouteSettings], None],
 ) -> Generator[tuple[InputLine, Answer], None, None]:
+    """`check` sees a worker's settings before any of its answers is given out."""
     try:
         ray.init(address, logging_level=logging.WARNING)
     except (ConnectionError, ValueError) as error:
@@ -74,14 +81,21 @@ def answer_on_ray(
     pool = ray.util.ActorPool(actors * _TASKS_PER_WORKER)
     max_sent = 2 * _TASKS_PER_WORKER * len(actors)
     sent: deque[list[InputLine]] = deque()
+
+    def oldest_answers() -> Iterator[tuple[InputLine, Answer]]:
+        settings, answers = pool.get_next()
+        check(settings)
+        return zip(sent.popleft(), answers, strict=True)
+
     try:
-        for task in _tasks(lines):
+        # The first task is empty, so that a refusal does not wait for any line to run.
+        for task in itertools.chain([[]], _tasks(lines)):
             if len(sent) >= max_sent:
-                yield from zip(sent.popleft(), pool.get_next(), strict=True)
+                yield from oldest_answers()
             pool.submit(lambda actor, task: actor.answer.remote(task), task)
             sent.append(task)
-        for task in sent:
-            yield from zip(task, pool.get_next(), strict=True)
+        while sent:
+            yield from oldest_answers()
     except ray.exceptions.RayError as error:
         raise RingmillError(f"A Ray worker failed; run the command again to continue. {error}") from None
     finally:

@@ -32,9 +32,14 @@ class BatchProgress:
         if time.monotonic() - self._shown_at <= self._interval:
             return
         self._shown_at = time.monotonic()
-        rows = self._writer.rows
-        text = f"{rows:,} rows, {self._writer.new_errors:,} errors"
-        share_written = rows / max(1, rows + unwritten_lines)
+        writer = self._writer
+        if writer.retries and writer.is_retrying:
+            text = f"{writer.retries.answered:,} of {writer.retries.wanted:,} failed rows retried"
+            share_written = writer.retries.answered / writer.retries.wanted
+        else:
+            text = f"{writer.summary.rows:,} rows"
+            share_written = writer.summary.rows / max(1, writer.summary.rows + unwritten_lines)
+        text += f", {writer.new_errors:,} errors"
         self._bar.update(self._task, description=text, completed=self._bytes_read() * share_written)
         if not self._bar.console.is_terminal:
             self._bar.console.out(text, highlight=False)

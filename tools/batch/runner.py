@@ -10,6 +10,7 @@ from ringmill.tools.batch.answers import Answer, answer
 from ringmill.tools.batch.lines import InputLine
 from ringmill.tools.batch.output import RowWriter
 from ringmill.tools.batch.progress import BatchProgress
+from ringmill.tools.batch.settings import RouteSettings
 from ringmill.web.openai.service import Service
 
 _MAX_WINDOW_CHARACTERS = 64 << 20
@@ -29,8 +30,11 @@ class BatchRunner:
     An answer waits in the window until all those before it have been written.
     """
 
-    def __init__(self, service: Service, writer: RowWriter, progress: BatchProgress) -> None:
+    def __init__(
+        self, service: Service, settings: RouteSettings, writer: RowWriter, progress: BatchProgress
+    ) -> None:
         self._service = service
+        self._settings = settings
         self._writer = writer
         self._progress = progress
         model = service.engine.model
@@ -50,7 +54,7 @@ class BatchRunner:
                 nursery.start_soon(self._complete, row)
 
     async def _complete(self, row: _PendingRow) -> None:
-        row.answer = await answer(self._service, row.line)
+        row.answer = await answer(self._service, self._settings, row.line)
         while self._window and (oldest_answer := self._window[0].answer):
             line = self._window.popleft().line
             self._writer.write(line, oldest_answer)
