@@ -154,11 +154,13 @@ class Policy:
             if work_taken := self._plan_overtakers(step, leader):
                 # The leader gets as much as they did. Any more would only delay their first tokens.
                 step.work = min(step.work, max(work_taken, pace))
-            self._last_step_was_long = step.work > pace
+        is_paced = step.work <= pace
         for slot in prefilling:
             if step.has_room and not self._is_in_this_plan(slot):
                 self._plan_chunk(step, int(slot))
         self._admit_waiting(step, in_flight)
+        if step.rows and not is_paced:
+            self._last_step_was_long = self._positions_left(self._plan["slot"][step.rows - 1]) > pace
 
     def _someone_awaits_each_step(self, step: _Step, prefilling: Ints) -> bool:
         """A stream does, and so does a request that overtook the leader. Others want only throughput."""
@@ -242,18 +244,19 @@ class Policy:
     def _start(self, slot: int) -> bool:
         """Tells whether there were blocks for it."""
         now = time.monotonic()
-        if (prefill := self._prefill_of(slot)) is not None:
-            return fork(self.state, slot, prefill, now)
         if self._table.settings["in_beam_search"][slot]:
             return self._start_search(slot, now)
+        if (prefill := self._prefill_of(slot)) is not None:
+            return fork(self.state, slot, prefill, now)
         return admit(self.state, self._slots_of(slot), 0, now)
 
     def _awaits_its_prefill(self, slot: int) -> bool:
+        """A search forks from none, but it too must not end before its prompt's logprobs have been made."""
         prefill = self._prefill_of(slot)
         return prefill is not None and not self._can_fork(prefill)
 
     def _prefill_of(self, slot: int) -> int | None:
-        """The shared prefill that `slot` is to fork from, unless that is gone or the slot has run before."""
+        """The shared prefill that `slot` comes after, unless that is gone or the slot has run before."""
         table = self._table
         ticket = table.settings["prefill_ticket"][slot]
         prefill = int(table.settings["prefill_slot"][slot])

@@ -152,7 +152,7 @@ class SlotAllocator:
             write_traits(row, sequence.traits)
             row["prompt_logprobs"] = request.settings.prompt_logprobs
             row["forks"] = group.forks()
-        elif prefill and prefill.slot is not None and sequence.traits.draws_tokens and not sequence.tokens:
+        elif prefill and prefill.slot is not None and not sequence.tokens:
             row["prefill_slot"] = prefill.slot
             row["prefill_ticket"] = prefill.ticket
 

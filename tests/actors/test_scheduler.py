@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 )
 
 from ringmill import SamplingParams
+from ringmill.actors.scheduler import budget
 from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE
 from ringmill.shm.table import State
 from support import oracle
@@ -84,13 +85,15 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
             max_tokens=st.sampled_from([0, 1, 3, 12, 14]),
             top=st.sampled_from([None, None, 2, 7]),
             priority=st.integers(0, 1),
+            streaming=st.booleans(),
         )
-        def submit(self, prefix, shared, tail, n, beams, max_tokens, top, priority):
+        def submit(self, prefix, shared, tail, n, beams, max_tokens, top, priority, streaming):
             fields = {"n": min(n, 4) if beams else n, "use_beam_search": beams, "max_tokens": max_tokens}
             params = SamplingParams(
                 **fields, seed=0, logprobs=1, prompt_logprobs=top, priority=priority, stop="e"
             )
-            self.requests.append((rig.submit([prefix[:shared] + tail], params), prefix[:shared] + tail))
+            prompt = prefix[:shared] + tail
+            self.requests.append((rig.submit([prompt], params, streaming=streaming), prompt))
 
         @rule(count=st.integers(1, 4))
         def step(self, count):
@@ -148,6 +151,90 @@ def test_a_long_prompt_is_chunked_beside_decodes_under_the_budget(tiny):
     assert steps["tokens"].max() == 16
     assert len(steps) == 40, "the decoding sequence was in every step"
     assert steps["tokens"].sum() == 3 + 39 + 100
+
+
+def steps_until(rig, condition):
+    for count in range(1000):
+        if condition():
+            return count
+        rig.step()
+    raise AssertionError("it never came about")
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"n": 3}, {"n": 2, "use_beam_search": True}, {"prompt_logprobs": 1}], ids=str
+)
+def test_a_short_prompt_waits_for_neither_a_long_prefill_nor_one_queued_before_it(tiny, fields):
+    *long, short = oracle.random_prompts([500, 500, 6])
+    one_token = SamplingParams(max_tokens=1, logprobs=1, seed=0)
+    params = SamplingParams(max_tokens=1, logprobs=1, seed=0, **fields)
+    with open_rig(tiny, max_num_batched_tokens=64) as rig:
+        requests = [rig.submit([prompt], one_token) for prompt in long]
+        rig.step(2)
+        requests.append(rig.submit([short], params))
+        assert steps_until(rig, lambda: requests[2].done) <= 3
+        assert not requests[0].done
+        rig.run_dry()
+        rig.front.ports.control.cache_resets += 1
+        for request, prompt in zip(requests, [*long, short], strict=True):
+            assert fingerprint(request.result(0)) == fingerprint(rig.generate([prompt], request.params)[0])
+
+
+def test_a_prompt_is_short_if_most_of_it_is_cached_and_waits_for_a_prefix_that_is_being_computed(tiny):
+    chat, long = oracle.random_prompts([400, 500])
+    params = SamplingParams(max_tokens=1)
+    with open_rig(tiny, max_num_batched_tokens=64) as rig:
+        rig.generate([chat], params)
+        rig.submit([long], params)
+        rig.step()
+        next_turn, sibling = (rig.submit([[*start, 5, 6, 7]], params) for start in (chat, long[:160]))
+        assert steps_until(rig, lambda: next_turn.done) <= 2
+        rig.run_dry()
+    assert sibling.result(0).cached_tokens == 160
+
+
+@pytest.mark.parametrize("max_tokens", [1, 200])
+def test_short_prompts_that_keep_coming_leave_a_long_prefill_its_share(tiny, max_tokens):
+    with open_rig(tiny, max_num_batched_tokens=64) as rig:
+        long = rig.submit(oracle.random_prompts([480]), SamplingParams(max_tokens=1))
+        for number in range(480 // 16):  # That is a quarter of each step.
+            rig.submit(
+                oracle.random_prompts([2] * 20, seed=number),
+                SamplingParams(max_tokens=max_tokens, ignore_eos=True),
+            )
+            rig.step()
+        rig.step(2)
+        assert long.done
+
+
+def test_a_less_urgent_prompt_does_not_overtake_and_a_more_urgent_one_does_however_long(tiny):
+    prompts = oracle.random_prompts([500, 4, 300])
+    with open_rig(tiny, max_num_batched_tokens=64) as rig:
+        leader = rig.submit(prompts[:1], SamplingParams(max_tokens=1))
+        rig.step()
+        patient = rig.submit(prompts[1:2], SamplingParams(max_tokens=1, priority=1))
+        urgent = rig.submit(prompts[2:], SamplingParams(max_tokens=1, priority=-1))
+        steps_until(rig, lambda: urgent.done)
+        assert not leader.done and not patient.done
+
+
+@pytest.mark.parametrize(("streaming", "largest_step"), [(True, range(20, 40)), (False, range(150, 257))])
+def test_prefill_is_kept_small_beside_a_stream_and_only_then(tiny, streaming, largest_step):
+    with open_rig(tiny, max_num_batched_tokens=256) as rig:
+        rig.submit([[5, 6]], SamplingParams(max_tokens=100, ignore_eos=True), streaming=streaming)
+        rig.step(3)
+        rig.submit(oracle.random_prompts([500]), SamplingParams(max_tokens=1))
+        rig.run_dry()
+        steps = rig.front.ports.counters.flight[1 : rig.totals["steps"] + 1]
+    assert len(steps) == 100, "the decoding sequence was in every step"
+    assert steps["tokens"].max() in largest_step
+
+
+@given(start=st.integers(0, 10**6), count=st.integers(1, 10**4), attention=st.floats(0, 0.01))
+def test_a_chunk_is_as_long_as_its_work_affords(start, count, attention):
+    work = sum(1 + attention * (position + 0.5) for position in range(start, start + count))
+    assert budget.work_of.py_func(start, count, attention) == pytest.approx(work)
+    assert budget.positions_for.py_func(work * (1 - 1e-9), start, attention) == count
 
 
 def test_the_next_step_is_planned_before_the_last_has_run(tiny):

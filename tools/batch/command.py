@@ -73,8 +73,8 @@ def run_batch(job: BatchJob) -> None:
 def _run(job: BatchJob, lines: Iterator[InputLine], source: BinaryIO, writer: RowWriter) -> None:
     if writer.replies_without_fingerprint:
         tell(
-            f"Note: {writer.replies_without_fingerprint:,} of the replies in {job.target} are from ringmill "
-            "0.1.0, which did not record its weights and options, so those cannot be checked."
+            f"Note: {writer.replies_without_fingerprint:,} of the replies in {job.target} are from an "
+            "earlier release, which did not record its weights and options, so those cannot be checked."
         )
     guard = SettingsGuard(job.target, writer.fingerprints)
     if first := next(lines, None):
@@ -112,7 +112,9 @@ def _run_here(
             RouteSettings.of, engine.model, engine.chat_template, job.tool_call_parser, abandon_on_cancel=True
         )
         guard.check(settings)
-        service = await trio.to_thread.run_sync(Service, engine, job.served_model_names, job.tool_call_parser)
+        service = await trio.to_thread.run_sync(
+            lambda: Service(engine, job.served_model_names, job.tool_call_parser, waits_for_memory=True)
+        )
         engine.take_over_gc()
         with show_progress(source, writer) as progress:
             await BatchRunner(service, settings, writer, progress).run(lines)

@@ -31,7 +31,7 @@ class Worker:
         self._portal = Portal(model, options)
         engine = self._portal.opened.result()
         self._settings = RouteSettings.of(engine.model, engine.chat_template, tool_call_parser)
-        self._service = Service(engine, names, tool_call_parser)
+        self._service = Service(engine, names, tool_call_parser, waits_for_memory=True)
 
     def answer(self, lines: list[InputLine]) -> tuple[RouteSettings, list[Answer]]:
         """The settings go with every task, since a worker that is started again may find other files."""

@@ -17,7 +17,7 @@ class Failure(msgspec.Struct):
 
 
 class _Body(msgspec.Struct):
-    """Of a reply, only what says how it was made. Release 0.1.0 did not record that."""
+    """Of a reply, only what says how it was made. The first release did not record that."""
 
     system_fingerprint: str | None = None
 

@@ -31,6 +31,7 @@ OPTIONS_THAT_KEEP_RESULTS = (
     # These decide only whether a request is refused.
     "max_logprobs",
     "max_queued_requests",
+    "max_queued_bytes",
     "max_request_sequences",
     "max_reply_logprobs",
     "max_stop_bytes",

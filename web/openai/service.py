@@ -37,10 +37,19 @@ class Service:
     """
 
     def __init__(
-        self, engine: Engine, names: Sequence[str] = (), tool_call_parser: str | None = None
+        self,
+        engine: Engine,
+        names: Sequence[str] = (),
+        tool_call_parser: str | None = None,
+        *,
+        waits_for_memory: bool = False,
     ) -> None:
-        """This compiles kernels, so call it in a thread. `names` are what clients may call the model."""
+        """This compiles kernels, so call it in a thread. `names` are what clients may call the model.
+
+        A batch `waits_for_memory` where a server would answer 429.
+        """
         self.engine = engine
+        self._waits_for_memory = waits_for_memory
         self.names = list(names) or [engine.model.config.model_name]
         self._model = engine.model
         self._writer = TokenWriter(engine.model.tokenizer)
@@ -65,6 +74,7 @@ class Service:
             params,
             streaming=may_stream and bool(body.stream),
             exact=body.token_limit is not None,
+            wait=self._waits_for_memory,
         )
         return CompletionReply(request, body, self._writer, name)
 
@@ -84,6 +94,7 @@ class Service:
             streaming=may_stream and bool(body.stream),
             chat=True,
             exact=body.token_limit is not None,
+            wait=self._waits_for_memory,
         )
         # Structured output leaves the model no room to reason first.
         may_think = self._thinks and not request.settings.is_constrained
