@@ -225,7 +225,7 @@ def bench(
     """Measure this engine beside others.
 
     Workloads: single batch scored beams prefill-128 prefill-2048 rollout rollout-scored crowd mixed.
-    Or one of: setup (installs the peers), accuracy, start, soak.
+    Or one of: setup (installs the peers), accuracy, start, isolation, soak.
     """
     from ringmill.tools.bench.workloads import COMPARED, SMOL, chosen_workloads
 
@@ -242,6 +242,10 @@ def bench(
             from ringmill.tools.bench.accuracy import measure_accuracy
 
             measure_accuracy(model or SMOL, context.obj)
+        case ["isolation"]:
+            from ringmill.tools.bench.isolation import measure_isolation
+
+            measure_isolation(model or SMOL, context.obj)
         case ["start"]:
             from ringmill.tools.bench.start import measure_start
 

@@ -1,6 +1,7 @@
 """Estimates the memory that a request will hold in the front, before any of it is taken."""
 
 from collections.abc import Sequence, Sized
+from typing import Any
 
 from ringmill.inputs.prompts import Prompt
 from ringmill.params import SamplingParams
@@ -17,7 +18,7 @@ def request_bytes(prompts: Sequence[Prompt], params: SamplingParams) -> int:
     if not isinstance(params, SamplingParams) or not isinstance(prompts, Sized):
         return 0
     sequences = len(prompts) * (1 + params.n)  # A prompt costs about as much as one more.
-    ids = sum(len(prompt) for prompt in prompts if isinstance(prompt, Sequence) or getattr(prompt, "ndim", 0))
+    ids = sum(map(_length, prompts))
     return _BYTES_PER_SEQUENCE * sequences + _BYTES_PER_ID * ids + settings_bytes(params)
 
 
@@ -36,3 +37,10 @@ def settings_bytes(params: SamplingParams) -> int:
     texts = (*params.stop, *params.bad_words, *(choice for choice in choices if isinstance(choice, str)))
     nodes = len("".join(texts).encode(errors="replace"))
     return _BYTES_PER_LIST_ITEM * items + _BYTES_PER_TREE_NODE * nodes
+
+
+def _length(prompt: Any) -> int:
+    try:
+        return len(prompt)
+    except TypeError:
+        return 0

@@ -4,10 +4,13 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import ringmill
 from ringmill import SamplingParams
+from ringmill.tools.bench.contenders import OverHttp
+from ringmill.tools.bench.workloads import Workload, chosen_workloads
 from ringmill.tools.flags import split_engine_flags
 from ringmill.tools.printable import printable
 from support.live import ENVIRONMENT, RINGMILL, run_command
@@ -105,6 +108,22 @@ def test_bench_runs_in_process_and_over_http(tiny, server):
     rows = json.loads(run_command("bench", *arguments, "--model", tiny, "--rounds", 1, "--json").stdout)
     assert [row["contender"] for row in rows] == ["python", server.url]
     assert all(row["median"] > 0 and row["greedy_agreement"] == 1 for row in rows)
+
+
+@pytest.mark.parametrize(("model", "requests"), [(None, 1000), ("toy", 1000), ("a/real-model", 48)])
+def test_the_mixed_workload_has_skewed_lengths_with_the_stated_means(model, requests):
+    mixed = chosen_workloads(["mixed"], 1, model)["mixed"]
+    prompts = [len(prompt) for prompt in mixed.draw_prompts(np.random.default_rng(), 400)]
+    for lengths, mean in ((prompts, 217), (mixed.reply_lengths(), 202)):
+        assert (len(lengths), np.mean(lengths)) == (requests, mean)
+        assert 1 <= min(lengths) < np.median(lengths) < mean < max(lengths) / 2 < 512
+
+
+async def test_a_workload_of_mixed_lengths_gets_each_its_own_and_times_its_events(server):
+    workload = Workload("", 12, 20, 30, streamed=True, spread=0.8)
+    timing = await OverHttp(server.url).run(workload, workload.draw_prompts(np.random.default_rng(0), 400))
+    assert (timing.tokens, len(timing.arrivals)) == (12 * 30, 12)
+    assert f"completion={max(workload.reply_lengths())} " in server.log()
 
 
 @pytest.mark.slow

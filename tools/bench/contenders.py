@@ -103,7 +103,8 @@ class InProcess(Contender):
 
     async def run(self, workload: Workload, prompts: Prompts) -> Timing:
         lengths = workload.reply_lengths()
-        params = {length: SamplingParams(**workload.fields() | {"max_tokens": length}) for length in lengths}
+        common = SamplingParams(**workload.fields())
+        params = {length: replace(common, max_tokens=length) for length in set(lengths)}
         timing = Timing(seconds=0, tokens=0, arrivals=[])
         requests = [prompts] if workload.one_request else [[prompt] for prompt in prompts]
 

@@ -1,4 +1,4 @@
-"""`ringmill bench soak`: random requests under load, while actors are killed.
+"""`ringmill bench soak`: random requests under load, among hostile ones, while actors are killed.
 
 Each reply must equal that of the same request run alone, and the server must not grow.
 """
@@ -18,6 +18,8 @@ from ringmill.actors.errors import RingmillError
 from ringmill.shm.counters import ACTORS
 from ringmill.shm.snapshot import snapshot
 from ringmill.tools.bench.client import Client, Exchange
+from ringmill.tools.bench.odd_connections import misbehave
+from ringmill.tools.bench.odd_requests import BAD_BODIES, COSTLY_BODIES
 from ringmill.tools.bench.race import folder_of
 from ringmill.tools.bench.servers import open_server
 from ringmill.tools.bench.workloads import TOY
@@ -31,15 +33,18 @@ _CASES = 150
 _PROMPT_IDS = range(20, 380)
 _MAX_KILL_INTERVAL_SECONDS = 15
 _GROWTH_ALLOWED = 1.1
-# There are few blocks and slots, so that sequences are preempted, evicted and queued all the time.
-_OPTIONS = {"max_num_seqs": 48, "max_model_len": 400, "kv_cache_memory_bytes": "768KiB", "max_restarts": 1000}
-_BAD_BODIES: tuple[Any, ...] = (
-    b"{",
-    {"prompt": []},
-    {"prompt": [10**9]},
-    {"prompt": [5], "n": -1},
-    {"prompt": [5], "guided_regex": "("},
-)
+_OPTIONS = {
+    # There are few blocks and slots, so that sequences are preempted, evicted and queued all the time.
+    "max_num_seqs": 48,
+    "max_model_len": 400,
+    "kv_cache_memory_bytes": "768KiB",
+    "max_num_batched_tokens": 96,  # The longer prompts then take several steps, and are overtaken.
+    "max_queued_bytes": 64 << 20,
+    "grammar_timeout": 2,
+    "max_restarts": 1000,
+}
+_COSTLY_CLIENTS = 4
+_MOST_SECONDS_BETWEEN_COSTLY_REQUESTS = 8
 
 
 def make_case(rng: random.Random, prefixes: list[list[int]]) -> Json:
@@ -114,7 +119,8 @@ class Soak:
         grew = any(late[name] > early[name] * _GROWTH_ALLOWED for name in ("memory_mib", "descriptors"))
         leaked = any(figures["blocks_used"] or figures["sequences"] for figures in (early, late))
         all_replies_right = self.counts["different"] == 0 and self.counts["lost"] == 0
-        passed = self.counts["compared"] > 0 and all_replies_right and not grew and not leaked
+        only_killed = late["restarts"] == self.counts["kills"]
+        passed = self.counts["compared"] > 0 and all_replies_right and only_killed and not grew and not leaked
         return {"passed": passed, **self.counts, "after_a_quarter": early, "at_the_end": late}
 
     async def _apply_load(self, seconds: float, kill_interval: float, rng: random.Random) -> None:
@@ -122,6 +128,7 @@ class Soak:
         async with trio.open_nursery() as nursery:
             for _ in range(_CLIENTS):
                 nursery.start_soon(self._run_client, random.Random(rng.random()), deadline)
+            nursery.start_soon(self._send_costly_requests, random.Random(rng.random()), deadline)
             with trio.move_on_at(deadline):
                 while True:
                     await trio.sleep(kill_interval * rng.uniform(0.3, 1.3))
@@ -137,14 +144,17 @@ class Soak:
                 await trio.sleep(0.1)
 
     async def _run_client(self, rng: random.Random, deadline: float) -> None:
-        """Mostly it asks and compares. Sometimes it sends a bad body, hangs up early or is slow to read."""
+        """Mostly it asks and compares. Sometimes it sends bad bytes, hangs up early or is slow to read."""
         while trio.current_time() < deadline:
             case, expected = rng.choice(self._cases)
             roll = rng.random()
             try:
                 if roll < 0.05:
-                    status, _ = (await self._client.exchange(self._message(rng.choice(_BAD_BODIES)))).parse()
+                    status, _ = (await self._client.exchange(self._message(rng.choice(BAD_BODIES)))).parse()
                     self.counts["refused" if status == 400 else "different"] += 1
+                elif roll > 0.85:
+                    await misbehave(self._client, rng)
+                    self.counts["odd_connections"] += 1
                 elif roll < 0.15:
                     async with await self._client.connect() as stream:
                         await stream.send_all(self._message(case))
@@ -163,6 +173,22 @@ class Soak:
                 print(f"No reply ({error!r}) to {json.dumps(case)}", file=sys.stderr)
                 if not self._front.is_running() or self._front.status() == psutil.STATUS_ZOMBIE:
                     raise RingmillError("The server has exited.") from None
+
+    async def _send_costly_requests(self, rng: random.Random, deadline: float) -> None:
+        """A few at once, every few seconds. Each may be served or refused, and its client may not wait."""
+
+        async def send(body: Json, patience: float) -> None:
+            with trio.move_on_after(patience):
+                status, _ = (await self._client.exchange(self._message(body))).parse()
+                self.counts[f"costly_{status}" if status in (200, 400, 429) else "different"] += 1
+
+        with trio.move_on_at(deadline):
+            while True:
+                body = rng.choice(COSTLY_BODIES)(rng)
+                async with trio.open_nursery() as nursery:
+                    for _ in range(_COSTLY_CLIENTS):
+                        nursery.start_soon(send, body, rng.choice([0.2, 10, 10]))
+                await trio.sleep(rng.uniform(0, _MOST_SECONDS_BETWEEN_COSTLY_REQUESTS))
 
     async def _at_rest(self) -> Json:
         """What the server holds once it is idle."""

@@ -85,7 +85,7 @@ class Connection:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._write, stream, transport)
             tasks = AppTasks(nursery)
-            arguments = (app, config, context, tasks, {}, bool(tls), *addresses, self._send)
+            arguments: Any = (app, config, context, tasks, {}, bool(tls), *addresses, self._send)
             self._protocol = (Http2Protocol if wants_http2 else H11Protocol)(*arguments)
             await self._protocol.initiate()
             while data := await stream.receive_some(self._read_size()):
