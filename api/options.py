@@ -57,6 +57,10 @@ class EngineOptions:
     max_json_items: int = _option(1 << 20, "The most strings, lists and objects in a body.")
     max_schema_depth: int = _option(64, "The deepest nesting in a JSON schema.")
     max_grammar_bytes: int = _option(16 << 20, "The most text in a schema, grammar or choice.")
+    max_grammars: int = _option(256, "The most different grammars that are compiled at once.")
+    max_grammar_memory_mib: int = _option(1024, "The most memory for one grammar, in MiB.")
+    grammar_timeout: int = _option(10, "Seconds of CPU time to compile a grammar.")
+    mask_budget_ms: int = _option(100, "Milliseconds that slow grammars may add to a step.")
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:

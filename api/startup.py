@@ -4,11 +4,13 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import trio
 
+from ringmill.actors.grammars import GrammarLimits
 from ringmill.actors.ports import Ports
 from ringmill.actors.supervisor import ActorProcesses
 from ringmill.chat.model import ChatModel
@@ -26,6 +28,10 @@ from ringmill.shm.layout import create_segment
 from ringmill.shm.segment import Segment
 
 logger = logging.getLogger("ringmill")
+
+# An ordinary mask tries each token of the vocabulary once at most.
+_ORDINARY_MASK_SECONDS = 3e-4
+_ORDINARY_MASK_SECONDS_A_TOKEN = 1e-7
 
 
 @asynccontextmanager
@@ -82,8 +88,15 @@ def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dic
     """The segment, and a doorbell for each actor. They are closed with `resources`."""
     config = model.config
     facts = msgspec.to_builtins(config)
+    facts["grammar_limits"] = msgspec.to_builtins(_grammar_limits(model))
+    tokenizer_json = (Path(config.folder) / "tokenizer.json").read_bytes()
     segment = create_segment(
-        config.slots, config.max_model_len, config.block_size, model.tokenizer.vocabulary, facts
+        config.slots,
+        config.max_model_len,
+        config.block_size,
+        model.tokenizer.vocabulary,
+        tokenizer_json,
+        facts,
     )
     resources.callback(segment.close)
     # An inspector's mapping outlives the engine, and this tells it that the engine has gone.
@@ -93,3 +106,15 @@ def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dic
         bells[name] = Doorbell.create()
         resources.callback(bells[name].close)
     return segment, bells
+
+
+def _grammar_limits(model: Model) -> GrammarLimits:
+    options = model.options
+    vocab_size = model.config.model.vocab_size
+    return GrammarLimits(
+        count=options.max_grammars,
+        memory_bytes=options.max_grammar_memory_mib << 20,
+        compile_seconds=options.grammar_timeout,
+        ordinary_mask_seconds=_ORDINARY_MASK_SECONDS + _ORDINARY_MASK_SECONDS_A_TOKEN * vocab_size,
+        slow_mask_seconds=options.mask_budget_ms / 1000,
+    )

@@ -22,6 +22,9 @@ CURSOR_WORDS = 32
 
 STEPS_IN_FLIGHT = 2  # The scheduler plans one step while the executor runs another.
 ARENA_WORDS = 1 << 26
+# The array that holds the file as it was at start-up. Where a grammar forces text, llguidance allows only the
+# tokenizer's own spelling of it, so the tokens' bytes are not enough.
+TOKENIZER_JSON = "vocabulary.tokenizer_json"
 
 
 class RingSpec(NamedTuple):
@@ -55,16 +58,23 @@ def ring_specs(name: str, dtype: np.dtype[np.void], at_least: int) -> dict[str, 
 
 
 def create_segment(
-    slots: int, max_model_len: int, block_size: int, vocabulary: Vocabulary, facts: Mapping[str, Any]
+    slots: int,
+    max_model_len: int,
+    block_size: int,
+    vocabulary: Vocabulary,
+    tokenizer_json: bytes,
+    facts: Mapping[str, Any],
 ) -> Segment:
     specs = Counters.specs() | Table.specs(slots, max_model_len, block_size, ARENA_WORDS)
     for name, ring in RINGS.items():
         specs |= ring_specs(name, ring.dtype, max(ring.capacity, ring.per_slot * slots))
-    for name, array in vocabulary._asdict().items():
-        specs[f"vocabulary.{name}"] = ArraySpec(array.dtype, array.shape)
+    contents = {f"vocabulary.{name}": array for name, array in vocabulary._asdict().items()}
+    contents[TOKENIZER_JSON] = np.frombuffer(tokenizer_json, np.uint8)
+    for name, array in contents.items():
+        specs[name] = ArraySpec(array.dtype, array.shape)
     segment = Segment.create(specs, facts)
-    for name, array in vocabulary._asdict().items():
-        segment.arrays[f"vocabulary.{name}"][:] = array
+    for name, array in contents.items():
+        segment.arrays[name][:] = array
     return segment
 
 

@@ -1,121 +1,209 @@
-"""Grammars: compiled in the background, then followed by one llguidance matcher for each sequence."""
+"""Takes grammars from the front, and gives each row that has one its mask of tokens.
+
+The work is done by other processes, for the reasons in grammars/__init__.py.
+"""
 
 import queue
-import threading
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 
+from ringmill.actors.executor.grammars.budget import MaskBudget, spare_after
+from ringmill.actors.executor.grammars.compiler import Compiler, Grammar
+from ringmill.actors.executor.grammars.messages import Cause, Failure, MaskOrder, Masks, Row
+from ringmill.actors.executor.grammars.processes import Launcher
 from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.grammars import GrammarLimits
 from ringmill.actors.ports import Ports
 from ringmill.shm.arrays import Array
+from ringmill.shm.layout import TOKENIZER_JSON
 
 
-@dataclass(slots=True)
-class _SequenceMatcher:
-    """How far one sequence has come in its grammar."""
+class _RequestRows(NamedTuple):
+    """The rows that one request has in a step."""
 
-    matcher: LLMatcher
-    ticket: int  # tells the sequence from later ones in the same slot
-    position: int  # the matcher has consumed the tokens before this one
+    request: float  # its time of arrival, which is all that the table has to tell requests apart by
+    places: list[int]  # among the step's logits
+    rows: list[Row]
 
 
 class Matchers:
-    """Compiles the grammars that the front sends, and gives each row that has one its mask of tokens."""
+    """The executor's side of every grammar. Whatever one does, it fails only the requests that use it."""
 
     def __init__(self, ports: Ports, space: Workspace) -> None:
         self._ports = ports
         self._space = space
         self._table = ports.table
         self._ring = ports.reader("grammars")
-        self._compilers = ThreadPoolExecutor(2, "grammar")
-        # Each grammar's key, with its matcher or its error.
-        self._compiled: queue.SimpleQueue[tuple[int, LLMatcher | str]] = queue.SimpleQueue()
-        self._tokenizer: LLTokenizer | None = None
-        self._tokenizer_lock = threading.Lock()
-        self._grammars: dict[int, LLMatcher] = {}  # by key: a matcher that has consumed nothing
-        self._sequences: dict[int, _SequenceMatcher] = {}  # by slot
+        self._limits = msgspec.convert(ports.segment.facts["grammar_limits"], GrammarLimits)
+        self._compiler = Compiler(self._limits, self._launch, self._on_compiled)
+        self._compiled: queue.SimpleQueue[Grammar] = queue.SimpleQueue()
+        self._grammars: dict[int, Grammar] = {}  # by key, until the front says to forget them
+        self._budget = MaskBudget(self._limits.slow_mask_seconds)
+        self._spare = 0.0  # how far the next request in this step may overrun; see budget.py
+        # A request may be in a few more steps before the front has heard that it failed.
+        self._failed: dict[float, Failure] = {}
+        self._retried: deque[float] = deque(maxlen=ports.config.slots)  # the requests that had a second try
+
+    # Compiling.
 
     def has_work(self) -> bool:
         return bool(self._ring.pending()) or not self._compiled.empty()
 
     def poll(self) -> Iterator[tuple[int, str]]:
         """Read the `grammars` ring. Yields the key of each grammar that is done, and its error if any."""
-        for key, start, end in self._ring.receive_nowait():
-            if end > start:
-                grammar = self._table.arena[start:end].tobytes().decode()
-                self._compilers.submit(self._compile, int(key), grammar)
-            else:
-                del self._grammars[key]
+        if len(records := self._ring.peek()):
+            for key, start, end in records.tolist():
+                if end > start:
+                    self._grammars[key] = Grammar(key, self._table.arena[start:end].tobytes())
+                    self._compiler.add(self._grammars[key])
+                elif grammar := self._grammars.pop(key, None):
+                    self._compiler.remove(grammar)
+            # The front takes a text's room in the arena back once its record has been released.
+            self._ring.release(len(records))
+            self._ports.bells["front"].ring()
         while not self._compiled.empty():
-            key, answer = self._compiled.get()
-            if isinstance(answer, str):
-                yield key, answer
-            else:
-                self._grammars[key] = answer
-                yield key, ""
+            grammar = self._compiled.get()
+            if grammar.failure:
+                self._grammars.pop(grammar.key, None)
+            yield grammar.key, self._why_not_compiled(grammar.failure) if grammar.failure else ""
+
+    def close(self) -> None:
+        """For an executor that ends before its process does."""
+        while self._grammars:
+            self._compiler.remove(self._grammars.popitem()[1])
+        self._compiler.close()
+
+    def _launch(self) -> Launcher:
+        return Launcher(self._ports.segment.arrays[TOKENIZER_JSON], self._ports.config.eos_ids)
+
+    def _on_compiled(self, grammar: Grammar) -> None:
+        self._compiled.put(grammar)
+        self._ports.bells["executor"].ring()
+
+    # Masks.
 
     def fill_masks(self, plan: Array) -> dict[int, str]:
         """Write the mask of each row that has a grammar. Returns the rows that failed, and why."""
         if not self._grammars:
             return {}
-        logit_rows = self._space.rows
+        by_grammar = self._list_requests(plan)
+        self._spare = self._budget.credit
+        errors: dict[int, str] = {}
+        overruns = {}
+        for (request, places, _), masks in self._follow(by_grammar):
+            bits = np.frombuffer(masks.bits, np.int32).reshape(len(places), -1)
+            width = min(bits.shape[1], self._space.masks.shape[1])
+            self._space.masks[places, :width] = bits[:, :width]
+            errors |= {places[row]: error for row, error in masks.errors.items()}
+            overruns[request] = masks.overrun
+        for request in self._budget.charge(overruns):
+            self._failed[request] = Failure(Cause.TIME)
+
+        for requests in by_grammar.values():
+            for request, places, _ in requests:
+                if request in self._failed:
+                    errors |= dict.fromkeys(places, self._why_not_followed(self._failed[request]))
+        while len(self._failed) > self._ports.config.slots:
+            del self._failed[next(iter(self._failed))]
+        return {place: f"The grammar could not be followed: {error}" for place, error in errors.items()}
+
+    def _list_requests(self, plan: Array) -> dict[int, list[_RequestRows]]:
+        """The step's requests that have a grammar, by its key."""
         parents = plan["parent"][plan["samples"]]
-        slots = logit_rows["slot"][: len(parents)]
-        rows = np.flatnonzero(self._table.settings["grammar"][slots])
-        # A beam that took over another's history takes over a copy of its matcher too.
-        for row in rows[parents[rows] != slots[rows]]:
-            parent = self._sequences[parents[row]]
-            self._sequences[slots[row]] = _SequenceMatcher(
-                parent.matcher.deep_copy(), parent.ticket, parent.position
+        logit_rows = self._space.rows[: len(parents)]
+        settings = self._table.settings
+        places = np.flatnonzero(settings["grammar"][logit_rows["slot"]])
+        slots = logit_rows["slot"][places]
+        columns = (
+            places,
+            slots,
+            parents[places],
+            settings["grammar"][slots],
+            settings["arrived_at"][slots],
+            settings["prompt_length"][slots],
+            logit_rows["position"][places],
+        )
+        requests: dict[float, _RequestRows] = {}
+        by_grammar = defaultdict(list)
+        for place, slot, parent, key, request, start, end in zip(*(c.tolist() for c in columns), strict=True):
+            if request not in requests:
+                requests[request] = _RequestRows(request, [], [])
+                by_grammar[key].append(requests[request])
+            requests[request].places.append(place)
+            requests[request].rows.append((slot, parent, self._table.tokens[slot, start:end].tobytes()))
+        return by_grammar
+
+    def _follow(self, by_grammar: dict[int, list[_RequestRows]]) -> Iterator[tuple[_RequestRows, Masks]]:
+        """Yield each request with its masks, or put it in `_failed`."""
+        waiting = {
+            self._grammars[key]: deque(each for each in requests if each.request not in self._failed)
+            for key, requests in by_grammar.items()
+        }
+        unfinished = deque(grammar for grammar in waiting if waiting[grammar])
+        while unfinished:
+            # The compute threads are idle meanwhile, so as many grammars can work side by side.
+            working = [unfinished.popleft() for _ in range(min(self._ports.config.threads, len(unfinished)))]
+            for grammar in working:
+                assert grammar.process
+                rows = [each.rows for each in waiting[grammar]]
+                grammar.process.order_masks(MaskOrder(rows, self._limits.ordinary_mask_seconds, self._spare))
+            for grammar in working:
+                yield from self._receive(grammar, waiting[grammar])
+            unfinished.extend(grammar for grammar in working if waiting[grammar])
+
+    def _receive(
+        self, grammar: Grammar, waiting: deque[_RequestRows]
+    ) -> Iterator[tuple[_RequestRows, Masks]]:
+        """Take from `waiting` the requests that are dealt with. Some are left if the follower is lost."""
+        assert grammar.process
+        for answer in grammar.process.receive_masks(len(waiting)):
+            if isinstance(answer, Masks):
+                self._spare = spare_after(self._spare, answer.overrun)
+                yield waiting.popleft(), answer
+                continue
+            self._ports.heartbeat()  # Many failures in one step must not look like a stall.
+            self._spare = spare_after(self._spare, self._spare)
+            if answer.cause == Cause.LOST:
+                self._compiler.revive(grammar)
+            # Other requests may have used up the follower's memory or its lexer, and the next one is new.
+            # A lost try is charged to no budget, so a request gets only one more in its life.
+            if answer.cause == Cause.TIME or waiting[0].request in self._retried:
+                self._failed[waiting.popleft().request] = answer
+            else:
+                self._retried.append(waiting[0].request)
+
+    # Errors.
+
+    def _why_not_compiled(self, failure: Failure) -> str:
+        if failure.cause == Cause.TIME:
+            seconds = self._limits.compile_seconds
+            return f"it takes more than {seconds:g} s to compile. Simplify it, or raise --grammar-timeout."
+        return self._explain(failure)
+
+    def _why_not_followed(self, failure: Failure) -> str:
+        if failure.cause == Cause.TIME:
+            return (
+                "its masks are so slow that they hold up every other request. "
+                "Make the grammar simpler or less ambiguous, lower n, or raise --mask-budget-ms."
             )
-        failures = {}
-        for row in rows:
-            matcher = self._advance(int(slots[row]), int(logit_rows["position"][row]))
-            mask = np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._space.masks.shape[1]]
-            self._space.masks[row, : len(mask)] = mask
-            if matcher.is_error():
-                failures[int(row)] = f"The grammar could not be followed: {_summary(matcher.get_error())}"
-        return failures
+        return self._explain(failure)
 
-    def _advance(self, slot: int, position: int) -> LLMatcher:
-        """The slot's matcher, once it has consumed the sequence's output up to `position`."""
-        settings = self._table.settings[slot]
-        sequence = self._sequences.get(slot)
-        first = int(settings["prompt_length"])
-        if sequence is None or sequence.ticket != settings["ticket"] or position == first:
-            fresh = self._grammars[settings["grammar"]].deep_copy()
-            sequence = self._sequences[slot] = _SequenceMatcher(fresh, int(settings["ticket"]), first)
-        for token in self._table.tokens[slot, sequence.position : position]:
-            sequence.matcher.consume_token(int(token))
-        sequence.position = position
-        return sequence.matcher
-
-    def _compile(self, key: int, grammar: str) -> None:
-        answer: LLMatcher | str
-        try:
-            answer = LLMatcher(self._load_tokenizer(), grammar.rstrip(" "), log_level=0)
-            answer.compute_bitmask()  # The first mask is the slowest, and copies share the work.
-            if answer.is_error():
-                answer = _summary(answer.get_error())
-        except BaseException as error:  # A Rust panic is not an Exception.
-            answer = f"{type(error).__name__}: {error}"
-        self._compiled.put((key, answer))
-        self._ports.bells["executor"].ring()
-
-    def _load_tokenizer(self) -> LLTokenizer:
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                config = self._ports.config
-                source = (Path(config.folder) / "tokenizer.json").read_text("utf-8-sig")
-                self._tokenizer = LLTokenizer(source, eos_token=config.eos_ids)
-            return self._tokenizer
-
-
-def _summary(error: str) -> str:
-    """llguidance follows its message with a dump of its state and of the whole grammar."""
-    return error.partition("<state>")[0].strip()[:600] or "llguidance gave no reason"
+    def _explain(self, failure: Failure) -> str:
+        match failure.cause:
+            case Cause.MEMORY:
+                return (
+                    f"it needs more than {self._limits.memory_bytes >> 20:,} MiB of memory. "
+                    "Simplify it, or raise --max-grammar-memory-mib."
+                )
+            case Cause.STACK:
+                return "it overflows llguidance's stack. Shorten its chains of references, or nest it less."
+            case Cause.LOST if not failure.details:
+                return "its process was killed, perhaps because the machine ran out of memory. Try again."
+            case Cause.LOST:
+                return f"its process could not start: {failure.details}"
+            case _:
+                return failure.details

@@ -30,13 +30,13 @@ class Admission:
 
     def admit(self, *, actors_running: bool, wake: bool) -> None:
         """Give the scheduler as many waiting sequences as there are slots for."""
+        self._grammars.drop_abandoned()
         if actors_running:
-            # A grammar that may have crashed the executor is compiled again alone, with nothing else started.
-            trying_a_grammar = self._grammars.has_suspect()
-            if not trying_a_grammar and (slots := self._assign_slots()):
+            if slots := self._assign_slots():
                 # The ring has room for every slot.
                 self._submissions.send_nowait(np.array(slots, np.int32).view(SUBMISSION), wake=wake)
-            self._grammars.send(one_at_a_time=trying_a_grammar)
+            self._grammars.drop_unused(self._grammars_in_use)
+            self._grammars.send()
         queued = len(self._requests.queued)
         self._queue.drop_aborted(queued)
         self._ports.counters.totals["requests_queued"] = queued
@@ -53,14 +53,17 @@ class Admission:
                 self._requests.abort(request, refusal)
             else:
                 self._accept(request)
-        # An aborted request is not open, but a step may use its grammar until its slots are released.
-        with_slots = (request for request, _ in self._slots.assigned.values())
-        self._grammars.evict(in_use={request.grammar_key for request in (*self._requests, *with_slots)})
 
     def reset(self) -> set[Request]:
-        """Forget the queue and the grammars. Returns the requests whose grammars were being compiled."""
+        """Forget the queue and the grammars."""
         self._queue = WaitingQueue()
-        return self._grammars.reset()
+        self._grammars.reset()
+        return set()  # No request is to blame: its grammar runs in other processes.
+
+    def _grammars_in_use(self) -> set[int]:
+        # An aborted request is not open, but a step may use its grammar until its slots are released.
+        with_slots = (request for request, _ in self._slots.assigned.values())
+        return {request.grammar_key for request in (*self._requests, *with_slots)}
 
     def _accept(self, request: Request) -> None:
         request.accept()

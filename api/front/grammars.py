@@ -1,14 +1,15 @@
 """The front's view of the grammars that the executor has compiled, or is compiling."""
 
 import hashlib
-from collections import OrderedDict, deque
+import itertools
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ringmill.actors.ports import Ports
 from ringmill.front.arena import Arena, Lease
-from ringmill.front.crashes import SUSPECT_CRASHES
 from ringmill.front.request import Request
 from ringmill.inputs.settings import text_as_words
 from ringmill.shm.records import GRAMMAR
@@ -20,10 +21,9 @@ _UNUSED_KEPT = 64
 class _Grammar:
     """One that is waiting to be sent, is being compiled, or is ready."""
 
-    text: str  # until it is ready
-    ready: bool = False
+    key: int  # It is never used again, so an answer about a forgotten grammar cannot pass for another's.
+    digest: bytes
     waiting: list[Request] = field(default_factory=list)
-    lease: Lease | None = None  # on the arena, where its text lies while it is being compiled
 
 
 class Grammars:
@@ -35,70 +35,97 @@ class Grammars:
     def __init__(self, ports: Ports, arena: Arena) -> None:
         self._ring = ports.writer("grammars")
         self._arena = arena
-        self._grammars: OrderedDict[int, _Grammar] = OrderedDict()  # by key, least recently asked for first
-        self._unsent: deque[int] = deque()
-        self._suspects: set[int] = set()
+        self._most: int = ports.segment.facts["grammar_limits"]["count"]
+        self._keys = itertools.count(1)  # 0 would mean no grammar.
+        self._grammars: dict[bytes, _Grammar] = {}  # by digest, least recently asked for first
+        self._awaited: dict[int, _Grammar] = {}  # by key: those that are not ready
+        self._unsent: dict[int, str] = {}  # by key: their texts
+        self._to_forget: deque[int] = deque()
+        self._unread: deque[Lease | None] = deque()  # for each record on the ring, where its text lies
+        self._has_grown = False  # since unused grammars were last looked for
 
     def ask_for(self, request: Request) -> bool:
         """Tells whether the request's grammar is ready. If not, `take_waiting` gives the request back."""
         digest = hashlib.sha256(request.settings.grammar.encode()).digest()
-        key = int.from_bytes(digest[:8], signed=True) | 1  # 0 would mean no grammar.
-        request.grammar_key = key
-        if key not in self._grammars:
-            self._grammars[key] = _Grammar(request.settings.grammar)
-            self._unsent.append(key)
-        self._grammars.move_to_end(key)
-        grammar = self._grammars[key]
-        if not grammar.ready:
-            grammar.waiting.append(request)
-            if request.crashes >= SUSPECT_CRASHES:
-                self._suspects.add(key)
-        return grammar.ready
-
-    def send(self, *, one_at_a_time: bool) -> None:
-        """Hand the executor new grammars, for as long as the ring and the arena have room."""
-        while self._unsent and self._ring.pending() < self._ring.capacity:
-            if one_at_a_time and any(grammar.lease for grammar in self._grammars.values()):
-                return
-            grammar = self._grammars[self._unsent[0]]
-            words = text_as_words(grammar.text)
-            grammar.lease = self._arena.lease(len(words))
-            if grammar.lease is None:
-                return
-            start, end = self._arena.fill(grammar.lease.start, {"text": words})["text"]
-            self._ring.send_nowait(np.array([(self._unsent.popleft(), start, end)], GRAMMAR))
+        grammar = self._grammars.pop(digest, None)
+        if grammar is None:
+            grammar = _Grammar(next(self._keys), digest)
+            self._awaited[grammar.key] = grammar
+            self._unsent[grammar.key] = request.settings.grammar
+        self._grammars[digest] = grammar
+        request.grammar_key = grammar.key
+        if grammar.key not in self._awaited:
+            return True
+        grammar.waiting.append(request)
+        return False
 
     def take_waiting(self, key: int, *, compiled: bool) -> list[Request]:
         """Note the executor's answer, and return the requests that waited for it."""
-        grammar = self._grammars[key]
-        assert grammar.lease
-        self._arena.release(grammar.lease)
-        self._suspects.discard(key)
+        grammar = self._awaited.pop(key, None)
+        if grammar is None:
+            return []
         if compiled:
-            self._grammars[key] = _Grammar("", ready=True)
+            self._has_grown = True
         else:
-            del self._grammars[key]
-        return grammar.waiting
+            del self._grammars[grammar.digest]
+        waiting = grammar.waiting
+        grammar.waiting = []
+        return waiting
 
-    def evict(self, in_use: set[int]) -> None:
-        """Have the executor forget all but the most recent of the grammars that no request is using."""
-        unused = [key for key, grammar in self._grammars.items() if grammar.ready and key not in in_use]
-        for key in unused[:-_UNUSED_KEPT]:
-            if self._ring.send_nowait(np.array([(key, 0, 0)], GRAMMAR)):
-                del self._grammars[key]
+    def drop_abandoned(self) -> None:
+        """Stop compiling the grammars that no request is waiting for any more."""
+        for grammar in list(self._awaited.values()):
+            grammar.waiting = [request for request in grammar.waiting if not request.done]
+            if not grammar.waiting:
+                del self._awaited[grammar.key]
+                self._forget(grammar)
 
-    def has_suspect(self) -> bool:
-        """Whether a request that is suspected of crashes is waiting for its grammar."""
-        return bool(self._suspects)
+    def drop_unused(self, keys_in_use: Callable[[], set[int]]) -> None:
+        """Forget all but the most recent of those that no request is using, and any that are in the way."""
+        excess = len(self._grammars) - self._most
+        if not self._has_grown and excess <= 0:
+            return
+        self._has_grown = False
+        in_use = keys_in_use()
+        unused = [grammar for grammar in self._grammars.values() if grammar.key not in in_use]
+        for grammar in unused[: max(len(unused) - _UNUSED_KEPT, excess, 0)]:
+            self._forget(grammar)
 
-    def reset(self) -> set[Request]:
-        """Forget all that a dead executor had. Returns the requests whose grammars it was compiling."""
-        compiling = set()
-        for grammar in self._grammars.values():
-            if grammar.lease:
-                self._arena.release(grammar.lease)
-                compiling.update(grammar.waiting)
+    def send(self) -> None:
+        """Tell the executor what to forget and what to compile, while the ring and the arena have room."""
+        if self._unread:
+            self._release_texts(still_unread=self._ring.pending())
+        while self._to_forget and self._send(self._to_forget[0], 0, 0):
+            self._to_forget.popleft()
+            self._unread.append(None)
+        while self._unsent and self._ring.pending() < self._ring.capacity:
+            key, text = next(iter(self._unsent.items()))
+            words = text_as_words(text)
+            lease = self._arena.lease(len(words))
+            if lease is None:
+                return
+            self._send(key, *self._arena.fill(lease.start, {"text": words})["text"])
+            self._unread.append(lease)
+            del self._unsent[key]
+
+    def reset(self) -> None:
+        """Forget all that a dead executor had."""
+        self._release_texts(still_unread=0)
         self._grammars.clear()
+        self._awaited.clear()
         self._unsent.clear()
-        self._suspects.clear()
-        return compiling
+        self._to_forget.clear()
+
+    def _forget(self, grammar: _Grammar) -> None:
+        del self._grammars[grammar.digest]
+        if self._unsent.pop(grammar.key, None) is None:
+            self._to_forget.append(grammar.key)
+
+    def _send(self, key: int, start: int, end: int) -> bool:
+        return bool(self._ring.send_nowait(np.array([(key, start, end)], GRAMMAR)))
+
+    def _release_texts(self, still_unread: int) -> None:
+        """The executor copies a text as it reads its record, so a slow grammar keeps none of the arena."""
+        while len(self._unread) > still_unread:
+            if lease := self._unread.popleft():
+                self._arena.release(lease)

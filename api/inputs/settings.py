@@ -31,7 +31,7 @@ class EncodedSettings(NamedTuple):
     row: Array  # One SETTINGS record. Its arena ranges are empty until the request is given a slot.
     traits: Traits  # of its samples or beams
     arena_parts: dict[str, Ints]  # by the name of the field that will point to each
-    grammar: str  # for llguidance; empty for none
+    grammar: str  # a GrammarSource, as JSON; empty for none
     logprobs: int  # how many top tokens to report; -1 for no logprobs at all
     prompt_logprobs: int  # likewise
 

@@ -1,10 +1,11 @@
-"""Structured output: from a request's fields to a grammar for llguidance, or a list of choices."""
+"""Structured output: from a request's fields to a grammar's source, or a list of choices."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ringmill.actors.errors import RequestError
+from ringmill.actors.grammars import GrammarSource
 from ringmill.inputs.json_limits import check_json_shape
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams, check_text
@@ -19,7 +20,7 @@ _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 class Constraint(NamedTuple):
     """What the output must follow. At most one of the two is set."""
 
-    grammar: str = ""
+    grammar: str = ""  # a GrammarSource, as JSON
     choices: tuple[str, ...] = ()
 
 
@@ -48,27 +49,25 @@ def read_constraint(params: SamplingParams, limits: EngineOptions) -> Constraint
             check_text(choice, "choice")
         _check_size(sum(map(len, value)) + len(value), limits.max_grammar_bytes)
         return Constraint(choices=tuple(dict.fromkeys(value)))
+    whitespace = None
     if kind in ("json", "json_object"):
         value = _schema_text({"type": "object"} if kind == "json_object" else value, limits)
+        whitespace = _whitespace(fields, limits)
     check_text(value, kind)
     _check_size(len(value), limits.max_grammar_bytes)
-    return Constraint(grammar=_grammar(kind, value, fields))
+    source = GrammarSource(kind, value, whitespace)
+    return Constraint(grammar=json.dumps(source._asdict(), ensure_ascii=False))
 
 
-def _grammar(kind: str, text: str, fields: Mapping[str, Any]) -> str:
-    from llguidance import LLMatcher, grammar_from
-
-    try:
-        if kind == "regex":
-            return LLMatcher.grammar_from_regex(text)
-        if kind == "grammar":
-            return grammar_from("gbnf" if "::=" in text else "lark", text)
-        settings: Any = {"whitespace_pattern": fields.get("whitespace_pattern", _WHITESPACE)}
-        if fields.get("disable_any_whitespace"):
-            settings = {"whitespace_flexible": False}
-        return LLMatcher.grammar_from_json_schema(text, settings | {"coerce_one_of": True})
-    except Exception as error:  # llguidance's GBNF converter raises bare Exceptions.
-        raise RequestError(f"The {kind} cannot be used: {error!s:.500}", _PARAM) from None
+def _whitespace(fields: Mapping[str, Any], limits: EngineOptions) -> str | None:
+    if fields.get("disable_any_whitespace"):
+        return None
+    if "whitespace_pattern" not in fields:
+        return _WHITESPACE
+    pattern: str = fields["whitespace_pattern"]
+    check_text(pattern, "whitespace_pattern")
+    _check_size(len(pattern), limits.max_grammar_bytes)
+    return pattern
 
 
 def _from_response_format(given: Mapping[str, Any] | None) -> list[tuple[str, Any]]:

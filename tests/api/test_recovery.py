@@ -9,10 +9,8 @@ import trio
 
 import ringmill
 from ringmill import EngineError, SamplingParams
-from ringmill.shm.layout import clear_after_actors
 from support import oracle, plugins
 from support.live import fingerprint, until
-from support.rig import open_rig
 
 pytestmark = pytest.mark.slow
 
@@ -133,16 +131,3 @@ async def test_past_the_budget_every_caller_gets_the_traceback(tiny):
         for params in (SamplingParams(extra_args={"crash": 0}), SamplingParams()):
             with pytest.raises(EngineError, match=r"(?s)gave up after 1 restarts.*Traceback.*a last word"):
                 await engine.generate("the", params)
-
-
-def test_a_grammar_that_keeps_killing_the_executor_is_compiled_alone(tiny):
-    with open_rig(tiny) as rig:
-        search = rig.submit([[5]], SamplingParams(n=2, use_beam_search=True))
-        killer = rig.submit([[5]], SamplingParams(structured_outputs={"regex": "a"}))
-        for _ in range(4):
-            rig.front.suspend(EngineError("It died."))
-            clear_after_actors(rig.segment)
-            rig.front.resume()
-        assert "each time" in str(killer.error)
-        rig.run_dry()
-        assert (search.done, search.error) == (True, None)

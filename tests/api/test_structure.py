@@ -1,14 +1,12 @@
 import json
 import re
-import threading
 
 import pytest
 
 from ringmill import RequestError, SamplingParams
-from ringmill.actors.executor.matchers import Matchers
 from support import oracle
 from support.checkpoints import EOS, byte_fallback_tokenizer, save_checkpoint
-from support.live import figures, fingerprint, wait_for
+from support.live import figures, fingerprint
 from support.rig import open_rig
 
 SCHEMA = {
@@ -90,32 +88,12 @@ def test_a_grammar_survives_preemption(llm, tiny, beams):
         n=3, seed=0, max_tokens=80, use_beam_search=beams, structured_outputs={"regex": "(a[0-9]){30}"}
     )
     with open_rig(tiny, kv_cache_memory_bytes=20 * 16 * 384) as rig:
-        request = rig.submit([[5]], params)
-        rig.front.abort(request)
-        wait_for(lambda: rig.step() is None or request.accepted)
+        rig.generate([[5]], params)  # This compiles the grammar.
         rig.submit(oracle.random_prompts([14] * 4), SamplingParams(max_tokens=64, ignore_eos=True))
         request = rig.submit([[5]], params)
         rig.run_dry()
         assert rig.totals["preemptions"] > 0
     assert fingerprint(request.result(0)) == fingerprint(llm.generate([5], params)[0])
-
-
-def test_compiling_stalls_no_other_request(tiny, monkeypatch):
-    may_compile = threading.Event()
-    load = Matchers._load_tokenizer
-    monkeypatch.setattr(Matchers, "_load_tokenizer", lambda self: may_compile.wait(60) and load(self))
-    with open_rig(tiny) as rig:
-        slow = rig.submit([[5]], SamplingParams(structured_outputs={"regex": "ab"}))
-        assert rig.generate([[5]], SamplingParams())[0].outputs[0].finish_reason
-        assert not slow.done
-        may_compile.set()
-
-        def step_until_done():
-            rig.step()
-            return slow.done
-
-        wait_for(step_until_done)
-    assert slow.result(0).outputs[0].text == "ab"
 
 
 def test_a_grammar_is_compiled_once_and_old_ones_are_forgotten(llm):

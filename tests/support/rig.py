@@ -13,6 +13,7 @@ from ringmill.front.actor import Front
 from ringmill.inputs.settings import SettingsEncoder
 from ringmill.options import EngineOptions
 from ringmill.startup import load_model, open_shared_memory
+from support.live import wait_for
 
 
 def complete(coroutine):
@@ -36,6 +37,7 @@ class Rig:
         self.executor = Executor(Ports("executor", self.segment, bells), lambda text: None)
         self.detokenizer = Detokenizer(Ports("detokenizer", self.segment, bells))
         resources.callback(self.executor.team.close)
+        resources.callback(self.executor._matchers.close)
         self.table = self.front.ports.table
         self.totals = self.front.ports.counters.totals[0]
         self.turns = {
@@ -65,8 +67,14 @@ class Rig:
                 return
         raise AssertionError("the engine never came to rest")
 
+    def step_until(self, condition):
+        """For what needs a grammar, which is compiled by another process while the actors are at rest."""
+        wait_for(lambda: self.run_dry() or condition())
+
     def generate(self, prompts, params):
         request = self.submit(prompts, params)
+        if request.settings.grammar:
+            self.step_until(lambda: request.done)
         self.run_dry()
         assert request.done
         assert request.error is None

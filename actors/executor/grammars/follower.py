@@ -1,0 +1,93 @@
+"""A grammar's follower: it computes masks, with one llguidance matcher for each sequence."""
+
+import time
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from ringmill.actors.executor.grammars.budget import spare_after
+from ringmill.actors.executor.grammars.children import limit_time
+from ringmill.actors.executor.grammars.messages import Cause, Failure, MaskOrder, Masks, Row
+
+# What consuming a token may take, beside its mask. A new follower consumes a sequence's whole output at once.
+_SECONDS_A_TOKEN = 1e-4
+
+
+class _Progress(NamedTuple):
+    """How far one sequence has come in the grammar."""
+
+    matcher: LLMatcher
+    consumed: bytes  # ids, as int32
+
+
+class Follower:
+    """Every row comes with its whole output, so what a follower remembers only saves it work."""
+
+    def __init__(self, start: LLMatcher) -> None:
+        self._start = start  # It has consumed nothing.
+        self._sequences: dict[int, _Progress] = {}  # by slot
+
+    def serve(self, executor: Connection) -> None:
+        """Answer orders. It returns when it is of no more use, and has said so."""
+        while True:
+            order: MaskOrder = executor.recv()
+            spare = order.spare_seconds
+            for rows in order.requests:
+                answer = self._answer(rows, order.ordinary_seconds, spare)
+                limit_time(0)
+                executor.send(answer)
+                if isinstance(answer, Failure):
+                    return
+                spare = spare_after(spare, answer.overrun)
+
+    def _answer(self, rows: list[Row], ordinary: float, spare: float) -> Masks | Failure:
+        try:
+            masks = self._masks(rows, ordinary, spare)
+            if masks.errors and self._is_spoiled():
+                return Failure(Cause.REFUSED, next(iter(masks.errors.values())))
+        except MemoryError:
+            self._sequences.clear()  # to make room for the answer
+            return Failure(Cause.MEMORY)
+        return masks
+
+    def _masks(self, rows: list[Row], ordinary: float, spare: float) -> Masks:
+        """The process ends as soon as the rows so far have overrun by more than `spare` seconds."""
+        due = time.thread_time()  # when ordinary masks would have been done
+        limit_time(spare + ordinary * len(rows))
+        # A beam that took over another's history takes over a copy of its matcher too.
+        for slot, parent, _ in rows:
+            if parent != slot and (progress := self._sequences.get(parent)):
+                self._sequences[slot] = _Progress(progress.matcher.deep_copy(), progress.consumed)
+
+        masks = []
+        errors = {}
+        for place, (slot, _, output) in enumerate(rows):
+            matcher, consumed = self._progress_towards(slot, output)
+            tokens = memoryview(output)[len(consumed) :].cast("i")
+            due += ordinary + _SECONDS_A_TOKEN * len(tokens)
+            limit_time(max(due + spare - time.thread_time(), ordinary))
+            for token in tokens:
+                matcher.consume_token(token)
+            self._sequences[slot] = _Progress(matcher, output)
+            masks.append(matcher.compute_bitmask())
+            if matcher.is_error():
+                errors[place] = error_of(matcher)
+        return Masks(b"".join(masks), errors, time.thread_time() - due)
+
+    def _progress_towards(self, slot: int, output: bytes) -> _Progress:
+        progress = self._sequences.get(slot)
+        if progress and output.startswith(progress.consumed):
+            return progress
+        return _Progress(self._start.deep_copy(), b"")
+
+    def _is_spoiled(self) -> bool:
+        """Copies of a matcher share their lexer, and once that has hit a limit it fails them all."""
+        probe = self._start.deep_copy()
+        probe.compute_bitmask()
+        return probe.is_error()
+
+
+def error_of(matcher: LLMatcher) -> str:
+    """llguidance follows its message with a dump of its state and of the whole grammar."""
+    return matcher.get_error().partition("<state>")[0].strip()[:600] or "llguidance gave no reason"

@@ -1,0 +1,53 @@
+"""What passes between the executor and a grammar's processes, over one socket.
+
+The executor sends a CompileOrder, and gets None or a Failure. Then, at each step, it sends a MaskOrder, and
+gets Masks for each request in it. A Failure in their place means that the rest of the order was dropped.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class CompileOrder(NamedTuple):
+    """A grammar for a new keeper."""
+
+    source: bytes  # a GrammarSource, as JSON
+    seconds: float
+    memory_bytes: int
+
+
+# A sequence's slot, the slot whose history it took over since its last step, and its output's ids as int32.
+Row = tuple[int, int, bytes]
+
+
+class MaskOrder(NamedTuple):
+    """The masks of one grammar that a step needs."""
+
+    requests: list[list[Row]]
+    ordinary_seconds: float  # what any mask may take
+    spare_seconds: float  # how far the first request may overrun that before it is stopped
+
+
+class Masks(NamedTuple):
+    """The masks of one request's rows."""
+
+    bits: bytes  # [rows, vocabulary / 32] int32
+    errors: dict[int, str]  # by the row's place in the request
+    overrun: float  # how many seconds more than ordinary masks they took; negative if fewer
+
+
+class Cause(Enum):
+    """Why a grammar could not be compiled or followed."""
+
+    TIME = auto()
+    MEMORY = auto()
+    STACK = auto()
+    REFUSED = auto()  # by llguidance, which has said why
+    LOST = auto()  # Something else ended its process, or kept it from starting.
+
+
+class Failure(NamedTuple):
+    """The answer to an order that could not be carried out."""
+
+    cause: Cause
+    details: str = ""
