@@ -166,7 +166,8 @@ class Front:
         interrupted = [sequence for _, sequence in self.slots.assigned.values()]
         for sequence in interrupted:
             sequence.keep_partial_output()
-        record_crash(self.ports.table, interrupted, compiling=self._admission.reset())
+        record_crash(self.ports.table, interrupted)
+        self._admission.reset()
         self.slots.release_all()
 
         for request in sorted(self.open_requests.past_the_gate(), key=lambda each: each.queue_order):

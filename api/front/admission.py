@@ -54,11 +54,10 @@ class Admission:
             else:
                 self._accept(request)
 
-    def reset(self) -> set[Request]:
+    def reset(self) -> None:
         """Forget the queue and the grammars."""
         self._queue = WaitingQueue()
         self._grammars.reset()
-        return set()  # No request is to blame: its grammar runs in other processes.
 
     def _grammars_in_use(self) -> set[int]:
         # An aborted request is not open, but a step may use its grammar until its slots are released.

@@ -19,13 +19,12 @@ RUN_ALONE_CRASHES = 3
 MAX_CRASHES = 4
 
 
-def record_crash(table: Table, assigned: Iterable[Sequence], compiling: Iterable[Request]) -> None:
-    """Charge the sequences that were running, and the requests whose grammars were being compiled."""
+def record_crash(table: Table, assigned: Iterable[Sequence]) -> None:
+    """Charge the sequences that were running."""
     assigned = list(assigned)
     running = [sequence for sequence in assigned if table.state[sequence.slot] == State.RUNNING]
     # If none had started, it was starting one that killed the scheduler.
-    charged = {*(running or assigned), *(request.prompts[0].samples[0] for request in compiling)}
-    for sequence in charged:
+    for sequence in running or assigned:
         sequence.crashes = _sequence_crashes(sequence) + 1
         sequence.tokens_at_crash = sequence.tokens
 
