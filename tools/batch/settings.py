@@ -39,6 +39,10 @@ OPTIONS_THAT_KEEP_RESULTS = (
     "max_json_items",
     "max_schema_depth",
     "max_grammar_bytes",
+    "max_grammars",
+    "max_grammar_memory_mib",
+    "grammar_timeout",
+    "mask_budget_ms",
 )
 # These count by what the engine makes of them: the device that `auto` chose, or the content of a file.
 RESOLVED_OPTIONS = (
