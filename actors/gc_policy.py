@@ -10,7 +10,7 @@ from typing import Any
 from ringmill.shm.counters import Recorder, Span
 
 IDLE_SECONDS = 0.1
-# Counts of container objects made and not yet freed. A young pass over this many takes a millisecond or two.
+# Counts of container objects made and not yet freed. A young pass over this many takes a few milliseconds.
 _WORTH_AN_IDLE_PASS = 1_500
 _YOUNG_LIMIT = 2_500
 # A full pass looks at every live object. So while there are many, it waits until it can wait no longer.

@@ -111,7 +111,8 @@ class SamplingParams:
                 len(self.allowed_token_ids) > 0, "allowed_token_ids cannot be empty.", "allowed_token_ids"
             )
         for name in ("logit_bias", "extra_args", "response_format", "structured_outputs"):
-            _require(isinstance(getattr(self, name), Mapping | None), f"{name} must be a mapping.", name)
+            if getattr(self, name) is not None:
+                _require(isinstance(getattr(self, name), Mapping), f"{name} must be a mapping.", name)
         if self.logit_bias:
             biases = self.logit_bias.values()
             valid = are_all(self.logit_bias, Integral) and are_all(biases, Real)
@@ -151,6 +152,8 @@ class SamplingParams:
 
     def _freeze(self, name: str, values: Any, kind: type) -> None:
         """Check a list field, and replace it by a tuple, which its caller cannot change afterwards."""
+        if isinstance(values, tuple) and not values:
+            return  # That is the default, and a server would check it for every request.
         complaint = f"{name} must be a list of {'strings' if kind is str else 'token ids'}."
         _require(isinstance(values, Iterable | None), complaint, name)
         items = () if values is None else tuple(values)
@@ -177,9 +180,8 @@ def check_text(text: object, name: str) -> None:
 
 def _check_range(name: str, value: Any, low: float, high: float) -> None:
     whole = name in _INTEGERS
-    if type(value) is not int and (
-        isinstance(value, bool) or not isinstance(value, Integral if whole else Real)
-    ):
+    is_plain = type(value) is int or (type(value) is float and not whole)  # This is much the quicker test.
+    if not is_plain and (isinstance(value, bool) or not isinstance(value, Integral if whole else Real)):
         raise RequestError(
             f"{name} must be {'an integer' if whole else 'a number'}, not {value!r:.40}.", name
         )

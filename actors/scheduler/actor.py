@@ -8,7 +8,7 @@ from ringmill.actors.scheduler.policy import Policy
 from ringmill.shm.arrays import Array
 from ringmill.shm.layout import STEPS_IN_FLIGHT
 
-_STEP_SECONDS_WHILE_THE_FRONT_IS_BEHIND = float(__import__("os").environ.get("PS", 0.002))
+_STEP_SECONDS_WHILE_THE_FRONT_IS_BEHIND = 0.003
 
 
 class Scheduler:

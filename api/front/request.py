@@ -76,6 +76,7 @@ class Request:
         self.executor_message = ""  # why the executor failed a sequence, if it does
         self._unread: dict[Sequence, None] = {}  # an ordered set of those that have a chunk for the stream
         self._waiters = trio.lowlevel.ParkingLot()
+        self._gathering = False  # Its stream wants to hear of nothing but the end.
 
         self.prompts: list[SequenceGroup] = []
         for prompt in checked.prompts:
@@ -103,9 +104,14 @@ class Request:
             await self._waiters.park()
         self._raise_any_error()
 
-    async def take_chunks(self) -> list[Output]:
-        """Wait for all that is new: a chunk for each sequence that has any. At the end, there are none."""
-        if self._unread or self.done:
+    async def take_chunks(self, gather: float = 0) -> list[Output]:
+        """Wait for all that is new: a chunk for each sequence that has any. At the end, there are none.
+
+        It first lets tokens `gather` for so many seconds, unless the request ends sooner.
+        """
+        if gather and not self.done:
+            await self._wait_for_the_end(gather)
+        elif self._unread or self.done:
             await trio.lowlevel.checkpoint()
         while not self._unread and not self.done:
             await self._waiters.park()
@@ -159,7 +165,7 @@ class Request:
         """The sequence has new tokens or has ended. A caller that does not stream is woken only once."""
         if self.streaming and sequence.traits.generates and not sequence.absent:
             self._unread[sequence] = None
-        if self.streaming or self.done:
+        if self.done or (self.streaming and not self._gathering):
             self._waiters.unpark_all()
 
     def finish(self, sequence: Sequence, reason: FinishReason) -> None:
@@ -188,6 +194,14 @@ class Request:
         self.needs_slots.clear()
         for group in self.prompts:
             self._ask_for_slots(group)
+
+    async def _wait_for_the_end(self, seconds: float) -> None:
+        self._gathering = True
+        try:
+            with trio.move_on_after(seconds):
+                await self._waiters.park()
+        finally:
+            self._gathering = False
 
     def _add_prompt(self, prompt: CheckedPrompt) -> None:
         index = len(self.prompts)

@@ -25,6 +25,8 @@ class Constraint(NamedTuple):
 
 
 def read_constraint(params: SamplingParams, limits: EngineOptions) -> Constraint:
+    if not (params.structured_outputs or params.response_format):
+        return Constraint()
     fields = {
         name: value for name, value in (params.structured_outputs or {}).items() if value not in (None, False)
     }

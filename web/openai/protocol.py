@@ -88,7 +88,7 @@ class Generation(Struct, kw_only=True):
     def sampling_fields(self) -> dict[str, Any]:
         """The keyword arguments for SamplingParams."""
         self._refuse_unsupported()
-        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
         given["max_tokens"] = self.token_limit
         given["extra_args"] = self.vllm_xargs
         given["stop"] = self.stop or None

@@ -4,11 +4,9 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
 from typing import Any, ClassVar
 
 import msgspec
-import trio
 
 from ringmill.actors.errors import RingmillError
 from ringmill.engine import Engine, Request
@@ -25,9 +23,9 @@ _PIECE_BYTES = 256 << 10
 
 # With more open requests than this, each stream pauses between its sends.
 _MAX_REQUESTS_WITHOUT_PAUSE = 8
-# A send takes about a tenth of this, so all the streams together leave the event loop mostly free.
-_PAUSE_SECONDS_PER_REQUEST = 0.002
-_MAX_PAUSE_SECONDS = 0.1  # A reader would notice a longer one.
+# A send takes about a fifth of this, so all the streams together leave the event loop mostly free.
+_PAUSE_SECONDS_PER_REQUEST = 0.001
+_MAX_PAUSE_SECONDS = 0.2  # With a longer one, text would come in jerks.
 
 _encode = msgspec.json.encode
 
@@ -81,8 +79,9 @@ class Reply(ABC):
         """
         pending: list[bytes] = []
         size = 0
+        pause = 0.0
         try:
-            while chunks := await self.request.take_chunks():
+            while chunks := await self.request.take_chunks(gather=pause):
                 for chunk in chunks:
                     events = self._chunk_events(chunk)
                     pending.append(events)
@@ -96,7 +95,7 @@ class Reply(ABC):
                     yield b"".join(pending)
                     pending = []
                     size = 0
-                    await self._pause_under_load(engine.open_request_count)
+                    pause = _pause_under_load(engine.open_request_count)
             if self._include_usage:
                 pending.append(_event(self._envelope | {"choices": [], "usage": self.usage()}))
         except RingmillError as error:
@@ -179,13 +178,12 @@ class Reply(ABC):
             choice["score"] = output.score
         return choice | self.choice_fields(output, first=first)
 
-    async def _pause_under_load(self, open_requests: int) -> None:
-        """Let tokens gather. Many streams that sent them one by one would leave no time for new requests."""
-        if open_requests > _MAX_REQUESTS_WITHOUT_PAUSE:
-            seconds = min(open_requests * _PAUSE_SECONDS_PER_REQUEST, _MAX_PAUSE_SECONDS)
-            # An error is raised again by `take_chunks`, after the tokens that came before it.
-            with trio.move_on_after(seconds), suppress(RingmillError):
-                await self.request.wait_until_done()
+
+def _pause_under_load(open_requests: int) -> float:
+    """Many streams that sent their tokens one by one would leave no time for new requests."""
+    if open_requests <= _MAX_REQUESTS_WITHOUT_PAUSE:
+        return 0
+    return min(open_requests * _PAUSE_SECONDS_PER_REQUEST, _MAX_PAUSE_SECONDS)
 
 
 def _event(content: Json) -> bytes:

@@ -43,7 +43,8 @@ class Connection:
     Everything that it starts is inside one cancel scope, so nothing outlives the client.
     """
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, accepted: socket.socket, shared: Shared) -> None:
+        self._socket = accepted
         self._shared = shared
         self._protocol: Any = None
         self._scope = trio.CancelScope(deadline=trio.current_time() + _IDLE_SECONDS)
@@ -54,10 +55,10 @@ class Connection:
         self._writer = trio.lowlevel.ParkingLot()
         self._waiting_for_the_writer = trio.lowlevel.ParkingLot()
 
-    async def run(self, accepted: socket.socket) -> None:
+    async def run(self) -> None:
         """Serve the connection until it ends. Whatever that raises ends this connection alone."""
         try:
-            with self._scope, trio.socket.from_stdlib_socket(accepted) as trio_socket:
+            with self._scope, trio.socket.from_stdlib_socket(self._socket) as trio_socket:
                 await self._serve(trio.SocketStream(trio_socket))
         except* (OSError, trio.BrokenResourceError):
             pass  # The client has gone, or does not speak TLS.
@@ -150,7 +151,10 @@ class Connection:
                 continue
             data = b"".join(self._output)
             self._output.clear()
-            await stream.send_all(data)
+            # A socket usually takes it all at once, at half the cost of going through trio.
+            sent = 0 if self._shared.tls else _send_without_waiting(self._socket, data)
+            if sent < len(data):
+                await stream.send_all(memoryview(data)[sent:])
             self._unsent_bytes -= len(data)
             if not self._unsent_bytes:
                 self._waiting_for_the_writer.unpark_all()
@@ -171,3 +175,10 @@ class Connection:
             self._scope.deadline = trio.current_time() + _IDLE_SECONDS
         else:
             self._scope.deadline = math.inf
+
+
+def _send_without_waiting(connection: socket.socket, data: bytes) -> int:
+    try:
+        return connection.send(data)
+    except BlockingIOError:
+        return 0

@@ -82,11 +82,11 @@ class Listener:
                 await self._waiting_for_a_descriptor.park()
 
     async def _serve(self, accepted: socket.socket) -> None:
-        connection = Connection(self._shared)
+        connection = Connection(accepted, self._shared)
         self._connections.add(connection)
         try:
             with self._gc_policy.holding(_OBJECTS_PER_CONNECTION) if self._gc_policy else nullcontext():
-                await connection.run(accepted)
+                await connection.run()
         finally:
             self._connections.remove(connection)
             self._waiting_for_a_descriptor.unpark_all()
@@ -107,6 +107,7 @@ def _hypercorn_config(settings: ServerSettings) -> Config:
     config = Config()
     config.certfile = settings.ssl_certfile
     config.keyfile = settings.ssl_keyfile or settings.ssl_certfile
+    config.include_server_header = False  # h11 checks each header of a response four times.
     config.errorlog = logging.getLogger("hypercorn")
     # At this count Hypercorn closes an HTTP/2 connection, even under the streams that are open on it.
     config.keep_alive_max_requests = sys.maxsize
