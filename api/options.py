@@ -49,7 +49,7 @@ class EngineOptions:
     max_restarts: int = _option(10, "The most restarts of the actors in a minute of service.")
     stall_timeout: int = _option(20, "Seconds without progress before an actor is restarted.")
     max_queued_requests: int = _option(4096, "The most requests that may wait.")
-    max_queued_bytes: int = _option(512 << 20, "The most memory that open requests may hold.")
+    max_queued_bytes: int | str = _option("512MiB", "The most memory that open requests may hold.")
     max_request_sequences: int = _option(4096, "The most prompts x n in a request.")
     max_reply_logprobs: int = _option(1 << 24, "The most logprobs in a reply.")
     max_stop_bytes: int = _option(1 << 20, "The most text in stop or bad_words.")

@@ -23,6 +23,8 @@ from ringmill.shm.table import State, Table, Vocabulary
 
 # When steps are shorter than this, streams are woken for several at once, as waking costs more than a step.
 _FLUSH_SECONDS = 0.004
+# Once this many overtakers have not fitted in a step, the longer ones behind them are not tried.
+_MAX_MISFITS = 8
 
 
 class _Waiting(NamedTuple):
@@ -149,7 +151,7 @@ class Policy:
         pace = paced_work(self._config, step.rows)
         if self._someone_awaits_each_step(step, prefilling):
             step.work = pace
-        if len(prefilling) and step.has_room and self._positions_left(prefilling[0]) > step.work:
+        if len(prefilling) and step.has_room and self._work_left(prefilling[0]) > step.work:
             leader = int(prefilling[0])
             if work_taken := self._plan_overtakers(step, leader):
                 # The leader gets as much as they did. Any more would only delay their first tokens.
@@ -160,7 +162,7 @@ class Policy:
                 self._plan_chunk(step, int(slot))
         self._admit_waiting(step, in_flight)
         if step.rows and not is_paced:
-            self._last_step_was_long = self._positions_left(self._plan["slot"][step.rows - 1]) > pace
+            self._last_step_was_long = self._work_left(self._plan["slot"][step.rows - 1]) > pace
 
     def _someone_awaits_each_step(self, step: _Step, prefilling: Ints) -> bool:
         """A stream does, and so does a request that overtook the leader. Others want only throughput."""
@@ -181,12 +183,18 @@ class Policy:
         measure_overtakers(self.state, leader, left)
         slots = np.flatnonzero(left)
         settings = self._table.settings
+        misfits = 0
         for slot in slots[np.lexsort((settings["ticket"][slots], left[slots], settings["priority"][slots]))]:
+            if not share.has_room or misfits == _MAX_MISFITS:
+                break
             if self._awaits_its_prefill(slot):
                 continue
-            if not share.has_room or not self._start_out_of_turn(int(slot)):
-                break
-            self._plan_chunk(share, int(slot))
+            further_beams = len(self._slots_of(slot)) - 1  # Each will take a position in later steps.
+            if further_beams < share.positions and self._start_out_of_turn(int(slot)):
+                share.positions -= further_beams
+                self._plan_chunk(share, int(slot))
+            else:
+                misfits += 1
         work_taken = step.work / 2 - share.work
         step.rows = share.rows
         step.positions -= positions - share.positions
@@ -206,6 +214,9 @@ class Policy:
 
     def _positions_left(self, slot: int) -> int:
         return int(self._table.known[slot] - self._table.planned[slot])
+
+    def _work_left(self, slot: int) -> float:
+        return steps.work_left(self.state, int(slot))
 
     # Admitting.
 
@@ -342,6 +353,7 @@ class Policy:
         precompile(steps.has_room, state)
         precompile(steps.plan_decodes, state, self._plan, 0, self._prefilling)
         precompile(steps.plan_chunk, state, 0, self._plan, 0, 0, 0.0)
+        precompile(steps.work_left, state, 0)
         precompile(measure_overtakers, state, 0, self._overtakers)
         precompile(steps.apply_results, state, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
         precompile(steps.release_ended, state, self._tokens)

@@ -141,6 +141,13 @@ def plan_chunk(
     return count, work_of(start, count, state.attention_cost)
 
 
+@compiled
+def work_left(state: SchedulerState, slot: int) -> float:
+    """The work of the known positions that have not been planned."""
+    start = state.table.planned[slot]
+    return work_of(start, max(0, state.table.known[slot] - start), state.attention_cost)
+
+
 @helper
 def write_token(out: Records, count: int, slot: int, token: int, position: int, ending: int) -> int:
     """Fill the TOKEN record out[count], and return the new count."""

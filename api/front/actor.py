@@ -24,6 +24,7 @@ from ringmill.front.pause_gate import PauseGate
 from ringmill.front.request import Request
 from ringmill.front.slots import SlotAllocator
 from ringmill.loading.model import Model
+from ringmill.options import parse_size
 from ringmill.shm.compiled import precompile
 from ringmill.shm.histograms import observe
 from ringmill.shm.stops import build_automaton
@@ -34,6 +35,7 @@ CLOSED_MESSAGE = "The engine has been closed."
 
 # When this many requests come between two passes of the loop, more are likely to be waiting behind them.
 _BURST_REQUESTS = 4
+_LONGEST_BURST_NANOSECONDS = 50_000_000  # The first of them may have come long before the rest.
 
 
 class Front:
@@ -48,7 +50,7 @@ class Front:
         self.slots = SlotAllocator(ports, model.tokenizer.longest_token)
         self._admission = Admission(ports, self.open_requests, self.slots)
         self._delivery = Delivery(ports, self.open_requests, self.slots, self._admission.grammar_compiled)
-        self.memory = MemoryBudget(model.options.max_queued_bytes)
+        self.memory = MemoryBudget(parse_size(model.options.max_queued_bytes, "max_queued_bytes"))
         self._max_queued = model.options.max_queued_requests
         self._arrivals = itertools.count()
         self._new_requests = 0  # since the last pass of the loop
@@ -150,7 +152,8 @@ class Front:
         if self._new_requests >= _BURST_REQUESTS:
             now = time.monotonic_ns()
             # The next ones will take about as long as these did, and the pass after them must come in time.
-            self.ports.control.front_behind_until = now + 2 * (now - self._first_came_at)
+            expected = min(2 * (now - self._first_came_at), _LONGEST_BURST_NANOSECONDS)
+            self.ports.control.front_behind_until = now + expected
         if self._new_requests > 1:
             self._admission.wake_scheduler()
         self._new_requests = 0

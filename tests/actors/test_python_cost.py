@@ -10,6 +10,7 @@ import pytest
 import trio
 
 from ringmill import SamplingParams
+from ringmill.actors import gc_policy
 from ringmill.actors.executor import actor as executor
 from ringmill.actors.gc_policy import GcPolicy
 from ringmill.shm.counters import Counters, Recorder
@@ -78,7 +79,8 @@ def steady_decode_cost(folder, batch, measure, *, streaming=False, read=False):
     # of cached blocks, so each new block means an eviction.
     blocks = 12 * batch
     options = {"block_size": 4, "kv_cache_memory_bytes": blocks * 4 * 384, "logits_processors": plugins.ALL}
-    with open_rig(folder, **options) as rig:
+    # Beside streams, prefill is paced. So every prompt has to be in the first step.
+    with open_rig(folder, max_num_batched_tokens=12 * batch, **options) as rig:
         rig.generate(
             oracle.random_prompts([48] * batch, seed=1), SamplingParams(max_tokens=0, prompt_logprobs=0)
         )
@@ -258,3 +260,35 @@ def test_without_idleness_collection_is_by_count_and_is_counted():
         policy.stop()
     assert record["gc_collections"] == 1
     assert record["gc_pause_max_ms"] > 0
+
+
+@pytest.fixture
+def policy():
+    segment = Segment.create(Counters.specs(), {})
+    segment.close()
+    policy = GcPolicy(Recorder(Counters.view(segment), "front"))
+    policy.start()
+    yield policy
+    policy.stop()
+
+
+def test_an_idle_pass_waits_until_few_objects_are_held(policy):
+    with policy.holding(20_000):
+        assert gc.get_count()[1] == 1, "so many new objects are worth a young pass"
+        assert not policy.has_idle_work()
+    assert policy.has_idle_work()
+
+
+def test_under_load_a_full_pass_comes_only_if_the_heap_has_grown(policy, monkeypatch):
+    monkeypatch.setattr(gc_policy, "_YOUNG_PASSES_PER_FULL", 2)
+
+    def full_passes_in_a_while():
+        before = gc.get_stats()[2]["collections"]
+        for _ in range(10):
+            policy.collect_if_overdue(10_000)
+        return gc.get_stats()[2]["collections"] - before
+
+    assert [full_passes_in_a_while() for _ in range(2)] == [1, 0]
+    ballast = [float(number) for number in range(sys.getallocatedblocks() // 2)]
+    assert full_passes_in_a_while() == 1
+    del ballast

@@ -1,5 +1,6 @@
 """Block accounting under any order of admissions, forks, reorders, aborts, preemptions and evictions."""
 
+import time
 from collections import Counter
 from contextlib import ExitStack
 
@@ -193,18 +194,46 @@ def test_a_prompt_is_short_if_most_of_it_is_cached_and_waits_for_a_prefix_that_i
     assert sibling.result(0).cached_tokens == 160
 
 
-@pytest.mark.parametrize("max_tokens", [1, 200])
-def test_short_prompts_that_keep_coming_leave_a_long_prefill_its_share(tiny, max_tokens):
+@pytest.mark.parametrize(
+    "fields",
+    [{"max_tokens": 1}, {"max_tokens": 200}, {"max_tokens": 60, "n": 8, "use_beam_search": True}],
+    ids=str,
+)
+def test_short_prompts_that_keep_coming_leave_a_long_prefill_its_share(tiny, fields):
     with open_rig(tiny, max_num_batched_tokens=64) as rig:
         long = rig.submit(oracle.random_prompts([480]), SamplingParams(max_tokens=1))
         for number in range(480 // 16):  # That is a quarter of each step.
             rig.submit(
-                oracle.random_prompts([2] * 20, seed=number),
-                SamplingParams(max_tokens=max_tokens, ignore_eos=True),
+                oracle.random_prompts([2] * 20, seed=number), SamplingParams(ignore_eos=True, **fields)
             )
             rig.step()
         rig.step(2)
         assert long.done
+
+
+def test_a_search_that_is_too_wide_to_overtake_does_not_hold_up_the_prompts_behind_it(tiny):
+    long, for_beams, short = oracle.random_prompts([500, 3, 6])
+    with open_rig(tiny, max_num_batched_tokens=64) as rig:
+        rig.submit([long], SamplingParams(max_tokens=1))
+        rig.step()
+        rig.submit([for_beams], SamplingParams(n=50, use_beam_search=True))
+        request = rig.submit([short], SamplingParams(max_tokens=1))
+        assert steps_until(rig, lambda: request.done) <= 2
+
+
+def test_the_scheduler_makes_way_only_for_a_burst_and_not_for_long(tiny):
+    with open_rig(tiny) as rig:
+        control = rig.front.ports.control
+        rig.submit([[5]], SamplingParams())
+        rig.front.run_once()
+        assert control.front_behind_until == 0
+        rig.submit([[5]], SamplingParams())
+        time.sleep(0.1)
+        for _ in range(5):
+            rig.submit([[5]], SamplingParams())
+        began = time.monotonic_ns()
+        rig.front.run_once()
+        assert began < control.front_behind_until <= time.monotonic_ns() + 50_000_000
 
 
 def test_a_less_urgent_prompt_does_not_overtake_and_a_more_urgent_one_does_however_long(tiny):
