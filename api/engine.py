@@ -85,7 +85,7 @@ class Engine(Controls):
         """Continue several prompts as one request, which costs less than a task for each."""
         if isinstance(prompts, str):
             raise RequestError("prompts must be a list. For one prompt, call generate.", "prompt")
-        return await self.complete(await self.prepare(list(prompts), params or _DEFAULTS))
+        return await self.complete(await self.prepare(list(prompts), params or _DEFAULTS, wait=True))
 
     async def chat(
         self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
@@ -97,13 +97,14 @@ class Engine(Controls):
         chat_template_kwargs.
         """
         prompt = self.chat_template.render(messages, **template)
-        (result,) = await self.complete(await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True))
+        request = await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True, wait=True)
+        (result,) = await self.complete(request)
         return result
 
     @asynccontextmanager
     async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncIterator[Stream]:
         """Continue a prompt chunk by chunk. Leaving the block aborts what is left."""
-        request = await self.prepare([prompt], params or _DEFAULTS, streaming=True)
+        request = await self.prepare([prompt], params or _DEFAULTS, streaming=True, wait=True)
         with self.running(request):
             await request.wait_until_accepted()
             yield Stream(request)
@@ -114,7 +115,7 @@ class Engine(Controls):
     ) -> AsyncIterator[Stream]:
         """As `chat`, chunk by chunk."""
         prompt = self.chat_template.render(messages, **template)
-        request = await self.prepare([prompt], params or _CHAT_DEFAULTS, streaming=True, chat=True)
+        request = await self.prepare([prompt], params or _CHAT_DEFAULTS, streaming=True, chat=True, wait=True)
         with self.running(request):
             await request.wait_until_accepted()
             yield Stream(request)
@@ -152,13 +153,14 @@ class Engine(Controls):
         memory waits for some, and does not raise an OverloadedError.
         """
         self.front.check_capacity()
+        self._inputs.check_arguments(prompts, params)
         size = request_bytes(prompts, params)
         with self.reserve_memory() as memory:
             if wait:
                 await memory.wait_for_room(size)
             memory.grow(size)
             checked = await self._inputs.process(prompts, params, chat=chat, exact=exact)
-            return Request(checked, streaming=streaming, size=size)
+            return Request(checked, streaming=streaming, size=size, patient=wait)
 
     @contextmanager
     def running(self, request: Request) -> Iterator[Request]:

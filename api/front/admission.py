@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ringmill.actors.errors import RequestError
+from ringmill.actors.errors import OverloadedError, RequestError
 from ringmill.actors.ports import Ports
 from ringmill.front.grammars import Grammars
 from ringmill.front.open_requests import OpenRequests
@@ -71,13 +71,26 @@ class Admission:
     def _assign_slots(self) -> list[int]:
         slots = []
         while request := self._queue.first():
+            if self._refuse_for_its_output(request):
+                continue
             slot = self._slots.assign(request, request.needs_slots[0])
             if slot is None:
                 if self._slots.abort_idle_prefills():
                     self._ports.bells["scheduler"].ring()
                 break
             slots.append(slot)
+            request.started = True
             request.needs_slots.popleft()
             if not request.needs_slots:
                 self._requests.queued.discard(request)
         return slots
+
+    def _refuse_for_its_output(self, request: Request) -> bool:
+        """This is decided as it starts, since any number may have been queued before there was output."""
+        if request.memory and not (request.started or request.patient):
+            try:
+                request.memory.check_room_for_output(request.logprob_bytes)
+            except OverloadedError as error:
+                self._requests.abort(request, error.with_traceback(None))
+                return True
+        return False

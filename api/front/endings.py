@@ -71,6 +71,8 @@ def _finish(request: Request, sequence: Sequence) -> None:
 
 def _finish_prefill(request: Request, group: SequenceGroup, prefill: Sequence) -> None:
     prefill.finish_reason = "length"
+    if request.memory:
+        request.memory.count_output(8 * prefill.columns * prefill.capacity)
     if group.max_tokens == 0:  # Only the prompt's logprobs were wanted, so the samples never run.
         for sample in group.samples:
             request.finish(sample, "length")

@@ -1,6 +1,7 @@
 """The order in which waiting requests are given slots."""
 
 import heapq
+import weakref
 
 from ringmill.front.crashes import RUN_ALONE_CRASHES, SUSPECT_CRASHES, crashes_without_progress
 from ringmill.front.request import Request
@@ -13,7 +14,8 @@ class WaitingQueue:
     """
 
     def __init__(self) -> None:
-        self._heap: list[tuple[int, int, Request]] = []
+        # An aborted request stays in the heap for a while, and its memory must not stay with it.
+        self._heap: list[tuple[int, int, weakref.ref[Request]]] = []
         self._suspects: list[Request] = []  # The first is the one being tried.
 
     def add(self, request: Request) -> None:
@@ -33,14 +35,21 @@ class WaitingQueue:
                 return suspect
             if suspect.crashes >= RUN_ALONE_CRASHES:
                 return None
-        while self._heap and not self._heap[0][-1].needs_slots:
+        while self._heap:
+            if request := _still_waiting(self._heap[0][-1]):
+                return request
             heapq.heappop(self._heap)
-        return self._heap[0][-1] if self._heap else None
+        return None
 
     def drop_aborted(self, still_waiting: int) -> None:
         """Forget aborted requests once they are most of the queue, since its head may be stuck for long."""
         if len(self._heap) > 2 * still_waiting + 64:
-            self._heap = sorted(entry for entry in self._heap if entry[-1].needs_slots)
+            self._heap = sorted(entry for entry in self._heap if _still_waiting(entry[-1]))
 
     def _push(self, request: Request) -> None:
-        heapq.heappush(self._heap, (*request.queue_order, request))
+        heapq.heappush(self._heap, (*request.queue_order, weakref.ref(request)))
+
+
+def _still_waiting(reference: weakref.ref[Request]) -> Request | None:
+    request = reference()
+    return request if request and request.needs_slots else None

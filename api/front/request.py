@@ -51,7 +51,7 @@ class Request:
     The front writes to it, and its caller waits on it and reads from it. Both run in the same trio loop.
     """
 
-    def __init__(self, checked: CheckedRequest, *, streaming: bool, size: int) -> None:
+    def __init__(self, checked: CheckedRequest, *, streaming: bool, size: int, patient: bool) -> None:
         self.params = checked.params
         self.settings = checked.settings
         self.streaming = streaming
@@ -59,10 +59,13 @@ class Request:
         self.arrived_at = time.monotonic()
         self.weight_version = 0
         self.size = size  # roughly its bytes, without its outputs
+        self.logprob_bytes = 8 * checked.logprob_count  # at most
+        self.patient = patient  # It is never refused for want of memory.
         self.memory: Reservation | None = None  # while its caller is inside `Engine.running`
 
         # On its way to the actors.
-        self.accepted = False  # Nothing can refuse it any more.
+        self.accepted = False  # It has passed every check.
+        self.started = False  # It has had a slot.
         self.queue_order = (0, 0)  # its priority, and its number among arrivals
         self.needs_slots: deque[list[Sequence]] = deque()  # Each entry takes all its slots at once.
         self.grammar_key = 0
@@ -172,7 +175,7 @@ class Request:
         sequence.finish_reason = reason
         self.unfinished -= 1
         if self.memory:  # The output stays here for as long as its caller takes to read it.
-            self.memory.count(sequence.output_bytes)
+            self.memory.count_output(sequence.output_bytes)
         self.notify(sequence)
 
     def end_early(self, error: RingmillError | None) -> None:

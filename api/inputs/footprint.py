@@ -1,6 +1,6 @@
 """Estimates the memory that a request will hold in the front, before any of it is taken."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any
 
 from ringmill.inputs.prompts import Prompt
@@ -14,9 +14,7 @@ _BYTES_PER_TREE_NODE = 4 * NODE_WORDS
 
 
 def request_bytes(prompts: Sequence[Prompt], params: SamplingParams) -> int:
-    """The arguments have not been checked yet, so whatever is malformed counts for nothing."""
-    if not isinstance(params, SamplingParams) or not isinstance(prompts, Sized):
-        return 0
+    """The prompts have not been checked yet, so one that is malformed counts for nothing."""
     sequences = len(prompts) * (1 + params.n)  # A prompt costs about as much as one more.
     ids = sum(map(_length, prompts))
     return _BYTES_PER_SEQUENCE * sequences + _BYTES_PER_ID * ids + settings_bytes(params)

@@ -37,6 +37,16 @@ class CheckedRequest(NamedTuple):
     settings: EncodedSettings
     prompts: list[CheckedPrompt]
 
+    @property
+    def logprob_count(self) -> int:
+        """The most that its reply could hold."""
+        # A token has its own logprob and those of the top tokens. Without logprobs, -1 makes that none.
+        for_a_token = 1 + self.settings.logprobs
+        for_a_prompt_token = 1 + self.settings.prompt_logprobs
+        return self.params.n * sum(
+            prompt.max_tokens * for_a_token + len(prompt.ids) * for_a_prompt_token for prompt in self.prompts
+        )
+
 
 class InputProcessor:
     """Makes a CheckedRequest from a caller's arguments, or raises a RequestError that says why it cannot."""
@@ -49,8 +59,10 @@ class InputProcessor:
     async def process(
         self, prompts: Sequence[Prompt], params: SamplingParams, *, chat: bool, exact: bool
     ) -> CheckedRequest:
-        """With `exact`, a max_tokens that the context cannot hold is refused, and not cut to fit."""
-        self._check_arguments(prompts, params)
+        """Call `check_arguments` first.
+
+        With `exact`, a max_tokens that the context cannot hold is refused, and not cut to fit.
+        """
         if self._encoder.takes_long(params):
             limiter = long_texts() if settings_bytes(params) > _LARGE_SETTINGS_BYTES else None
             settings = await trio.to_thread.run_sync(
@@ -69,7 +81,8 @@ class InputProcessor:
         self._check_logprob_count(request)
         return request
 
-    def _check_arguments(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    def check_arguments(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+        """The checks that take no memory."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}.")
         if not prompts:
@@ -141,13 +154,7 @@ class InputProcessor:
             )
 
     def _check_logprob_count(self, request: CheckedRequest) -> None:
-        # A token has its own logprob and those of the top tokens. Without logprobs, -1 makes that none.
-        for_a_token = 1 + request.settings.logprobs
-        for_a_prompt_token = 1 + request.settings.prompt_logprobs
-        count = request.params.n * sum(
-            prompt.max_tokens * for_a_token + len(prompt.ids) * for_a_prompt_token
-            for prompt in request.prompts
-        )
+        count = request.logprob_count
         limit = self._model.options.max_reply_logprobs
         if count > limit:
             raise RequestError(

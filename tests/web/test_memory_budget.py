@@ -4,16 +4,19 @@ import json
 import random
 import socket
 import string
+import weakref
 from contextlib import ExitStack
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ringmill
-from ringmill import OverloadedError, SamplingParams
+from ringmill import OverloadedError, RequestError, SamplingParams
 from ringmill.front.memory import MemoryBudget, Reservation
-from support.live import open_server, wait_for
+from support.live import open_server, until, wait_for
+from support.rig import complete, open_rig
 
 LIMIT = 96 << 20
 LETTERS = "".join(random.Random(0).choices(string.ascii_letters, k=1_000_000))
@@ -21,7 +24,7 @@ LETTERS = "".join(random.Random(0).choices(string.ascii_letters, k=1_000_000))
 
 @pytest.fixture(scope="module")
 def server(tiny):
-    with open_server(tiny, "--enable-admin-api", "--max-queued-bytes", LIMIT) as server:
+    with open_server(tiny, "--enable-admin-api", "--max-queued-bytes", "96MiB") as server:
         yield server
 
 
@@ -96,6 +99,72 @@ def test_a_script_waits_for_memory_where_a_client_would_be_refused(tiny):
         assert llm._engine.front.memory.used == 0
 
 
+async def test_the_async_calls_wait_for_memory_too(tiny):
+    params = SamplingParams(max_tokens=3, stop=LETTERS[:10_000])
+    results = []
+
+    async def generate():
+        results.append(await rig.engine.generate([5], params))
+
+    with open_rig(tiny, max_queued_bytes=1) as rig:
+        async with trio.open_nursery() as nursery:
+            for _ in range(6):
+                nursery.start_soon(generate)
+            await until(lambda: len(rig.front.open_requests) == 2)
+            assert len(rig.front.memory.waiters) == 4
+            await until(lambda: rig.run_dry() or len(results) == 6)
+
+
+def test_a_request_that_could_never_run_is_told_so_even_when_memory_is_short(tiny):
+    with open_rig(tiny, max_queued_bytes=1) as rig:
+        for _ in range(2):
+            rig.engine.reserve_memory().count(1 << 20)
+        with pytest.raises(RequestError, match="max-request-sequences"):
+            rig.submit([[5]], SamplingParams(n=100_000))
+
+
+def test_a_request_that_is_aborted_behind_another_is_freed_at_once(tiny):
+    with open_rig(tiny, max_num_seqs=1) as rig:
+        rig.submit([[5]] * 20, SamplingParams())
+        aborted = weakref.ref(rig.submit([[5]], SamplingParams()))
+        rig.front.abort(aborted())
+        assert aborted() is None
+
+
+@pytest.mark.parametrize("fields", [{"logprobs": 100, "max_tokens": 200}, {"prompt_logprobs": 100}], ids=str)
+def test_logprobs_that_nobody_reads_stop_more_from_being_made_and_nothing_else(tiny, fields):
+    big = SamplingParams(ignore_eos=True, **fields)
+    reply_bytes = 200 * 101 * 8
+    with open_rig(tiny, max_num_seqs=1, max_queued_bytes=8 * reply_bytes) as rig, ExitStack() as unread:
+
+        def start(params, **how):
+            request = complete(rig.engine.prepare([[5] * 200], params, **how))
+            return unread.enter_context(rig.engine.running(request))
+
+        flood = [start(big) for _ in range(20)]
+        others = [start(SamplingParams(logprobs=1)), start(big, wait=True)]
+        rig.run_dry()
+        served = [request for request in flood if not request.error]
+        assert 4 <= len(served) <= 8
+        assert isinstance(flood[-1].error, OverloadedError)
+        assert all(request.done and not request.error for request in others)
+
+        unread.close()
+        assert rig.front.memory.used_by_output == 0
+        later = start(big)
+        rig.run_dry()
+        assert later.done and not later.error
+
+
+def test_small_reservations_have_a_bound_of_their_own():
+    budget = MemoryBudget(100 << 20)
+    Reservation(budget).count(1 << 30)
+    for _ in range(1600):
+        Reservation(budget).grow(64 << 10)
+    with pytest.raises(OverloadedError):
+        Reservation(budget).grow(1)
+
+
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 3 << 20) | st.none())))
 def test_what_is_granted_beside_two_large_requests_stays_within_the_limit(operations):
     budget = MemoryBudget(8 << 20)
@@ -113,3 +182,4 @@ def test_what_is_granted_beside_two_large_requests_stays_within_the_limit(operat
             else:
                 assert budget.used <= budget.limit or others < 2 or reservation.size <= 64 << 10
         assert budget.used == sum(each.size for each in reservations)
+        assert budget.used_by_small == sum(each.size for each in reservations if each.size <= 64 << 10)
