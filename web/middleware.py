@@ -57,6 +57,9 @@ class RequestMiddleware:
             await _refuse(send, "websocket.http.response", _NO_WEBSOCKETS)
             _log_request(scope, RequestState(status=400), 0)
             return
+        if scope["type"] != "http":  # Another ASGI server sends lifespan events.
+            await self._app(scope, receive, send)
+            return
         if gc_policy := self._engine.gc_policy:
             gc_policy.collect_if_overdue(_OBJECTS_PER_REQUEST)
         began = time.monotonic()

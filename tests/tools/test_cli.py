@@ -116,7 +116,8 @@ def test_the_mixed_workload_has_skewed_lengths_with_the_stated_means(model, requ
     prompts = [len(prompt) for prompt in mixed.draw_prompts(np.random.default_rng(), 400)]
     for lengths, mean in ((prompts, 217), (mixed.reply_lengths(), 202)):
         assert (len(lengths), np.mean(lengths)) == (requests, mean)
-        assert 1 <= min(lengths) < np.median(lengths) < mean < max(lengths) / 2 < 512
+        assert 1 <= min(lengths) < np.median(lengths) < mean < max(lengths) / 2
+    assert max(prompts) + max(mixed.reply_lengths()) <= 2048, "they fit the context of the toy"
 
 
 async def test_a_workload_of_mixed_lengths_gets_each_its_own_and_times_its_events(server):

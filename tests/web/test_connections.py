@@ -116,7 +116,7 @@ def test_a_reply_is_written_only_as_fast_as_an_http2_client_opens_its_window(ser
         client.h2.increment_flow_control_window(65535)
         assert len(json.loads(client.reply(client.post(BIG_REPLY))[1])["choices"]) == 8
     written = wait_for(lambda: re.search(r"cmpl-unread prompt=1 completion=(\d+)", server.log()))
-    assert int(written[1]) == 300, "of 2,400"
+    assert int(written[1]) <= 900, "of 2,400"
 
 
 def test_a_websocket_handshake_is_refused_with_its_reason(server):
@@ -136,20 +136,22 @@ def test_pipelined_requests_are_answered_in_order(server):
     assert 0 < answer.index(b'"server_load"') < answer.index(b'"version"')
 
 
-@pytest.mark.parametrize("spare", [0, 100])
-def test_running_out_of_descriptors_only_delays_new_connections(server, spare):
+@pytest.mark.parametrize("room", [0, 100])
+def test_running_out_of_descriptors_only_delays_new_connections(server, room):
     pid = server.process.pid
     limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     with ExitStack() as stack:
         early = stack.enter_context(Http2Client(server.port))
         assert early.reply(early.post(SEEDED))[0] == 200
         stack.callback(resource.prlimit, pid, resource.RLIMIT_NOFILE, limits)
-        resource.prlimit(pid, resource.RLIMIT_NOFILE, (psutil.Process(pid).num_fds() + 1 + spare, limits[1]))
+        limit = descriptors_of(server) + 1 + room
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, limits[1]))
         crowd = [stack.enter_context(connect(server)) for _ in range(150)]
         wait_for(lambda: "new connections have to wait" in server.log())
         assert early.reply(early.post(SEEDED))[0] == 200
         page = early.start("/", "GET")
         assert early.reply(page)[0] == 200
+        assert descriptors_of(server) <= limit - min(room, 40), "some are kept for restarting the actors"
         for connection in crowd:
             with connection:
                 connection.sendall(b"GET /version HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n")

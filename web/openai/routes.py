@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import AsyncIterator, Iterator
 
+import trio
 from quart import Response
 from quart_trio import QuartTrio
 
@@ -77,3 +78,4 @@ async def _as_async(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
     """Quart would run a plain iterator in another thread, and a reply belongs to the engine's."""
     for piece in pieces:
         yield piece
+        await trio.lowlevel.checkpoint()  # A send to a client that has left returns at once.

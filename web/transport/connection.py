@@ -4,15 +4,18 @@ import logging
 import math
 import socket
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import trio
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
+from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError
 from hypercorn.trio.worker_context import WorkerContext
 
 from ringmill.web.transport.app_tasks import AppTasks
+from ringmill.web.transport.http1 import Http1Protocol
 from ringmill.web.transport.http2 import Http2Protocol
 
 logger = logging.getLogger("ringmill.requests")
@@ -57,17 +60,14 @@ class Connection:
 
     async def run(self) -> None:
         """Serve the connection until it ends. Whatever that raises ends this connection alone."""
-        try:
-            with self._scope, trio.socket.from_stdlib_socket(self._socket) as trio_socket:
-                await self._serve(trio.SocketStream(trio_socket))
-        except* (OSError, trio.BrokenResourceError):
-            pass  # The client has gone, or does not speak TLS.
-        except* Exception as group:
-            # The error may quote the client's bytes, which %a escapes.
-            logger.warning("A connection was closed after an error: %.300a", group.exceptions[0])
-        finally:
-            # The protocol refers back to this object, and only the garbage collector could free such a cycle.
-            self._protocol = None
+        with (
+            self._ending_on_error(),
+            self._scope,
+            trio.socket.from_stdlib_socket(self._socket) as trio_socket,
+        ):
+            await self._serve(trio.SocketStream(trio_socket))
+        # The protocol refers back to this object, and only the garbage collector could free such a cycle.
+        self._protocol = None
 
     def close_if_idle(self) -> None:
         if self._idle and not self._unsent_bytes:
@@ -87,19 +87,40 @@ class Connection:
             nursery.start_soon(self._write, stream, transport)
             tasks = AppTasks(nursery)
             arguments: Any = (app, config, context, tasks, {}, bool(tls), *addresses, self._send)
-            self._protocol = (Http2Protocol if wants_http2 else H11Protocol)(*arguments)
-            await self._protocol.initiate()
-            while data := await stream.receive_some(self._read_size()):
-                if self._idle:
-                    await self._wait_for_a_turn()
-                if not self._closing:
-                    await self._handle(data, arguments)
-                    await tasks.wait_for_room()
-            await self._protocol.handle(Closed())
-            await self._wait_until_sent()  # The client may have closed only its own half.
+            self._protocol = Http2Protocol(*arguments) if wants_http2 else Http1Protocol(stream, *arguments)
+            with self._ending_on_error():
+                await self._read(stream, tasks, arguments)
+                await self._protocol.handle(Closed())
+                await self._wait_until_sent()  # The client may have closed only its own half.
             nursery.cancel_scope.cancel()
 
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """Reading and writing each stop their own errors, before the nursery sees them.
+
+        There an error would join the requests' cancellations in a reference cycle, and keep all their memory.
+        """
+        try:
+            yield
+        except* (OSError, trio.BrokenResourceError):  # The client has gone, or does not speak TLS.
+            self._scope.cancel()
+        except* Exception as group:
+            self._scope.cancel()
+            # The error may quote the client's bytes, which %a escapes.
+            logger.warning("A connection was closed after an error: %.300a", group.exceptions[0])
+
     # Reading.
+
+    async def _read(
+        self, stream: trio.abc.Stream, tasks: AppTasks, protocol_arguments: tuple[Any, ...]
+    ) -> None:
+        await self._protocol.initiate()
+        while data := await stream.receive_some(self._read_size()):
+            if self._idle:
+                await self._wait_for_a_turn()
+            if not self._closing:
+                await self._handle(data, protocol_arguments)
+                await tasks.wait_for_room()
 
     def _read_size(self) -> int:
         return _HTTP2_READ_BYTES if isinstance(self._protocol, Http2Protocol) else _READ_BYTES
@@ -123,6 +144,7 @@ class Connection:
         self._protocol = Http2Protocol(*protocol_arguments)
         await self._protocol.initiate(*upgraded_request)
         await self._protocol.handle(RawData(rest))
+        await self._send(Updated(idle=self._protocol.idle))  # The preface was taken for a request.
 
     # Writing.
 
@@ -144,6 +166,12 @@ class Connection:
             await self._protocol.handle(Closed())
 
     async def _write(self, stream: trio.abc.Stream, transport: trio.SocketStream) -> None:
+        with self._ending_on_error():
+            await self._send_output_until_closing(stream)
+            self._scope.deadline = trio.current_time() + _LINGER_SECONDS
+            await transport.send_eof()
+
+    async def _send_output_until_closing(self, stream: trio.abc.Stream) -> None:
         """Send all that is queued at once, since a send costs the same whatever its size."""
         while self._output or not self._closing:
             if not self._output:
@@ -160,8 +188,6 @@ class Connection:
                 self._waiting_for_the_writer.unpark_all()
                 if self._idle:
                     self._set_deadline()
-        self._scope.deadline = trio.current_time() + _LINGER_SECONDS
-        await transport.send_eof()
 
     async def _wait_until_sent(self) -> None:
         if self._unsent_bytes:

@@ -1,4 +1,7 @@
-"""Hypercorn's HTTP/2, with each stream's troubles kept to that stream."""
+"""Hypercorn's HTTP/2, in which a stream that stalls, is refused or is reset leaves the others running.
+
+Headers that cannot be read, such as a path that is not ASCII, still end their whole connection.
+"""
 
 import h2.events
 import trio
