@@ -23,6 +23,11 @@ def rotary_tables(model: ModelConfig, positions: int) -> tuple[Floats, Floats]:
     return table, table if windowed == plain else _table(windowed, model.rotary_dim, positions)
 
 
+def takes_long_factors(rope: Rope, positions: int) -> bool:
+    """This is the one way in which the context's length changes the logits of a short sequence."""
+    return bool(rope["rope_type"] == "longrope" and positions > rope[_ORIGINAL])
+
+
 def _table(rope: Rope, size: int, positions: int) -> Floats:
     """The cosines and sines for one kind of rope. Angles are float32, as they were in training."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
@@ -43,7 +48,7 @@ def _table(rope: Rope, size: int, positions: int) -> Floats:
             gain = 1 + 0.1 * math.log(max(factor, 1))
         case "longrope":
             # The context's length chooses the factors, not a sequence's, so that cached keys stay valid.
-            factors = rope["long_factor" if positions > rope[_ORIGINAL] else "short_factor"]
+            factors = rope["long_factor" if takes_long_factors(rope, positions) else "short_factor"]
             frequencies = frequencies / np.array(factors, np.float32)
             gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(rope[_ORIGINAL]))
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32))

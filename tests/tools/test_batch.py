@@ -439,6 +439,19 @@ def test_what_changes_results_is_refused_by_name(change, named, tiny, tmp_path):
         guard.check(settings_of(folder, device="cpu", **options))
 
 
+def test_a_context_that_takes_other_rotary_factors_is_refused(checkpoint):
+    folder = checkpoint("phi3")
+    config = json.loads((folder / "config.json").read_text())
+    original = (config | config["rope_parameters"])["original_max_position_embeddings"]
+    guard_after(settings_of(folder, max_model_len=original - 1)).check(
+        settings_of(folder, max_model_len=original)
+    )
+    with pytest.raises(RingmillError, match="the rotary factors, which --max-model-len chooses"):
+        guard_after(settings_of(folder, max_model_len=original)).check(
+            settings_of(folder, max_model_len=original + 1)
+        )
+
+
 def test_new_times_and_options_for_speed_change_nothing(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model", copy_function=shutil.copy)
     options = {"threads": 1, "block_size": 8, "kv_cache_memory_bytes": "8MiB", "max_logprobs": 3}

@@ -53,10 +53,11 @@ def run_batch(job: BatchJob) -> None:
     try:
         with ExitStack() as files:
             source = files.enter_context(job.source.open("rb"))
+            all_lines = refuse_array(read_lines(source), job.source)
             target = files.enter_context(open_output(job.target))
             retries = Retries(job.target, files) if job.retry_failed and target.readable() else None
             writer = RowWriter(target, " ".join([job.resolved_model, *job.served_model_names]), retries)
-            lines = writer.skip_finished(refuse_array(read_lines(source), job.source))
+            lines = writer.skip_finished(all_lines)
             try:
                 _run(job, lines, source, writer)
             except (KeyboardInterrupt, RingmillError):

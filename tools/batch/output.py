@@ -113,7 +113,10 @@ class RowWriter:
         if failed:
             cure += " That row failed, so if you have corrected its line, add --retry-failed."
         elif self.retries:
-            cure += " For a retry, only the lines that failed may change, and each must stay where it was."
+            cure += (
+                " For a retry, only the lines that failed may change, and each must stay where it was."
+                " --served-model-name must stay the same, so correct a wrong model in the lines."
+            )
         return RingmillError(
             f"Row {self.summary.rows + 1:,} of {self._file.name} did not come from this input, model and "
             f"name, so the file is left as it is. {cure}"

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import xxhash
 
+from ringmill.actors.model.rotary import takes_long_factors
 from ringmill.chat.template import ChatTemplate
 from ringmill.flags import flag
 from ringmill.loading.files import read_json
@@ -121,6 +122,8 @@ def _option_values(model: Model) -> dict[str, str]:
     for name in ("device", "backend", "dtype", "quantization", "kv_cache_dtype"):
         if value := getattr(model.config, name):
             values[flag(name)] = value
+    if any(takes_long_factors(rope, model.config.max_model_len) for rope in model.config.model.ropes):
+        values["the rotary factors, which --max-model-len chooses"] = "long"
     if model.processors:
         modules = [Path(inspect.getfile(processor)) for processor in model.processors]
         sources = [_digest_of_file(path) for path in modules if path.is_file()]  # One may be in a zip.
