@@ -252,6 +252,16 @@ def test_stop_before_any_text_takes_the_turn_back(page, server, gate):
     assert history_sent_with(page, "second") == ["second"]
 
 
+def test_a_message_that_the_server_aborts_before_any_text_is_given_back(page, server):
+    choice = {"index": 0, "delta": {"content": ""}, "logprobs": None, "finish_reason": "abort"}
+    page.goto(server.url)
+    answer_with(page, f"data: {json.dumps({'choices': [choice]})}\n\ndata: [DONE]\n\n")
+    ask(page, "first")
+    expect(page.locator("#error")).to_contain_text("aborted the request")
+    expect(page.get_by_label("Prompt")).to_have_value("first")
+    assert history_sent_with(page, "second") == ["second"]
+
+
 def test_only_a_reply_that_was_cut_off_is_marked(page, server, tokenizer):
     script = {"script": tokenizer.encode("a mill").ids}
     body = {"messages": [{"role": "user", "content": "the"}], "stream": True, "vllm_xargs": script}

@@ -73,6 +73,9 @@ async function send(signal) {
   let failure = null;
   try {
     for await (const event of eventsFor(question, signal)) turn.append(event.choices);
+    if (turn.isBlank && turn.replies.some((reply) => reply.wasAborted)) {
+      throw new Error("The server aborted the request before it replied. Send it again.");
+    }
   } catch (error) {
     failure = error;
   }

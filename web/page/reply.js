@@ -25,6 +25,10 @@ export class Reply {
     return this.#lastSpan === null;
   }
 
+  get wasAborted() {
+    return this.#finishReason === "abort";
+  }
+
   append(choice) {
     this.text += choice.text ?? choice.delta.content ?? "";
     this.#finishReason = choice.finish_reason;
@@ -48,7 +52,7 @@ export class Reply {
   #note(interruption) {
     if (!this.#finishReason) return `Cut off: ${interruption}.`;
     if (this.#finishReason === "length") return `Cut off: it reached Max tokens (${this.#maxTokens}).`;
-    if (this.#finishReason === "abort") return "Cut off: the server aborted the request.";
+    if (this.wasAborted) return "Cut off: the server aborted the request.";
     return this.isBlank ? "The model ended its reply without any text." : "";
   }
 
