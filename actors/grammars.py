@@ -19,5 +19,6 @@ class GrammarLimits(msgspec.Struct, frozen=True):
     count: int  # how many may be compiled at once
     memory_bytes: int  # for each
     compile_seconds: float
-    ordinary_mask_seconds: float  # what any mask may take
-    slow_mask_seconds: float  # what all of a step's masks may take beyond that
+    ordinary_mask_seconds: float  # the most that one mask has free
+    most_free_seconds: float  # the most that all of a step's masks have free
+    slow_mask_seconds: float  # what all of a step's masks may take beyond their free time

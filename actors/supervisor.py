@@ -5,13 +5,16 @@ import math
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from io import FileIO
 
 import trio
 
 from ringmill.actors.errors import EngineError, RingmillError, StartupError
 from ringmill.actors.forks import private_pipe
+from ringmill.shm.control import ControlWords
 from ringmill.shm.counters import ACTORS, Counters
 from ringmill.shm.doorbell import Doorbell
 from ringmill.shm.segment import Segment
@@ -44,6 +47,7 @@ class ActorProcesses:
             async with trio.open_nursery() as nursery:
                 for name in ACTORS[1:]:
                     nursery.start_soon(run_until_ended, name)
+        self._reap_grammar_processes()
         self._ready_or_ended.set()
         self._ended.set()
 
@@ -97,6 +101,19 @@ class ActorProcesses:
     def _end(self, cause: RingmillError) -> None:
         self._cause = self._cause or cause
         self._scope.cancel()
+
+    def _reap_grammar_processes(self) -> None:
+        """They end just after the executor. In a container with no init, this process inherits them."""
+
+        def reap(group: int) -> None:
+            with suppress(ChildProcessError):
+                while True:
+                    os.waitpid(-group, 0)
+
+        control = ControlWords(Counters.view(self._segment).totals[0])
+        if control.grammars_group:
+            threading.Thread(target=reap, args=(control.grammars_group,), daemon=True).start()
+            control.grammars_group = 0
 
     async def _run_actor(self, name: str) -> RingmillError:
         reports, actors_reports = private_pipe()

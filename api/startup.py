@@ -116,5 +116,6 @@ def _grammar_limits(model: Model) -> GrammarLimits:
         memory_bytes=options.max_grammar_memory_mib << 20,
         compile_seconds=options.grammar_timeout,
         ordinary_mask_seconds=_ORDINARY_MASK_SECONDS + _ORDINARY_MASK_SECONDS_A_TOKEN * vocab_size,
+        most_free_seconds=options.stall_timeout / 3,
         slow_mask_seconds=options.mask_budget_ms / 1000,
     )

@@ -35,6 +35,8 @@ class ControlWords:
     cache_resets_done = _Word()  # Written by the scheduler.
     weights_loaded = _Word()  # Written by the executor.
 
+    grammars_group = _Word()  # The process group of the executor's grammars, or 0. The front resets it.
+
     def __init__(self, record: np.void) -> None:
         self.record = record
 

@@ -79,4 +79,5 @@ LOGPROBS = record(
 GRAMMAR = record(key="i8", start="i4", end="i4")
 
 # executor → front: why a slot failed, or with slot -1, that a grammar is ready (no message) or is not.
-NOTICE = record(grammar="i8", slot="i4", message="S1012")
+# One that is ready is reported again whenever its memory has grown.
+NOTICE = record(grammar="i8", grammar_bytes="i8", slot="i4", message="S1004")

@@ -65,8 +65,8 @@ class Executor:
 
     async def run_once(self) -> bool:
         """Launch what is planned and finish the oldest step. Tells whether there was anything to do."""
-        for grammar, message in self._matchers.poll():
-            await self._notify(message, grammar=grammar)
+        for grammar, message, size in self._matchers.poll():
+            await self._notify(message, grammar=grammar, size=size)
         if self._control.weights_loaded != self._control.weight_version:
             self._load(lambda _: self.team.pulse())
         while self._can_launch():
@@ -82,6 +82,7 @@ class Executor:
 
     def _launch(self) -> None:
         began = time.monotonic()
+        self._matchers.step_began = began
         batch = self._batch
         plan = self._plans.receive_nowait(int(self._plans.peek()["rows"][0]))
         sampled_count, prompt_count = fill(
@@ -126,5 +127,5 @@ class Executor:
         self._control.weights_loaded = version
         self._ports.bells["front"].ring()
 
-    async def _notify(self, message: str, *, slot: int = -1, grammar: int = 0) -> None:
-        await self._notices.send(np.array([(grammar, slot, message.encode(errors="replace"))], NOTICE))
+    async def _notify(self, message: str, *, slot: int = -1, grammar: int = 0, size: int = 0) -> None:
+        await self._notices.send(np.array([(grammar, size, slot, message.encode(errors="replace"))], NOTICE))

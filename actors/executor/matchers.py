@@ -4,6 +4,7 @@ The work is done by other processes, for the reasons in grammars/__init__.py.
 """
 
 import queue
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from ringmill.actors.executor.grammars.budget import MaskBudget, spare_after
+from ringmill.actors.executor.grammars.budget import MaskBudget, free_seconds_a_mask, spare_after
 from ringmill.actors.executor.grammars.compiler import Compiler, Grammar
 from ringmill.actors.executor.grammars.messages import Cause, Failure, MaskOrder, Masks, Row
 from ringmill.actors.executor.grammars.processes import Launcher
@@ -20,6 +21,8 @@ from ringmill.actors.grammars import GrammarLimits
 from ringmill.actors.ports import Ports
 from ringmill.shm.arrays import Array
 from ringmill.shm.layout import TOKENIZER_JSON
+
+_GROWTH_WORTH_REPORTING = 4 << 20
 
 
 class _RequestRows(NamedTuple):
@@ -40,9 +43,11 @@ class Matchers:
         self._ring = ports.reader("grammars")
         self._limits = msgspec.convert(ports.segment.facts["grammar_limits"], GrammarLimits)
         self._compiler = Compiler(self._limits, self._launch, self._on_compiled)
-        self._compiled: queue.SimpleQueue[Grammar] = queue.SimpleQueue()
+        self._to_report: queue.SimpleQueue[Grammar] = queue.SimpleQueue()
         self._grammars: dict[int, Grammar] = {}  # by key, until the front says to forget them
         self._budget = MaskBudget(self._limits.slow_mask_seconds)
+        self.step_began = 0.0  # the time.monotonic() at which the executor launched the newest step
+        self._free = 0.0  # what each mask in this step may take
         self._spare = 0.0  # how far the next request in this step may overrun; see budget.py
         # A request may be in a few more steps before the front has heard that it failed.
         self._failed: dict[float, Failure] = {}
@@ -51,10 +56,10 @@ class Matchers:
     # Compiling.
 
     def has_work(self) -> bool:
-        return bool(self._ring.pending()) or not self._compiled.empty()
+        return bool(self._ring.pending()) or not self._to_report.empty()
 
-    def poll(self) -> Iterator[tuple[int, str]]:
-        """Read the `grammars` ring. Yields the key of each grammar that is done, and its error if any."""
+    def poll(self) -> Iterator[tuple[int, str, int]]:
+        """Read the `grammars` ring. Yields (key, error, bytes) for each that is done or has grown."""
         if len(records := self._ring.peek()):
             for key, start, end in records.tolist():
                 if end > start:
@@ -65,11 +70,14 @@ class Matchers:
             # The front takes a text's room in the arena back once its record has been released.
             self._ring.release(len(records))
             self._ports.bells["front"].ring()
-        while not self._compiled.empty():
-            grammar = self._compiled.get()
+        while not self._to_report.empty():
+            grammar = self._to_report.get()
             if grammar.failure:
                 self._grammars.pop(grammar.key, None)
-            yield grammar.key, self._why_not_compiled(grammar.failure) if grammar.failure else ""
+                yield grammar.key, self._why_not_compiled(grammar.failure), 0
+            elif grammar.process:
+                grammar.reported_bytes = grammar.process.memory_bytes
+                yield grammar.key, "", grammar.reported_bytes
 
     def close(self) -> None:
         """For an executor that ends before its process does."""
@@ -78,10 +86,12 @@ class Matchers:
         self._compiler.close()
 
     def _launch(self) -> Launcher:
-        return Launcher(self._ports.segment.arrays[TOKENIZER_JSON], self._ports.config.eos_ids)
+        launcher = Launcher(self._ports.segment.arrays[TOKENIZER_JSON], self._ports.config.eos_ids)
+        self._ports.control.grammars_group = launcher.process_group
+        return launcher
 
     def _on_compiled(self, grammar: Grammar) -> None:
-        self._compiled.put(grammar)
+        self._to_report.put(grammar)
         self._ports.bells["executor"].ring()
 
     # Masks.
@@ -90,7 +100,10 @@ class Matchers:
         """Write the mask of each row that has a grammar. Returns the rows that failed, and why."""
         if not self._grammars:
             return {}
+        model_seconds = time.monotonic() - self.step_began
         by_grammar = self._list_requests(plan)
+        count = sum(len(each.rows) for requests in by_grammar.values() for each in requests)
+        self._free = free_seconds_a_mask(self._limits, max(1, count), model_seconds)
         self._spare = self._budget.credit
         errors: dict[int, str] = {}
         overruns = {}
@@ -150,7 +163,7 @@ class Matchers:
             for grammar in working:
                 assert grammar.process
                 rows = [each.rows for each in waiting[grammar]]
-                grammar.process.order_masks(MaskOrder(rows, self._limits.ordinary_mask_seconds, self._spare))
+                grammar.process.order_masks(MaskOrder(rows, self._free, self._spare))
             for grammar in working:
                 yield from self._receive(grammar, waiting[grammar])
             unfinished.extend(grammar for grammar in working if waiting[grammar])
@@ -168,13 +181,15 @@ class Matchers:
             self._ports.heartbeat()  # Many failures in one step must not look like a stall.
             self._spare = spare_after(self._spare, self._spare)
             if answer.cause == Cause.LOST:
-                self._compiler.revive(grammar)
+                self._compiler.revive(grammar, self._ports.heartbeat)
             # Other requests may have used up the follower's memory or its lexer, and the next one is new.
             # A lost try is charged to no budget, so a request gets only one more in its life.
             if answer.cause == Cause.TIME or waiting[0].request in self._retried:
                 self._failed[waiting.popleft().request] = answer
             else:
                 self._retried.append(waiting[0].request)
+        if grammar.process.memory_bytes > grammar.reported_bytes + _GROWTH_WORTH_REPORTING:
+            self._to_report.put(grammar)
 
     # Errors.
 

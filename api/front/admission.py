@@ -45,8 +45,9 @@ class Admission:
         """For what was admitted without `wake`."""
         self._submissions.commit(0)
 
-    def grammar_compiled(self, key: int, error: str) -> None:
-        """The executor has compiled a grammar, or says in `error` why it could not."""
+    def grammar_compiled(self, key: int, error: str, size: int) -> None:
+        """The executor has compiled a grammar of `size` bytes, or says in `error` why it could not."""
+        self._grammars.note_size(key, size)
         for request in self._grammars.take_waiting(key, compiled=not error):
             if error:
                 refusal = RequestError(f"The grammar cannot be used: {error}", "structured_outputs")

@@ -24,7 +24,7 @@ class Delivery:
         ports: Ports,
         requests: OpenRequests,
         slots: SlotAllocator,
-        on_grammar_compiled: Callable[[int, str], None],
+        on_grammar_compiled: Callable[[int, str, int], None],
     ) -> None:
         self._table = ports.table
         self._requests = requests
@@ -66,7 +66,7 @@ class Delivery:
         slot = int(notice["slot"])
         message = notice["message"].decode(errors="replace")
         if slot < 0:
-            self._on_grammar_compiled(int(notice["grammar"]), message)
+            self._on_grammar_compiled(int(notice["grammar"]), message, int(notice["grammar_bytes"]))
         else:
             # It may be about a step past the sequence's end, so only a FAILED ending makes it an error.
             request, _ = self._slots.assigned[slot]

@@ -23,6 +23,7 @@ class _Grammar:
 
     key: int  # It is never used again, so an answer about a forgotten grammar cannot pass for another's.
     digest: bytes
+    size: int = 0  # the bytes that its processes take
     waiting: list[Request] = field(default_factory=list)
 
 
@@ -36,6 +37,8 @@ class Grammars:
         self._ring = ports.writer("grammars")
         self._arena = arena
         self._most: int = ports.segment.facts["grammar_limits"]["count"]
+        self._most_unused_bytes: int = ports.segment.facts["grammar_limits"]["memory_bytes"]
+        self._total_bytes = 0
         self._keys = itertools.count(1)  # 0 would mean no grammar.
         self._grammars: dict[bytes, _Grammar] = {}  # by digest, least recently asked for first
         self._awaited: dict[int, _Grammar] = {}  # by key: those that are not ready
@@ -72,6 +75,12 @@ class Grammars:
         grammar.waiting = []
         return waiting
 
+    def note_size(self, key: int, size: int) -> None:
+        for grammar in self._grammars.values():
+            if grammar.key == key:
+                self._total_bytes += size - grammar.size
+                grammar.size = size
+
     def drop_abandoned(self) -> None:
         """Stop compiling the grammars that no request is waiting for any more."""
         for grammar in list(self._awaited.values()):
@@ -83,13 +92,17 @@ class Grammars:
     def drop_unused(self, keys_in_use: Callable[[], set[int]]) -> None:
         """Forget all but the most recent of those that no request is using, and any that are in the way."""
         excess = len(self._grammars) - self._most
-        if not self._has_grown and excess <= 0:
+        if not self._has_grown and excess <= 0 and self._total_bytes <= self._most_unused_bytes:
             return
         self._has_grown = False
         in_use = keys_in_use()
         unused = [grammar for grammar in self._grammars.values() if grammar.key not in in_use]
-        for grammar in unused[: max(len(unused) - _UNUSED_KEPT, excess, 0)]:
-            self._forget(grammar)
+        too_many = max(len(unused) - _UNUSED_KEPT, excess)
+        unused_bytes = sum(grammar.size for grammar in unused)
+        for number, grammar in enumerate(unused):
+            if number < too_many or unused_bytes > self._most_unused_bytes:
+                unused_bytes -= grammar.size
+                self._forget(grammar)
 
     def send(self) -> None:
         """Tell the executor what to forget and what to compile, while the ring and the arena have room."""
@@ -112,12 +125,14 @@ class Grammars:
         """Forget all that a dead executor had."""
         self._release_texts(still_unread=0)
         self._grammars.clear()
+        self._total_bytes = 0
         self._awaited.clear()
         self._unsent.clear()
         self._to_forget.clear()
 
     def _forget(self, grammar: _Grammar) -> None:
         del self._grammars[grammar.digest]
+        self._total_bytes -= grammar.size
         if self._unsent.pop(grammar.key, None) is None:
             self._to_forget.append(grammar.key)
 

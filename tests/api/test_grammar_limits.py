@@ -3,6 +3,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -11,11 +13,12 @@ from llguidance import LLMatcher, LLTokenizer
 
 import ringmill
 from ringmill import RequestError, SamplingParams
-from ringmill.actors.executor.grammars.budget import MaskBudget, spare_after
+from ringmill.actors.executor.grammars.budget import MaskBudget, free_seconds_a_mask, spare_after
+from ringmill.actors.grammars import GrammarLimits
 from ringmill.shm.counters import ACTORS
 from support import grammars
 from support.checkpoints import EOS
-from support.live import fingerprint, is_gone, until, wait_for
+from support.live import ENVIRONMENT, fingerprint, is_gone, until, wait_for
 from support.rig import open_rig
 
 LIMITS = {"grammar_timeout": 1, "max_grammar_memory_mib": 512, "mask_budget_ms": 50}
@@ -138,9 +141,35 @@ def test_slow_masks_fail_their_own_requests_however_they_are_spread(tiny, reques
         {"grammar": 'root ::= "[" item ("," item)* "]"\nitem ::= root | "\\"" [^"]* "\\""'},
     ],
 )
-def test_ordinary_grammars_may_have_any_number_of_sequences(rig, structure):
+def test_ordinary_grammars_may_have_a_thousand_sequences(rig, structure):
     (result,) = rig.generate([[5]], params(structure, n=1000, max_tokens=8))
     assert len(result.outputs) == 1000
+
+
+def test_the_free_time_of_a_step_does_not_grow_with_its_masks():
+    limits = GrammarLimits(1, 1, 1, ordinary_mask_seconds=0.027, most_free_seconds=6, slow_mask_seconds=0.1)
+    assert free_seconds_a_mask(limits, 10, model_seconds=0) == 0.027
+    totals = [1000 * free_seconds_a_mask(limits, 1000, model_seconds) for model_seconds in (0, 1, 100)]
+    assert totals == pytest.approx([0.5, 2, 6])
+
+
+def test_many_masks_that_would_each_be_free_fail_together(tiny, monkeypatch):
+    monkeypatch.setattr(ringmill.startup, "_ORDINARY_MASK_SECONDS", 10)  # as if the vocabulary were huge
+    with open_rig(tiny, mask_budget_ms=5) as rig:
+        request = rig.submit([[5]], params(grammars.AMBIGUOUS, n=24, min_tokens=400, max_tokens=400))
+        finish(rig, request)
+    assert "--mask-budget-ms" in str(request.error)
+
+
+def test_unused_grammars_are_kept_only_while_they_fit_in_the_memory_of_one(tiny):
+    def heavy(number):
+        return params({"regex": "[01][01](y|x" + "(a|b)*" * (30_000 + number) + "c)"}, max_tokens=1)
+
+    with open_rig(tiny, max_grammar_memory_mib=150) as rig:
+        for number in range(8):
+            rig.generate([[5]], heavy(number))
+        rig.step_until(lambda: len(keepers()) < 8)
+        assert keepers()
 
 
 def test_those_that_overrun_share_one_allowance_and_the_worst_fail_first():
@@ -179,8 +208,12 @@ def test_masks_are_those_of_the_tokenizer_file_as_it_was_at_the_start(tiny, tmp_
         matcher.consume_token(token)
 
 
-@pytest.mark.parametrize("generations", [[2], [1, 2], [0, 1, 2]], ids=["follower", "keeper", "launcher"])
-def test_a_request_outlives_its_grammars_processes(rig, generations):
+@pytest.mark.parametrize(
+    ("generations", "cause"),
+    [([2], signal.SIGKILL), ([2], signal.SIGABRT), ([1, 2], signal.SIGKILL), ([0, 1, 2], signal.SIGKILL)],
+    ids=["follower", "follower between orders", "keeper", "launcher"],
+)
+def test_a_request_outlives_its_grammars_processes(rig, generations, cause):
     (expected,) = rig.generate([[5]], params(PLAIN, n=2))
     request = rig.submit([[5]], params(PLAIN, n=2))
     rig.step(10)
@@ -190,7 +223,7 @@ def test_a_request_outlives_its_grammars_processes(rig, generations):
         family.append([child for parent in family[-1] for child in parent.children()])
     victims = [process.pid for generation in generations for process in family[generation]]
     for pid in victims:
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, cause)
     wait_for(lambda: all(map(is_gone, victims)))
     finish(rig, request)
     assert fingerprint(request.result(0)) == fingerprint(expected)
@@ -210,3 +243,25 @@ async def test_grammars_processes_start_with_the_first_grammar_and_end_with_the_
                 process.suspend()  # Otherwise its own limits would end it.
             assert "llguidance" not in str(executor.memory_maps())
     wait_for(lambda: all(is_gone(process.pid) for process in family))
+
+
+# Orphans come to a subreaper as they do to the first process of a container.
+SLEEPS_WITH_NO_INIT = """
+import ctypes, sys, psutil, ringmill
+from support.live import wait_for
+PR_SET_CHILD_SUBREAPER = 36
+assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+with ringmill.LLM(sys.argv[1]) as llm:
+    llm.generate("the", ringmill.SamplingParams(structured_outputs={"regex": "ab"}), progress=False)
+    family = [each for actor in psutil.Process().children() for each in actor.children(recursive=True)]
+    assert len(family) == 3
+    llm.sleep()
+    wait_for(lambda: not any(psutil.pid_exists(process.pid) for process in family), 30)
+"""
+
+
+@pytest.mark.slow
+def test_grammars_leave_no_zombies_in_a_container_with_no_init(tiny):
+    subprocess.run(
+        [sys.executable, "-c", SLEEPS_WITH_NO_INIT, tiny], check=True, env=ENVIRONMENT, timeout=300
+    )

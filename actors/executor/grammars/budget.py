@@ -1,8 +1,8 @@
 """Bounds the time that masks add to a step, since every stream waits for them.
 
-An ordinary mask is free, so an ordinary grammar may have any number of sequences. What a request's masks take
-beyond that is its overrun. The requests that overrun share one allowance in each step, and owe the rest.
-When they owe too much between them, those that owe most fail.
+Each mask has some time free, which shrinks in a step that has very many. What a request's masks take beyond
+that is its overrun. The requests that overrun share one allowance in each step, and owe the rest. When they
+owe too much between them, those that owe most fail.
 
 llguidance does not report the work that a mask took, so this goes by CPU time. That decides only whether a
 request fails, and never which tokens it gets.
@@ -10,10 +10,21 @@ request fails, and never which tokens it gets.
 
 from collections.abc import Mapping
 
+from ringmill.actors.grammars import GrammarLimits
+
 # The most that may be owed, in steps' allowances. It lets through a grammar with a few slow masks.
 _STEPS_OF_CREDIT = 10
 # A request may always owe this much, since a grammar's first masks are slow, and many may start at once.
 _SMALL_DEBT_SECONDS = 0.025
+# All of a step's masks have so many allowances free, or so many times what the model took, if that is more.
+_FREE_ALLOWANCES = 5
+_FREE_MODEL_STEPS = 2
+
+
+def free_seconds_a_mask(limits: GrammarLimits, masks: int, model_seconds: float) -> float:
+    """Without a bound on their sum, a thousand masks that are each just quick enough would be a stall."""
+    in_all = max(_FREE_ALLOWANCES * limits.slow_mask_seconds, _FREE_MODEL_STEPS * model_seconds)
+    return min(limits.ordinary_mask_seconds, min(in_all, limits.most_free_seconds) / masks)
 
 
 class MaskBudget:

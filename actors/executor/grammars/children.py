@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -26,6 +27,12 @@ def limit_memory(size: int) -> None:
     with suppress(OSError, ValueError, OverflowError), open("/proc/self/statm") as sizes:
         limit = int(sizes.read().split()[0]) * resource.getpagesize() + size
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had. A copy starts from what its parent had at the fork."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def make_expendable() -> None:

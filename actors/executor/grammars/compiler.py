@@ -25,6 +25,7 @@ class Grammar:
     cancelled: bool = False
     process: GrammarProcess | None = None
     failure: Failure | None = None
+    reported_bytes: int = 0  # its process's memory, as the front last heard
 
 
 class _Line:
@@ -95,11 +96,11 @@ class Compiler:
             if grammar.process:
                 self._closer.submit(self._close, grammar.process)
 
-    def revive(self, grammar: Grammar) -> None:
+    def revive(self, grammar: Grammar, while_waiting: Callable[[], None]) -> None:
         """Replace a process that something else has killed. It waits, since a step needs the grammar now."""
         assert grammar.process
         grammar.process.close()
-        outcome = self._compile(grammar, self._limits.compile_seconds)
+        outcome = self._compile(grammar, self._limits.compile_seconds, while_waiting)
         if isinstance(outcome, GrammarProcess):
             grammar.process = outcome
 
@@ -131,13 +132,19 @@ class Compiler:
             self._room.release()
         return outcome
 
-    def _compile(self, grammar: Grammar, seconds: float) -> GrammarProcess | Failure:
+    def _compile(
+        self, grammar: Grammar, seconds: float, while_waiting: Callable[[], None] = lambda: None
+    ) -> GrammarProcess | Failure:
+        def is_cancelled() -> bool:
+            while_waiting()
+            return grammar.cancelled
+
         try:
             process = GrammarProcess(self._live_launcher())
         except (OSError, EOFError, RuntimeError) as error:  # The last is for having no descriptor to spare.
             return Failure(Cause.LOST, str(error))
         order = CompileOrder(grammar.source, seconds, self._limits.memory_bytes)
-        return process.compile(order, lambda: grammar.cancelled) or process
+        return process.compile(order, is_cancelled) or process
 
     def _finish(self, grammar: Grammar, outcome: GrammarProcess | Failure) -> None:
         if isinstance(outcome, Failure):

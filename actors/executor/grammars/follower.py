@@ -1,5 +1,6 @@
 """A grammar's follower: it computes masks, with one llguidance matcher for each sequence."""
 
+import mmap
 import time
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from ringmill.actors.executor.grammars.budget import spare_after
-from ringmill.actors.executor.grammars.children import limit_time
+from ringmill.actors.executor.grammars.children import limit_time, peak_memory
 from ringmill.actors.executor.grammars.messages import Cause, Failure, MaskOrder, Masks, Row
 
 # What consuming a token may take, beside its mask. A new follower consumes a sequence's whole output at once.
@@ -24,18 +25,21 @@ class _Progress(NamedTuple):
 class Follower:
     """Every row comes with its whole output, so what a follower remembers only saves it work."""
 
-    def __init__(self, start: LLMatcher) -> None:
+    def __init__(self, start: LLMatcher, memory_before: int) -> None:
         self._start = start  # It has consumed nothing.
+        self._memory_before = memory_before  # what the keeper had before it compiled the grammar
         self._sequences: dict[int, _Progress] = {}  # by slot
 
-    def serve(self, executor: Connection) -> None:
+    def serve(self, executor: Connection, is_computing: mmap.mmap) -> None:
         """Answer orders. It returns when it is of no more use, and has said so."""
         while True:
             order: MaskOrder = executor.recv()
             spare = order.spare_seconds
             for rows in order.requests:
+                is_computing[0] = True
                 answer = self._answer(rows, order.ordinary_seconds, spare)
                 limit_time(0)
+                is_computing[0] = False
                 executor.send(answer)
                 if isinstance(answer, Failure):
                     return
@@ -73,7 +77,7 @@ class Follower:
             masks.append(matcher.compute_bitmask())
             if matcher.is_error():
                 errors[place] = error_of(matcher)
-        return Masks(b"".join(masks), errors, time.thread_time() - due)
+        return Masks(b"".join(masks), errors, time.thread_time() - due, peak_memory() - self._memory_before)
 
     def _progress_towards(self, slot: int, output: bytes) -> _Progress:
         progress = self._sequences.get(slot)

@@ -1,19 +1,27 @@
 """A grammar's keeper: it compiles the grammar, and keeps it untouched for one follower after another."""
 
 import json
+import mmap
 from multiprocessing.connection import Connection
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
-from ringmill.actors.executor.grammars.children import fork, limit_memory, limit_time, wait_for_end
+from ringmill.actors.executor.grammars.children import (
+    fork,
+    limit_memory,
+    limit_time,
+    peak_memory,
+    wait_for_end,
+)
 from ringmill.actors.executor.grammars.follower import Follower, error_of
-from ringmill.actors.executor.grammars.messages import Cause, CompileOrder, Failure
+from ringmill.actors.executor.grammars.messages import Cause, Compiled, CompileOrder, Failure
 from ringmill.actors.grammars import GrammarSource
 
 
 def keep(executor: Connection, tokenizer: LLTokenizer) -> None:
     """Serve one grammar, until the executor closes the socket."""
+    memory_before = peak_memory()
     order: CompileOrder = executor.recv()
     limit_memory(order.memory_bytes)
     limit_time(order.seconds)
@@ -22,14 +30,17 @@ def keep(executor: Connection, tokenizer: LLTokenizer) -> None:
     if isinstance(compiled, Failure):
         executor.send(compiled)
         return
-    executor.send(None)
+    executor.send(Compiled(peak_memory() - memory_before))
 
+    is_computing = mmap.mmap(-1, 1)  # A byte that the follower shares.
     while True:
-        cause = wait_for_end(fork(lambda: Follower(compiled).serve(executor)))
-        if cause == Cause.LOST:
-            return  # The socket is closed, or the follower may have ended in the middle of a message.
-        if cause:
-            executor.send(Failure(cause))
+        is_computing[0] = False
+        cause = wait_for_end(fork(lambda: Follower(compiled, memory_before).serve(executor, is_computing)))
+        if cause is None:
+            continue
+        if cause == Cause.LOST or not is_computing[0]:
+            return  # The socket is closed, or no answer is due, or the follower may have sent half of one.
+        executor.send(Failure(cause))
 
 
 def _compile(source: bytes, tokenizer: LLTokenizer) -> LLMatcher | Failure:

@@ -1,7 +1,7 @@
 """What passes between the executor and a grammar's processes, over one socket.
 
-The executor sends a CompileOrder, and gets None or a Failure. Then, at each step, it sends a MaskOrder, and
-gets Masks for each request in it. A Failure in their place means that the rest of the order was dropped.
+The executor sends a CompileOrder, and gets Compiled or a Failure. Then, at each step, it sends a MaskOrder,
+and gets Masks for each request in it. A Failure in their place means that the rest of the order was dropped.
 """
 
 from enum import Enum, auto
@@ -14,6 +14,12 @@ class CompileOrder(NamedTuple):
     source: bytes  # a GrammarSource, as JSON
     seconds: float
     memory_bytes: int
+
+
+class Compiled(NamedTuple):
+    """The answer to a CompileOrder."""
+
+    memory_bytes: int  # what the grammar takes
 
 
 # A sequence's slot, the slot whose history it took over since its last step, and its output's ids as int32.
@@ -34,6 +40,7 @@ class Masks(NamedTuple):
     bits: bytes  # [rows, vocabulary / 32] int32
     errors: dict[int, str]  # by the row's place in the request
     overrun: float  # how many seconds more than ordinary masks they took; negative if fewer
+    memory_bytes: int  # what the grammar has taken so far
 
 
 class Cause(Enum):

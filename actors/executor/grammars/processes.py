@@ -8,7 +8,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle
 
-from ringmill.actors.executor.grammars.messages import Cause, CompileOrder, Failure, MaskOrder, Masks
+from ringmill.actors.executor.grammars.messages import (
+    Cause,
+    Compiled,
+    CompileOrder,
+    Failure,
+    MaskOrder,
+    Masks,
+)
 from ringmill.shm.arrays import Bytes
 
 _CANCEL_CHECK_SECONDS = 0.02
@@ -32,6 +39,10 @@ class Launcher:
         if error := self._socket.recv():
             self.close()
             raise OSError(error)
+
+    @property
+    def process_group(self) -> int:
+        return self._process.pid
 
     def is_alive(self) -> bool:
         with self._lock:
@@ -67,6 +78,7 @@ class GrammarProcess:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._pid, self._socket = launcher.start_keeper()
+        self.memory_bytes = 0  # as of its last answer
 
     def compile(self, order: CompileOrder, is_cancelled: Callable[[], bool]) -> Failure | None:
         """After a failure the keeper is gone, and there is nothing to close."""
@@ -75,9 +87,11 @@ class GrammarProcess:
             self._socket.send(order)
             while not is_cancelled() and not failure:
                 if self._socket.poll(_CANCEL_CHECK_SECONDS):
-                    failure = self._socket.recv()
-                    if failure is None:
+                    answer: Compiled | Failure = self._socket.recv()
+                    if isinstance(answer, Compiled):
+                        self.memory_bytes = answer.memory_bytes
                         return None
+                    failure = answer
         self._socket.close()
         cause = self._launcher.end_keeper(self._pid, kill=True)
         return failure or Failure(cause)
@@ -95,6 +109,7 @@ class GrammarProcess:
                 answers.append(self._socket.recv())
                 if isinstance(answers[-1], Failure):
                     break
+                self.memory_bytes = answers[-1].memory_bytes
         except (OSError, EOFError):
             answers.append(Failure(Cause.LOST))
         return answers
