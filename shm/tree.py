@@ -4,11 +4,12 @@ Nodes are numbered breadth first from the root, 0, so that a node's children are
 Each node is NODE_WORDS words.
 """
 
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
 
-from ringmill.shm.arrays import Ints, Longs
+from ringmill.shm.arrays import Array, Ints, Longs
 from ringmill.shm.compiled import compiled, helper
 
 SYMBOL = 0  # the byte or id that leads to the node
@@ -20,14 +21,24 @@ FALLBACK = 5  # for stops.py: the node of its longest proper suffix
 MATCH_LENGTH = 6  # for stops.py: the length of the longest stop string that ends at it
 NODE_WORDS = 7
 
+_LARGE_BYTES = 1 << 20
+
 
 def build_tree(sequences: Sequence[Sequence[int]]) -> Ints:
     order = sorted(range(len(sequences)), key=sequences.__getitem__)  # type: ignore[arg-type]
     offsets = np.cumsum([0, *(len(sequences[index]) for index in order)])
     symbols = np.fromiter((symbol for index in order for symbol in sequences[index]), np.int32, offsets[-1])
-    tree = np.zeros((len(symbols) + 1) * NODE_WORDS, np.int32)
-    ranges = np.empty((len(symbols) + 1, 2), np.int64)
+    tree = _zeros((len(symbols) + 1) * NODE_WORDS, np.int32)
+    ranges = _zeros((len(symbols) + 1) * 2, np.int64).reshape(-1, 2)
     return tree[: NODE_WORDS * _grow(tree, ranges, symbols, offsets, np.array(order, np.int32))]
+
+
+def _zeros(count: int, dtype: type[np.integer]) -> Array:
+    """A large array gets pages of its own. malloc would keep tens of MiB for each thread that made one."""
+    size = count * np.dtype(dtype).itemsize
+    if size < _LARGE_BYTES:
+        return np.zeros(count, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype)
 
 
 @compiled

@@ -110,6 +110,8 @@ class Soak:
         for case in (make_case(rng, prefixes) for _ in range(_CASES)):
             exchange = await self._client.exchange(self._message(case))
             self._cases.append((case, joined_choices(exchange, "stream" in case)))
+        for make_body in COSTLY_BODIES:  # So that the first quarter has seen each, whatever the seed.
+            await self._client.exchange(self._message(make_body(rng)))
         kill_interval = min(_MAX_KILL_INTERVAL_SECONDS, seconds / 6)
         # The first quarter brings memory to its working size, and the rest must not add to it.
         await self._apply_load(seconds / 4, kill_interval, rng)
