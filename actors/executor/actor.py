@@ -83,6 +83,8 @@ class Executor:
     def _launch(self) -> None:
         began = time.monotonic()
         self._matchers.step_began = began
+        # On a small machine, a front that is behind with new requests makes better use of a core.
+        self.team.lend_a_core(max(0, self._control.front_behind_until - time.monotonic_ns()) // 1000)
         batch = self._batch
         plan = self._plans.receive_nowait(int(self._plans.peek()["rows"][0]))
         sampled_count, prompt_count = fill(

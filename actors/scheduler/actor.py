@@ -1,14 +1,11 @@
 """The scheduler's loop."""
 
-import time
 from collections import deque
 
 from ringmill.actors.ports import Ports
 from ringmill.actors.scheduler.policy import Policy
 from ringmill.shm.arrays import Array
 from ringmill.shm.layout import STEPS_IN_FLIGHT
-
-_STEP_SECONDS_WHILE_THE_FRONT_IS_BEHIND = 0.003
 
 
 class Scheduler:
@@ -28,7 +25,6 @@ class Scheduler:
         while True:
             if await self.run_once():
                 self._ports.heartbeat()
-                self._make_way_for_the_front()
             else:
                 await self._ports.sleep()
 
@@ -55,15 +51,6 @@ class Scheduler:
 
         launched = self._launch_steps()
         return step_finished or launched or len(released) > 0
-
-    def _make_way_for_the_front(self) -> None:
-        """Let rows gather while the front works through a burst of requests.
-
-        A small model would run thousands of nearly empty steps, on the cores that the front needs in order to
-        fill them. Longer steps lose nothing by this, since the next one has been planned already.
-        """
-        if len(self._in_flight) == STEPS_IN_FLIGHT and time.monotonic_ns() < self._control.front_behind_until:
-            time.sleep(_STEP_SECONDS_WHILE_THE_FRONT_IS_BEHIND)
 
     def _launch_steps(self) -> bool:
         launched = False

@@ -148,7 +148,7 @@ class Front:
         self._admission.admit(actors_running=not self.suspended, wake=wake)
 
     def _announce_new_requests(self) -> None:
-        """Wake the scheduler for those that came since the last pass, and tell it if they are a burst."""
+        """Wake the scheduler for those that came since the last pass, and note if they are a burst."""
         if self._new_requests >= _BURST_REQUESTS:
             now = time.monotonic_ns()
             # The next ones will take about as long as these did, and the pass after them must come in time.

@@ -221,7 +221,7 @@ def test_a_search_that_is_too_wide_to_overtake_does_not_hold_up_the_prompts_behi
         assert steps_until(rig, lambda: request.done) <= 2
 
 
-def test_the_scheduler_makes_way_only_for_a_burst_and_not_for_long(tiny):
+def test_the_front_asks_for_a_core_only_in_a_burst_and_not_for_long(tiny):
     with open_rig(tiny) as rig:
         control = rig.front.ports.control
         rig.submit([[5]], SamplingParams())

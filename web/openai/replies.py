@@ -25,7 +25,7 @@ _PIECE_BYTES = 256 << 10
 _MAX_REQUESTS_WITHOUT_PAUSE = 8
 # A send takes about a fifth of this, so all the streams together leave the event loop mostly free.
 _PAUSE_SECONDS_PER_REQUEST = 0.001
-_MAX_PAUSE_SECONDS = 0.2  # With a longer one, text would come in jerks.
+_MAX_PAUSE_SECONDS = 0.1  # With a longer one, text would come in jerks.
 
 _encode = msgspec.json.encode
 

@@ -42,6 +42,7 @@ FIRST = 33  # the number of the program's first piece
 STAGES = 34  # the address of the program's stages
 PULSE = 35  # counts progress that is made outside any program
 CLOSED = 36
+REST = 37  # the microseconds for which one worker should leave its core to another process
 SLEEPERS = 48  # how many workers are asleep
 
 # A waiting thread spins this many times, then yields this many times, and then sleeps.
@@ -134,6 +135,10 @@ def _has_work(shared: Longs) -> bool:
 def _worker_loop(shared: Longs, thread: int, bell: int, sink: Longs) -> None:
     """A worker thread's whole life. It sleeps in a read of the descriptor `bell`, into sink[1]."""
     while not load_acquire(shared, CLOSED):
+        microseconds = load_acquire(shared, REST)
+        if thread == 1 and microseconds > 0:
+            shared[REST] = 0
+            _sleep(microseconds)
         _run_pieces(shared, thread)
         # The next program is usually moments away, and waking a sleeping core takes longer than that.
         yields = 0
@@ -227,6 +232,10 @@ class Team:
 
     def run(self, program: Program) -> None:
         _run_program(self._shared, program.stages, self._bell_writer, self._one)
+
+    def lend_a_core(self, microseconds: int) -> None:
+        """Have one worker sleep for this long when it next looks for work. The others take its pieces."""
+        self._shared[REST] = microseconds
 
     def pulse(self) -> None:
         """Show the supervisor that work outside any program is making progress."""
