@@ -236,6 +236,15 @@ def test_the_front_asks_for_a_core_only_in_a_burst_and_not_for_long(tiny):
         assert began < control.front_behind_until <= time.monotonic_ns() + 50_000_000
 
 
+def test_a_step_goes_on_without_the_thread_whose_core_is_lent(tiny):
+    prompts = oracle.random_prompts([40] * 8)
+    params = SamplingParams(max_tokens=20, logprobs=1, seed=0)
+    with open_rig(tiny, threads=2, enable_prefix_caching=False) as rig:
+        expected = rig.generate(prompts, params)
+        rig.front.ports.control.front_behind_until = time.monotonic_ns() + 500_000_000
+        assert list(map(fingerprint, rig.generate(prompts, params))) == list(map(fingerprint, expected))
+
+
 def test_a_less_urgent_prompt_does_not_overtake_and_a_more_urgent_one_does_however_long(tiny):
     prompts = oracle.random_prompts([500, 4, 300])
     with open_rig(tiny, max_num_batched_tokens=64) as rig:
