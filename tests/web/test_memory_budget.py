@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 import trio
+import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -111,7 +112,9 @@ async def test_the_async_calls_wait_for_memory_too(tiny):
             for _ in range(6):
                 nursery.start_soon(generate)
             await until(lambda: len(rig.front.open_requests) == 2)
-            assert len(rig.front.memory.waiters) == 4
+            # Each release wakes every waiter, and those with no room have yet to go back to waiting.
+            await trio.testing.wait_all_tasks_blocked()
+            assert (len(rig.front.open_requests), len(rig.front.memory.waiters)) == (2, 4)
             await until(lambda: rig.run_dry() or len(results) == 6)
 
 
