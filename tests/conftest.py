@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+from importlib.util import find_spec
 
 import pytest
 import tokenizers
@@ -14,7 +15,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ringmill
-from support import checkpoints, plugins
+from support import checkpoints, interpreter, plugins
 from support.live import Server, open_server
 
 settings.register_profile(
@@ -23,6 +24,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if find_spec("triton"):
+    interpreter.patch_the_language_once_for_each_launch()
 
 
 def pytest_collection_modifyitems(items):
