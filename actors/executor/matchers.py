@@ -179,7 +179,8 @@ class Matchers:
                 yield waiting.popleft(), answer
                 continue
             self._ports.heartbeat()  # Many failures in one step must not look like a stall.
-            self._spare = spare_after(self._spare, self._spare)
+            # A failure reports no time, so it is taken to have used all that it was allowed.
+            self._spare = spare_after(self._spare, overrun=self._spare)
             if answer.cause == Cause.LOST:
                 self._compiler.revive(grammar, self._ports.heartbeat)
             # Other requests may have used up the follower's memory or its lexer, and the next one is new.
