@@ -18,7 +18,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     """The engine's options, once they have been fitted to the model and the machine."""
 
     model_name: str
-    folder: str
+    folder: str  # or the first GGUF file
     model: ModelConfig
     eos_ids: list[int]
     backend: Literal["cpu", "triton", "torch"]
@@ -36,7 +36,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     prefix_caching: bool
     max_logprobs: int
     logits_processors: list[str]
-    weight_files: tuple[WeightFile, ...] = ()  # the folder's, as they were at the start
+    weight_files: tuple[WeightFile, ...] = ()  # as they were at the start
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -27,7 +27,7 @@ class EngineOptions:
     device: str = _option("auto", "Where the model runs.", "auto", "cpu", "cuda")
     backend: str = _option("auto", "Whose kernels run it.", "auto", "cpu", "triton", "torch")
     dtype: str = _option("auto", "The weights' precision.", "auto", "float32", "bfloat16", "float16")
-    quantization: str | None = _option(None, "Quantize the weights as they load.", "int8")
+    quantization: str | None = _option(None, "Quantize the weights as they load.", "int8", "int4")
     threads: int | None = _option(None, "Compute threads.")
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its output.")
     max_num_seqs: int = _option(1024, "The most sequences that run at once.")
@@ -41,6 +41,7 @@ class EngineOptions:
     max_logprobs: int = _option(128, "The most top tokens a request may ask for; -1: all.")
     logits_processors: Sequence[str | type] = _option((), "Plugins, as module:Class.")
     revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
+    tokenizer: str | None = _option(None, "A folder or repository with another tokenizer and template.")
     seed: int | None = _option(None, "Seeds the requests that bring no seed.")
     generation_config: str = _option(
         "auto", "The model's sampling defaults, or neutral ones.", "auto", "vllm"

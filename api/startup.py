@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -38,7 +37,7 @@ _ORDINARY_MASK_SECONDS_A_TOKEN = 1e-7
 async def open_engine(
     model: str | os.PathLike[str], *, progress: Callable[[str], None] = logger.info, **options: Any
 ) -> AsyncIterator[Engine]:
-    """Run `model`, a hub name or a folder, for the length of the block.
+    """Run `model`, a hub name, a folder or a GGUF file, for the length of the block.
 
     `options` are the fields of EngineOptions. `progress` is told of each stage of the start.
     """
@@ -89,13 +88,12 @@ def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dic
     config = model.config
     facts = msgspec.to_builtins(config)
     facts["grammar_limits"] = msgspec.to_builtins(_grammar_limits(model))
-    tokenizer_json = (Path(config.folder) / "tokenizer.json").read_bytes()
     segment = create_segment(
         config.slots,
         config.max_model_len,
         config.block_size,
         model.tokenizer.vocabulary,
-        tokenizer_json,
+        model.tokenizer.files.definition,
         facts,
     )
     resources.callback(segment.close)

@@ -55,7 +55,7 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "override_generation_config": ("overriding generation_config.json", ()),
     "hf_overrides": ("overriding config.json", ()),
     "limit_mm_per_prompt": ("images", ()),
-    "load_format": ("weights other than safetensors", ("auto", "safetensors")),
+    "load_format": ("weights other than safetensors and GGUF", ("auto", "safetensors", "gguf")),
     "lora_modules": ("LoRA", ()),
     "max_lora_rank": ("LoRA", ()),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
@@ -63,9 +63,10 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "speculative_config": ("speculative decoding", ()),
     "task": ("embeddings", ("auto", "generate")),
     "tensor_parallel_size": ("tensor parallelism", ("1",)),
-    "tokenizer": ("a tokenizer from elsewhere", ()),
     "tokenizer_mode": ("tokenizers other than tokenizer.json", ("auto", "hf")),
 }
+# To vLLM these values of `quantization` say what a checkpoint is. Here the checkpoint says so itself.
+_CHECKPOINT_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin")
 
 
 def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +78,8 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
         feature, idle_values = REFUSED_VALUES.get(name, (REFUSED_SWITCHES.get(name), ("False",)))
         if feature and value is not None and str(value) not in idle_values:
             raise StartupError(f"{flag} ({name}) cannot be honoured: ringmill does not support {feature}.")
-        if not (feature or name in HARMLESS_SWITCHES or name in HARMLESS_VALUES):
+        names_a_format = name == "quantization" and value in _CHECKPOINT_FORMATS
+        if not (feature or names_a_format or name in HARMLESS_SWITCHES or name in HARMLESS_VALUES):
             ours[name] = value
         elif value is not None:
             ignored.append(flag)

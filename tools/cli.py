@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a GGUF file, or a hub name such as owner/repo:Q4_K_M.")]
 Names = Annotated[
     list[str] | None, Option("--served-model-name", metavar="NAME", help="What clients call the model.")
 ]

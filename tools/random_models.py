@@ -12,17 +12,13 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ringmill.actors.model.checkpoint import (
-    SINGLE_FILE,
-    Checkpoint,
-    StoredTensor,
-    converted,
-    write_safetensors,
-)
+from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.parameters import NullStorage, Parameters
+from ringmill.actors.model.safetensors import SINGLE_FILE, write_safetensors
+from ringmill.actors.model.stored import StoredTensor, converted
 from ringmill.loading.config import read_model_config
 from ringmill.loading.families import FAMILIES
-from ringmill.loading.files import find_model
+from ringmill.loading.finding import find_model
 from ringmill.shm.arrays import Array
 from ringmill.shm.cache import cache_root
 from ringmill.tools.bench.workloads import SMOL, TOY
@@ -63,7 +59,7 @@ def random_model(name: str, progress: Callable[[str], None]) -> Path:
             draft = Path(scratch) / name
             write_random_model(draft, SHAPES[name])
             if name == TOY:
-                source = find_model(SMOL, None, progress, vet=read_model_config)
+                source = find_model(SMOL, None, progress)
                 for file in ("tokenizer.json", "tokenizer_config.json"):
                     shutil.copyfile(source / file, draft / file)
             with suppress(OSError):  # Another process may have been quicker.

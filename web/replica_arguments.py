@@ -29,7 +29,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> ReplicaArguments:
     rest = dict(arguments)
     model = rest.pop("model", None)
     if model in (None, ""):
-        raise StartupError("Give model, a hub name or a folder.")
+        raise StartupError("Give model, a hub name, a folder or a GGUF file.")
     replicas = _read_replicas(rest.pop("replicas", None))
     parser = rest.pop("tool_call_parser", None)
     settings = ServerSettings(

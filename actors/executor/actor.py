@@ -14,7 +14,8 @@ from ringmill.actors.executor.parallel.team import Program, Team
 from ringmill.actors.executor.runner import open_runner
 from ringmill.actors.executor.sampling.rows import gather_results, precompile_shared_kernels
 from ringmill.actors.executor.sampling.workspace import Workspace
-from ringmill.actors.model.checkpoint import Checkpoint, read_header
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.safetensors import read_header
 from ringmill.actors.ports import Ports
 from ringmill.shm.arrays import Array
 from ringmill.shm.counters import FLIGHT_STEPS

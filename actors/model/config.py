@@ -20,9 +20,11 @@ class Names(msgspec.Struct, frozen=True):
     attention_out: str = "self_attn.o_proj"
     after_attention: str = ""
     before_mlp: str = "post_attention_layernorm"
+    after_mlp: str = ""
+    router: str = "mlp.gate"
+    mlp: str = "mlp."  # It comes before the next two, with "experts.N." after it for an expert's.
     up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
-    after_mlp: str = ""
 
 
 class Experts(msgspec.Struct, frozen=True):
@@ -35,8 +37,15 @@ class Experts(msgspec.Struct, frozen=True):
     layers: tuple[int, ...] = ()  # those with experts in place of a dense MLP
 
 
+class Compression(msgspec.Struct, frozen=True):
+    """What config.json says of quantized safetensors, beyond what the tensors' names and shapes tell."""
+
+    method: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8"]
+    blocks: tuple[tuple[int, int], ...]  # how many rows, and weights in each, may share a scale
+
+
 class ModelConfig(msgspec.Struct, frozen=True):
-    """What the decoder needs to know of a model, as read from its config.json."""
+    """What the decoder needs to know of a model, as read from its config.json or its GGUF header."""
 
     vocab_size: int
     hidden_size: int
@@ -64,6 +73,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     transposed: bool = False  # a layer's matrices are stored [depth, columns]
     experts: Experts = Experts()
     names: Names = Names()
+    compression: Compression | None = None
 
     @property
     def kv_values_per_token(self) -> int:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
 
+from ringmill.actors.model.quantized import QuantizedTensor
 from ringmill.shm.arrays import Array, Floats
 
 Tensor = TypeVar("Tensor")
 Matrix = TypeVar("Matrix")
+
+# Tied embeddings have the role of the head.
+Role: TypeAlias = Literal["embeddings", "qkv", "attention_out", "router", "up", "down", "head"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,16 @@ class Weights:
     dtype: str
     read: Callable[[], Array]  # [columns, depth], in STORAGE[dtype]
     bias: Floats | None
-    quantizable: bool = True  # A router is not: it is small, and rounding it changes the choice of experts.
+    role: Role
+    part_columns: tuple[int, ...]  # of the matrices that it stacks, such as those of queries, keys and values
+    layer: int = 0
+    # What it is stored as, if a backend can compute with that as it is. `read` gives the same as float32.
+    quantized: tuple[QuantizedTensor, ...] = ()
+
+    @property
+    def quantizable(self) -> bool:
+        """A router is not: it is small, and rounding it changes the choice of experts."""
+        return self.role != "router"
 
 
 @dataclass(frozen=True)

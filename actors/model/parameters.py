@@ -1,15 +1,21 @@
 """Takes a decoder's parameters out of a checkpoint, and hands them to a backend's storage."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic
 
 import numpy as np
 
-from ringmill.actors.model.checkpoint import Checkpoint, converted, widened
+from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
-from ringmill.actors.model.operations import Matrix, Norm, Storage, Tensor, Weights
+from ringmill.actors.model.operations import Matrix, Norm, Role, Storage, Tensor, Weights
+from ringmill.actors.model.quantized import AnyTensor, QuantizedTensor
+from ringmill.actors.model.stored import converted, widened
 from ringmill.shm.arrays import Array, Floats
+
+# No backend's panels are wider than this many columns, and a panel has one layout.
+_WIDEST_PANEL = 64
 
 
 @dataclass
@@ -42,14 +48,20 @@ class Parameters(Generic[Tensor, Matrix]):
         self._checkpoint = checkpoint
         self._storage = storage
         names = model.names
+        self.dequantized: list[QuantizedTensor] = []  # those that every backend gets as floats
         self.layers: list[Layer[Tensor, Matrix]] = []
         for number in range(model.layers):
             progress(f"Loading weights: layer {number + 1} of {model.layers}")
             self.layers.append(self._layer(number))
         self.final_norm = self._norm("", names.final_norm)
-        self.embeddings = self._table(names.embeddings, model.vocab_size)
-        self.head = self.embeddings if model.tied_embeddings else self._table(names.head, model.vocab_size)
-        self.positions = self._table(names.positions, model.max_positions) if names.positions else None
+        if model.tied_embeddings:
+            self.embeddings = self.head = self._table(names.embeddings, model.vocab_size, "head")
+        else:
+            self.embeddings = self._table(names.embeddings, model.vocab_size, "embeddings")
+            self.head = self._table(names.head, model.vocab_size, "head")
+        self.positions = None
+        if names.positions:
+            self.positions = self._table(names.positions, model.max_positions, "embeddings")
         checkpoint.check_unchanged()
 
     def _layer(self, number: int) -> Layer[Tensor, Matrix]:
@@ -61,60 +73,61 @@ class Parameters(Generic[Tensor, Matrix]):
         queries = model.heads * model.head_dim
         keys = model.kv_heads * model.head_dim
         norm_widths = (queries, keys) if model.norm_across_heads else (model.head_dim, model.head_dim)
-        mlps = [f"{layer}mlp."]
+        mlps = [layer + names.mlp]
         inner = model.intermediate_size
         sparse = number in model.experts.layers
         if sparse:
-            mlps = [f"{layer}mlp.experts.{expert}." for expert in range(model.experts.count)]
+            mlps = [f"{layer}{names.mlp}experts.{expert}." for expert in range(model.experts.count)]
             inner = model.experts.size
         up_columns = [inner, inner] if model.gated else [inner]
 
         def matrix(
-            prefixes: list[str],
-            parts: Sequence[str],
-            columns: list[int],
-            depth: int,
-            biased: bool,
-            gated: bool = False,
+            role: Role, prefixes: list[str], parts: Sequence[str], columns: list[int], depth: int, biased: bool
         ) -> Matrix:
             """One expert for each prefix, with its `parts` stacked along the columns."""
             stacks = ([prefix + part for part in parts] for prefix in prefixes)
-            experts = [self._weights(stack, columns, depth, biased, model.transposed) for stack in stacks]
-            return storage.matrix(experts, gated=gated)
+            experts = [self._weights(role, stack, columns, depth, biased, number) for stack in stacks]
+            return storage.matrix(self._agreeing(experts), gated=role == "up" and model.gated)
 
         return Layer(
             before_attention=self._norm(layer, names.before_attention),
-            qkv=matrix([layer], names.qkv, [queries, keys, keys], hidden, model.qkv_bias),
+            qkv=matrix("qkv", [layer], names.qkv, [queries, keys, keys], hidden, model.qkv_bias),
             head_norms=[
                 storage.vector(self._vector(f"{layer}{name}.weight", width, model.norm_offset))
                 for name, width in zip(names.head_norms, norm_widths, strict=False)
             ],
-            attention_out=matrix([layer], [names.attention_out], [hidden], queries, model.out_bias),
+            attention_out=matrix("attention_out", [layer], [names.attention_out], [hidden], queries, model.out_bias),
             after_attention=self._norm(layer, names.after_attention),
             before_mlp=self._norm(layer, names.before_mlp),
-            router=self._table(f"{layer}mlp.gate", model.experts.count, quantizable=False)
-            if sparse
-            else None,
-            up=matrix(mlps, names.up, up_columns, hidden, model.mlp_bias, model.gated),
-            down=matrix(mlps, [names.down], [hidden], inner, model.mlp_bias),
+            router=self._table(layer + names.router, model.experts.count, "router") if sparse else None,
+            up=matrix("up", mlps, names.up, up_columns, hidden, model.mlp_bias),
+            down=matrix("down", mlps, [names.down], [hidden], inner, model.mlp_bias),
             after_mlp=self._norm(layer, names.after_mlp),
         )
 
-    def _table(self, name: str, rows: int, *, quantizable: bool = True) -> Matrix:
-        """A matrix [rows, hidden_size] with no bias, which no family stores transposed."""
-        weights = self._weights([name], [rows], self._model.hidden_size, biased=False, transposed=False)
-        return self._storage.matrix([replace(weights, quantizable=quantizable)])
+    def _table(self, name: str, rows: int, role: Role) -> Matrix:
+        """A matrix [rows, hidden_size] with no bias."""
+        return self._storage.matrix([self._weights(role, [name], [rows], self._model.hidden_size, False)])
 
     def _weights(
-        self, names: list[str], columns: list[int], depth: int, biased: bool, transposed: bool
+        self, role: Role, names: list[str], columns: list[int], depth: int, biased: bool, layer: int = 0
     ) -> Weights:
         """The named matrices, stacked along their columns. A single name holds them stacked already."""
+        model = self._model
+        transposed = model.transposed and role not in ("embeddings", "head")
         counts = dict(zip(names, columns if len(names) > 1 else [sum(columns)], strict=True))
         parts = [
-            self._checkpoint.find(f"{name}.weight", *((depth, count) if transposed else (count, depth)))
+            self._checkpoint.find(f"{name}.weight", depth, count)
+            if transposed
+            else self._checkpoint.find_matrix(name, (count, depth), model.compression)
             for name, count in counts.items()
         ]
-        dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else "float32"
+        quantized = tuple(part for part in parts if isinstance(part, QuantizedTensor))
+        agree = len({part.dtype for part in parts}) == 1
+        dtype = parts[0].dtype if agree and not quantized else "float32"
+        if role == "router" or not _can_be_stacked(parts, gated=role == "up"):
+            self.dequantized += quantized
+            quantized = ()
 
         def read() -> Array:
             arrays = [converted(part.read().T if transposed else part.read(), dtype) for part in parts]
@@ -123,7 +136,15 @@ class Parameters(Generic[Tensor, Matrix]):
         bias = None
         if biased:
             bias = np.concatenate([self._vector(f"{name}.bias", count) for name, count in counts.items()])
-        return Weights(sum(columns), depth, dtype, read, bias)
+        return Weights(sum(columns), depth, dtype, read, bias, role, tuple(columns), layer, quantized)
+
+    def _agreeing(self, experts: list[Weights]) -> list[Weights]:
+        """Experts share their activations, so either all of them stay quantized or none does."""
+        parts = [part for weights in experts for part in weights.quantized]
+        if all(weights.quantized for weights in experts) and _have_one_order(parts):
+            return experts
+        self.dequantized += parts
+        return [replace(weights, quantized=()) for weights in experts]
 
     def _norm(self, layer: str, name: str) -> Norm[Tensor] | None:
         if not name:
@@ -136,6 +157,23 @@ class Parameters(Generic[Tensor, Matrix]):
 
     def _vector(self, name: str, width: int, offset: float = 0) -> Floats:
         return widened(self._checkpoint.find(name, width).read()) + np.float32(offset)
+
+
+def _can_be_stacked(parts: list[AnyTensor], gated: bool) -> bool:
+    """Whether the parts can make one quantized matrix. Gates begin a panel of their own in any case."""
+    quantized = [part for part in parts if isinstance(part, QuantizedTensor)]
+    if len(quantized) < len(parts):
+        return False
+    boundary = 0
+    for before, after in itertools.pairwise(quantized):
+        boundary += before.shape[0]
+        if before.layout != after.layout and boundary % _WIDEST_PANEL and not gated:
+            return False
+    return True
+
+
+def _have_one_order(parts: list[QuantizedTensor]) -> bool:
+    return len({None if part.order is None else part.order.tobytes() for part in parts}) == 1
 
 
 class NullStorage:

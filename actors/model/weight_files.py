@@ -19,7 +19,7 @@ Stamp = tuple[int, int, int, int]
 
 
 class WeightFile(msgspec.Struct, frozen=True):
-    """A safetensors file that the front holds open, so that renaming or deleting it changes nothing."""
+    """A file of weights that the front holds open, so that renaming or deleting it changes nothing."""
 
     path: str  # where it was when it was opened
     descriptor: int  # the same number in the front and in the executor

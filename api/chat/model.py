@@ -1,7 +1,6 @@
 """Joins a loaded model to its chat template, since loading/ knows nothing of chat."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from ringmill.chat.template import ChatTemplate
@@ -16,5 +15,5 @@ class ChatModel(Model):
 
     @classmethod
     def from_model(cls, model: Model) -> Self:
-        template = ChatTemplate(Path(model.config.folder), model.tokenizer, model.options.chat_template)
+        template = ChatTemplate(model.tokenizer, model.options.chat_template)
         return cls(**vars(model), chat_template=template)

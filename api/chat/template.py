@@ -58,10 +58,10 @@ def _environment() -> jinja2.Environment:
 class ChatTemplate:
     """A model's Jinja template, which turns a conversation into the text of a prompt."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
         self._special_tokens = tokenizer.special_tokens
         try:
-            sources = _find_sources(folder, tokenizer, override)
+            sources = _find_sources(tokenizer, override)
             self._templates = {name: _environment().from_string(source) for name, source in sources.items()}
         except (OSError, UnicodeError, jinja2.TemplateError) as error:
             raise StartupError(f"The chat template cannot be used: {error}") from None
@@ -110,12 +110,12 @@ class ChatTemplate:
         return text.rpartition(_CONTINUE_HERE)[0]
 
 
-def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
+def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
     if override is not None:
         literal = "{" in override and not os.path.isfile(override)
         return {"default": override if literal else read_text(Path(override).expanduser())}
-    if (folder / "chat_template.jinja").exists():
-        return {"default": read_text(folder / "chat_template.jinja")}
+    if tokenizer.files.template_file:
+        return {"default": read_text(tokenizer.files.template_file)}
     found = tokenizer.config.get("chat_template") or []
     if isinstance(found, str):
         return {"default": found}

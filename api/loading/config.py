@@ -7,8 +7,9 @@ import msgspec
 
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.config import ModelConfig
+from ringmill.loading.compression import read_compression
 from ringmill.loading.families import FAMILIES, Family, Settings
-from ringmill.loading.files import USE_THE_ORIGINAL, read_json
+from ringmill.loading.files import read_json
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 # Settings that change the arithmetic, with the only values that are implemented.
@@ -40,19 +41,21 @@ _IN_ANY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORI
 
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    given = read_json(path, required=True)
-    if (quantization := given.get("quantization_config")) is not None:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        how = f" by {str(method).upper()}" if method else ""
-        raise StartupError(f"{folder} is quantized{how}, which ringmill cannot load. {USE_THE_ORIGINAL}")
+    return interpret_settings(read_json(path, required=True), path)
+
+
+def interpret_settings(given: Settings, path: Path) -> ModelConfig:
+    """`given` is what a config.json holds, and `path` names it in messages."""
+    quantization = given.get("quantization_config")
     if given.get("model_type") == "gemma3" and isinstance(text := given.get("text_config"), dict):
         given = text | {"model_type": "gemma3_text"}  # The image tower is left on the disk.
     family = _family_of(given)
-    given |= {usual: given[own] for own, usual in family.aliases.items() if own in given}
+    given = given | {usual: given[own] for own, usual in family.aliases.items() if own in given}
     # Only for the window does null mean none, and not the default.
     given = {name: value for name, value in given.items() if value is not None or name == "sliding_window"}
     try:
-        return _interpret(family.defaults | given, family)
+        compression = None if quantization is None else read_compression(quantization)
+        return msgspec.structs.replace(_interpret(family.defaults | given, family), compression=compression)
     except KeyError as error:
         raise StartupError(f"{path} lacks the setting {error}.") from None
     except (TypeError, ValueError, ArithmeticError, IndexError, AttributeError) as error:

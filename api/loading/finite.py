@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.checkpoint import STORAGE, StoredTensor, converted, read_open_header, widened
+from ringmill.actors.model.quantized import AnyTensor
+from ringmill.actors.model.stored import STORAGE, StoredTensor, converted, widened
 from ringmill.actors.model.weight_files import DIGESTS_KEPT, WeightFile
 from ringmill.shm.arrays import Array
 from ringmill.shm.cache import cache_root, key_of, prune, read_entry, write_entry
@@ -16,21 +16,24 @@ from ringmill.shm.cache import cache_root, key_of, prune, read_entry, write_entr
 _CHUNK_VALUES = 1 << 18  # few enough to stay in the CPU's cache
 
 
-def check_file(file: WeightFile, used: Mapping[str, StoredTensor], config: EngineConfig) -> None:
-    """Check the tensors that the model takes from a file. A pass is cached, so a warm start reads nothing."""
-    rounding = {
-        name: _rounded_dtype(name, tensor, config)
+def check_file(file: WeightFile, used: Mapping[str, AnyTensor], config: EngineConfig) -> None:
+    """Check the floats that the model takes from a file. A pass is cached, so a warm start reads nothing.
+
+    A quantized tensor checks its own scales as it is decoded.
+    """
+    floats = {
+        name: tensor._replace(descriptor=file.descriptor, interleaved=0)
         for name, tensor in used.items()
-        if str(tensor.path) == file.path
+        if isinstance(tensor, StoredTensor) and str(tensor.path) == file.path
     }
+    rounding = {name: _rounded_dtype(name, tensor, config) for name, tensor in floats.items()}
     passed = cache_root() / "finite" / key_of(file.digest, rounding)
     if read_entry(passed):
         return
-    for name, tensor in read_open_header(Path(file.path), file.descriptor):
-        if name in rounding:
-            for values in _read_in_chunks(tensor):
-                if fault := find_fault(name, tensor, values, config):
-                    raise StartupError(f"In {file.path}, {fault}")
+    for name, tensor in floats.items():
+        for values in _read_in_chunks(tensor):
+            if fault := find_fault(name, tensor, values, config):
+                raise StartupError(f"In {file.path}, {fault}")
     if file.is_unchanged():
         write_entry(passed, [b"finite"])
         prune(passed.parent, DIGESTS_KEPT)
@@ -71,7 +74,7 @@ def _rounded_dtype(name: str, tensor: StoredTensor, config: EngineConfig) -> str
         is_rounded = config.backend != "cpu" and name.endswith(".bias")
     else:
         # Quantized matrices have float32 scales. A router is never quantized.
-        is_rounded = not config.quantization or name.endswith("mlp.gate.weight")
+        is_rounded = not config.quantization or name.endswith(f".{config.model.names.router}.weight")
     return config.dtype if is_rounded and config.dtype in STORAGE else "float32"
 
 

@@ -1,23 +1,24 @@
 """All that the front knows of a model, read once at start-up."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import RequestError, StartupError
-from ringmill.actors.model.checkpoint import Checkpoint, StoredTensor
-from ringmill.actors.model.parameters import NullStorage, Parameters
+from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
-from ringmill.loading.config import read_model_config
-from ringmill.loading.files import find_model, read_json
+from ringmill.loading.families import Settings
+from ringmill.loading.finding import find_model, find_tokenizer
 from ringmill.loading.finite import check_file
 from ringmill.loading.held_files import HeldFiles
+from ringmill.loading.inventory import Inventory
 from ringmill.loading.sizing import fit_config
-from ringmill.loading.tokenizer import Tokenizer
+from ringmill.loading.source import open_source
+from ringmill.loading.tokenizer import Tokenizer, TokenizerFiles
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
 
@@ -31,49 +32,59 @@ class Model:
 
     options: EngineOptions
     config: EngineConfig
+    settings: Settings  # config.json, or what it would have said
     tokenizer: Tokenizer
     sampling_defaults: dict[str, Any]
     processors: list[type[LogitsProcessor]]
-    tensors: dict[str, StoredTensor]  # those that the decoder uses
+    tensors: dict[str, AnyTensor]  # those that the decoder uses
     unused_tensors: set[str]  # the checkpoint's other names
     held_files: HeldFiles
+    takes_updates: bool  # Its tensors are named and laid out as a trainer has them.
 
     @classmethod
     def load(cls, name: str, options: EngineOptions, progress: Callable[[str], None]) -> Self:
         processors = resolve_processors(options.logits_processors)
-        folder = find_model(name, options.revision, progress, vet=read_model_config)
+        path = find_model(name, options.revision, progress)
         progress("Reading the tokenizer")
-        shape = read_model_config(folder)
-        checkpoint = Checkpoint.open(folder)
-        Parameters(shape, checkpoint, NullStorage())  # This checks every tensor, and fills `checkpoint.used`.
-        tokenizer = Tokenizer(folder, shape.vocab_size)
-        generation = read_json(folder / "generation_config.json")
-        eos_ids = _eos_ids(folder, generation, tokenizer, shape.vocab_size)
+        source = open_source(path)
+        shape = source.model
+        checkpoint = source.checkpoint
+        inventory = Inventory(shape, checkpoint)
+        unused_tensors = checkpoint.tensors.keys() - checkpoint.used.keys()
+        source.check_unused(unused_tensors)
+        if options.tokenizer:
+            tokenizer_files = TokenizerFiles.read(find_tokenizer(os.fspath(options.tokenizer), progress))
+        else:
+            tokenizer_files = source.tokenizer_files()
+        tokenizer = Tokenizer(tokenizer_files, shape.vocab_size)
+        generation = source.generation()
+        eos_ids = _eos_ids(source.settings, generation, tokenizer, shape.vocab_size)
         defaults = _sampling_defaults(generation if options.generation_config == "auto" else {})
-        config = fit_config(
-            name, folder, shape, checkpoint.used, eos_ids, list(processors), options, progress
-        )
+        config = fit_config(name, path, shape, inventory, eos_ids, list(processors), options, progress)
+        inventory.log(config)
         progress("Checking the weights")
-        held_files = HeldFiles(folder)
-        for path in sorted({tensor.path for tensor in checkpoint.tensors.values()}):
+        held_files = HeldFiles(path)
+        for file in checkpoint.paths:
             # On a first start both calls read the whole file, and the second finds it in memory.
-            check_file(held_files.hold(path), checkpoint.used, config)
+            check_file(held_files.hold(file), checkpoint.used, config)
         return cls(
             options=options,
             config=replace(config, weight_files=tuple(held_files.files)),
+            settings=source.settings,
             tokenizer=tokenizer,
             sampling_defaults=defaults,
             processors=list(processors.values()),
             tensors=checkpoint.used,
-            unused_tensors=checkpoint.tensors.keys() - checkpoint.used.keys(),
+            unused_tensors=unused_tensors,
             held_files=held_files,
+            takes_updates=path.is_dir() and not inventory.is_quantized,
         )
 
 
-def _eos_ids(folder: Path, generation: dict[str, Any], tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+def _eos_ids(settings: Settings, generation: Settings, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
     found = _ids(generation.get("eos_token_id"))
     if not found:
-        found = _ids(read_json(folder / "config.json").get("eos_token_id")) + _ids(tokenizer.eos_id)
+        found = _ids(settings.get("eos_token_id")) + _ids(tokenizer.eos_id)
     return [token for token in dict.fromkeys(found) if 0 <= token < vocab_size]
 
 
@@ -86,5 +97,5 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     try:
         SamplingParams(**given)
     except RequestError as error:
-        raise StartupError(f"In generation_config.json, {error} Use --generation-config vllm.") from None
+        raise StartupError(f"In the model's generation_config.json or GGUF header, {error} Use --generation-config vllm.") from None
     return _NEUTRAL | given

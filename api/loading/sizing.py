@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.checkpoint import StoredTensor
 from ringmill.actors.model.config import ModelConfig
 from ringmill.loading import devices, machine
+from ringmill.loading.inventory import Inventory
 from ringmill.options import EngineOptions, format_size, parse_size
 
 logger = logging.getLogger("ringmill")
@@ -34,7 +34,7 @@ def fit_config(
     name: str,
     folder: Path,
     model: ModelConfig,
-    tensors: Mapping[str, StoredTensor],
+    inventory: Inventory,
     eos_ids: list[int],
     processors: list[str],
     options: EngineOptions,
@@ -54,7 +54,7 @@ def fit_config(
             model=model,
             eos_ids=eos_ids,
             device=device,
-            **_arithmetic(device, tensors, options),
+            **_arithmetic(device, inventory, options),
             enforce_eager=bool(options.enforce_eager),
             threads=options.threads or machine.usable_cores(),
             max_model_len=options.max_model_len or model.max_positions,
@@ -67,7 +67,8 @@ def fit_config(
             logits_processors=processors,
         )
 
-    could_be_gpu = options.backend != "cpu" and not options.quantization and devices.may_have_a_gpu()
+    is_quantized = options.quantization or inventory.is_quantized
+    could_be_gpu = options.backend != "cpu" and not is_quantized and devices.may_have_a_gpu()
     if not find_spec("torch"):
         _refuse_what_needs_torch(options, processors)
         if could_be_gpu and options.device == "auto":
@@ -87,7 +88,7 @@ def fit_config(
             )
         logger.warning("There is an NVIDIA driver, but torch finds no GPU, so the model runs on the CPU.")
     config = draft("cpu")
-    return _with_blocks(config, *_room_on_host(config, tensors), options)
+    return _with_blocks(config, *_room_on_host(config, inventory), options)
 
 
 def _default_token_budget(model: ModelConfig, device: str) -> int:
@@ -124,7 +125,7 @@ def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
             raise StartupError(f"{option} is {getattr(options, option):,}; here the limit is {most:,}.")
 
 
-def _arithmetic(device: str, tensors: Mapping[str, StoredTensor], options: EngineOptions) -> dict[str, Any]:
+def _arithmetic(device: str, inventory: Inventory, options: EngineOptions) -> dict[str, Any]:
     """The backend and the number types, as fields of EngineConfig."""
     on_gpu = device == "cuda"
     dtype = options.dtype
@@ -134,19 +135,28 @@ def _arithmetic(device: str, tensors: Mapping[str, StoredTensor], options: Engin
     if backend == "cpu" and on_gpu:
         raise StartupError("The cpu backend cannot run on the device cuda. Use --backend triton.")
     if options.quantization and backend != "cpu":
-        raise StartupError("Only the cpu backend has --quantization int8. Use --device cpu, or leave it out.")
+        raise StartupError("Only the cpu backend has --quantization. Use --device cpu, or leave it out.")
+    if inventory.is_quantized and options.quantization:
+        raise StartupError("The checkpoint is quantized already. Leave out --quantization.")
+    if inventory.is_quantized and backend == "triton":
+        raise StartupError(
+            "The triton backend does not run quantized checkpoints. Use --device cpu, or --backend torch."
+        )
     if backend == "triton" and not on_gpu and (options.device == "auto" or dtype == "bfloat16"):
         raise StartupError(
             "The triton backend finds no GPU. To try it in Triton's interpreter, which is slow and has no "
             "bfloat16, use --device cpu --dtype float32."
         )
     if dtype == "auto" and backend != "cpu":
-        is_float16 = any(tensor.dtype == "float16" for tensor in tensors.values())
+        is_float16 = any(tensor.dtype == "float16" for tensor in inventory.tensors.values())
         narrow = "float16" if is_float16 else "bfloat16"
         dtype = narrow if on_gpu else "float32"
     kv_dtype = options.kv_cache_dtype
-    if kv_dtype == "auto":
-        kv_dtype = "float32" if backend == "cpu" else dtype
+    if kv_dtype == "auto" and backend != "cpu":
+        kv_dtype = dtype
+    elif kv_dtype == "auto":
+        # Beside int8 activations, float16 keys and values cost nothing that can be measured.
+        kv_dtype = "float16" if inventory.is_quantized or options.quantization == "int4" else "float32"
     return {
         "backend": backend,
         "dtype": dtype,
@@ -155,16 +165,9 @@ def _arithmetic(device: str, tensors: Mapping[str, StoredTensor], options: Engin
     }
 
 
-def _room_on_host(config: EngineConfig, tensors: Mapping[str, StoredTensor]) -> tuple[int, int]:
+def _room_on_host(config: EngineConfig, inventory: Inventory) -> tuple[int, int]:
     """The KV memory to take by default, and the most that could be taken."""
-    values = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    weights = sum(tensor.size for tensor in tensors.values())
-    if config.quantization:
-        weights = values * 17 // 16  # a byte each, and a float32 scale for every 64
-    elif config.dtype in ("bfloat16", "float16"):
-        weights = 2 * values
-    elif config.backend != "cpu":
-        weights = 4 * values
+    weights = inventory.size(config)
     memory = machine.usable_memory()
     spare = memory - weights - _PROCESSES_BYTES
     if spare <= 0:

@@ -6,31 +6,50 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
 
 from ringmill.actors.errors import StartupError
-from ringmill.loading.files import read_json, read_text
+from ringmill.loading.files import decode_text, read_json
 from ringmill.shm.arrays import Ints
 from ringmill.shm.table import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+
+
+class TokenizerFiles(NamedTuple):
+    """What a tokenizer and its chat template are made from."""
+
+    path: Path  # of the definition, for messages
+    definition: bytes  # tokenizer.json
+    config: dict[str, Any]  # tokenizer_config.json
+    template_file: Path | None = None  # It overrides any template in the config.
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        path = folder / "tokenizer.json"
+        template = folder / "chat_template.jinja"
+        try:
+            return cls(path, path.read_bytes(), config, template if template.exists() else None)
+        except OSError as error:
+            raise StartupError(f"{path} is missing or cannot be read: {error}") from None
 
 
 class Tokenizer:
     """Encodes with the `tokenizers` library, and knows the bytes of each token, which decoding only joins."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, files: TokenizerFiles, vocab_size: int) -> None:
         """`vocab_size` is the model's, which may be more or less than the tokenizer's."""
-        self.config = read_json(folder / "special_tokens_map.json")
-        self.config |= read_json(folder / "tokenizer_config.json")
+        self.files = files
+        self.config = files.config
         try:
-            self._inner = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+            self._inner = tokenizers.Tokenizer.from_str(decode_text(files.definition))
         except Exception as error:  # The library raises bare Exceptions.
-            raise StartupError(f"{folder / 'tokenizer.json'} is missing or cannot be read: {error}") from None
+            raise StartupError(f"The tokenizer in {files.path} cannot be read: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
         self.special_tokens: dict[str, str] = {
@@ -42,7 +61,7 @@ class Tokenizer:
         self.eos_id = self._inner.token_to_id(self.special_tokens.get("eos_token", ""))
         decoders = _decoder_steps(self._inner)
         self._drops_first_space = "Strip" in decoders or "Metaspace" in decoders
-        self.spellings, special = self._spell_all(vocab_size, decoders, folder)
+        self.spellings, special = self._spell_all(vocab_size, decoders)
         offsets = np.fromiter(itertools.accumulate(map(len, self.spellings), initial=0), np.int64)
         self.vocabulary = Vocabulary(
             offsets, np.frombuffer(bytearray(b"".join(self.spellings)), np.uint8), special
@@ -80,10 +99,10 @@ class Tokenizer:
         """The token's name in tokenizer.json."""
         return self._inner.id_to_token(token) or ""
 
-    def _spell_all(self, vocab_size: int, decoders: set[str], folder: Path) -> tuple[list[bytes], Any]:
+    def _spell_all(self, vocab_size: int, decoders: set[str]) -> tuple[list[bytes], Any]:
         """The bytes of every token, and whether each is special."""
         if not decoders & {"ByteLevel", "ByteFallback", "Metaspace"}:
-            raise StartupError(f"The tokenizer in {folder} is neither byte-level nor SentencePiece-like.")
+            raise StartupError(f"{self.files.path} is neither byte-level nor SentencePiece-like.")
         byte_of = _byte_level_alphabet()
 
         def spell(piece: str) -> bytes:
@@ -94,7 +113,7 @@ class Tokenizer:
                     return piece.encode()  # It is an added token, which is written as it reads.
             if "ByteFallback" in decoders and (found := _BYTE_TOKEN.fullmatch(piece)):
                 return bytes.fromhex(found[1])
-            return piece.replace(_SPACE_MARK, " ").encode()
+            return piece.replace(SPACE_MARK, " ").encode()
 
         special = np.zeros(vocab_size, np.bool_)
         for token, added in self._inner.get_added_tokens_decoder().items():

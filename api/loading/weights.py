@@ -12,16 +12,14 @@ from msgspec.structs import asdict
 
 from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.forks import keep_from_forks
-from ringmill.actors.model.checkpoint import (
-    STORAGE,
-    Checkpoint,
-    StoredTensor,
-    changed_while_read,
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.safetensors import (
     read_header,
     shard_names,
     with_canonical_names,
     write_safetensors,
 )
+from ringmill.actors.model.stored import STORAGE, StoredTensor, changed_while_read
 from ringmill.actors.model.weight_files import stamp_of
 from ringmill.loading.config import read_model_config
 from ringmill.loading.finite import find_fault
@@ -39,6 +37,12 @@ def stage(model: Model, source: Source, current: BinaryIO | None) -> BinaryIO:
 
     Before the first update there is no such file, and the rest comes from the model's own files.
     """
+    if not model.takes_updates:
+        raise RequestError(
+            "The weights of a GGUF file or a quantized checkpoint cannot be updated. Start the engine on "
+            "the model's 16-bit safetensors, with --quantization int4 or int8 if you like.",
+            "model_path",
+        )
     try:
         with ExitStack() as unless_it_succeeds:
             file = unless_it_succeeds.enter_context(open(os.memfd_create("ringmill-weights"), "wb"))

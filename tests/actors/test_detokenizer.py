@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringmill.actors.detokenizer.text import TEXT_STATE, detokenize
-from ringmill.loading.config import read_model_config
-from ringmill.loading.files import find_model
-from ringmill.loading.tokenizer import Tokenizer
+from ringmill.loading.finding import find_model
+from ringmill.loading.tokenizer import Tokenizer, TokenizerFiles
 from ringmill.shm.records import OUTPUT, TOKEN, Ending
 from ringmill.shm.stops import build_automaton
 from ringmill.shm.table import Table
@@ -52,9 +51,9 @@ def chunks_of(ours, ids, stops=(), *, skip_special=False, include_stop=False, re
 
 @pytest.fixture(scope="module", params=["tiny", "smol"])
 def byte_level(request, tiny):
-    folder = tiny if request.param == "tiny" else find_model(checkpoints.SMOL, None, print, read_model_config)
+    folder = tiny if request.param == "tiny" else find_model(checkpoints.SMOL, None, print)
     theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return Tokenizer(folder, theirs.get_vocab_size() + 3), theirs
+    return Tokenizer(TokenizerFiles.read(folder), theirs.get_vocab_size() + 3), theirs
 
 
 @settings(max_examples=300)
@@ -114,7 +113,7 @@ def test_with_byte_fallback_prompt_plus_output_is_the_decoding_of_all_ids(tmp_pa
     theirs = checkpoints.byte_fallback_tokenizer()
     folder = tmp_path_factory.getbasetemp()
     theirs.save(str(folder / "tokenizer.json"))
-    ours = Tokenizer(folder, theirs.get_vocab_size())
+    ours = Tokenizer(TokenizerFiles.read(folder), theirs.get_vocab_size())
     first = theirs.encode(prompt).ids
     second = theirs.encode(more, add_special_tokens=False).ids
     assert ours.encode([prompt], add_special_tokens=True) == [first]

@@ -9,7 +9,7 @@ import torch
 import ringmill
 from ringmill import SamplingParams
 from ringmill.actors.executor.backends.cpu.linear import RANGE_ROWS
-from ringmill.actors.model.checkpoint import converted, widened
+from ringmill.actors.model.stored import converted, widened
 from support import oracle
 from support.checkpoints import SMOL, VARIANTS, save_checkpoint
 from support.live import figures, fingerprint

@@ -5,9 +5,8 @@ import transformers
 
 from ringmill import RequestError, SamplingParams
 from ringmill.chat.template import ChatTemplate
-from ringmill.loading.config import read_model_config
-from ringmill.loading.files import find_model
-from ringmill.loading.tokenizer import Tokenizer
+from ringmill.loading.finding import find_model
+from ringmill.loading.tokenizer import Tokenizer, TokenizerFiles
 from support import checkpoints
 from support.rig import open_rig
 
@@ -39,12 +38,12 @@ TOOLS = [{"type": "function", "function": {"name": "größe", "description": "<a
     ],
 )
 def test_templates_render_as_in_transformers(template, options, arguments):
-    folder = find_model(checkpoints.SMOL, None, print, read_model_config)
+    folder = find_model(checkpoints.SMOL, None, print)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     expected = theirs.apply_chat_template(
         MESSAGES, chat_template=template, tokenize=False, **options, **arguments
     )
-    ours = ChatTemplate(folder, Tokenizer(folder, 10), template)
+    ours = ChatTemplate(Tokenizer(TokenizerFiles.read(folder), 10), template)
     assert ours.render(MESSAGES, **options, chat_template_kwargs=arguments) == expected
 
 
@@ -53,7 +52,7 @@ def test_a_template_file_reads_the_same_however_it_was_saved(tiny, tmp_path, enc
     (tmp_path / "chat.jinja").write_text(DEMANDING, encoding, newline="\r\n")
     parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
     from_file, literal = (
-        ChatTemplate(tiny, Tokenizer(tiny, 10), given) for given in (str(tmp_path / "chat.jinja"), DEMANDING)
+        ChatTemplate(Tokenizer(TokenizerFiles.read(tiny), 10), given) for given in (str(tmp_path / "chat.jinja"), DEMANDING)
     )
     assert from_file.render(parts) == literal.render([{"role": "user", "content": "a\nb"}])
     with pytest.raises(RequestError, match="no such role"):
@@ -73,7 +72,7 @@ def test_a_template_that_writes_bos_gives_one_bos(tmp_path):
     checkpoints.edit_json(
         folder / "tokenizer_config.json", add_bos_token=False, add_eos_token=True, chat_template=None
     )
-    tokenizer = Tokenizer(folder, 300)
+    tokenizer = Tokenizer(TokenizerFiles.read(folder), 300)
     assert tokenizer.encode(["the"], add_special_tokens=True) == [[288, checkpoints.EOS]]
     with pytest.raises(RequestError, match="--chat-template"):
-        ChatTemplate(folder, tokenizer, None).render(MESSAGES)
+        ChatTemplate(tokenizer, None).render(MESSAGES)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import ringmill
 from ringmill import RequestError, SamplingParams, StartupError
-from ringmill.actors.model.checkpoint import StoredTensor
+from ringmill.actors.model.stored import StoredTensor
 from ringmill.loading import finite, weights
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions

@@ -12,7 +12,6 @@ import xxhash
 from ringmill.actors.model.rotary import takes_long_factors
 from ringmill.chat.template import ChatTemplate
 from ringmill.flags import flag
-from ringmill.loading.files import read_json
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 
@@ -55,6 +54,7 @@ RESOLVED_OPTIONS = (
     "max_model_len",
     "logits_processors",
     "revision",
+    "tokenizer",
     "generation_config",
     "chat_template",
 )
@@ -106,13 +106,13 @@ class RouteSettings:
 
 
 def _model_values(model: Model) -> dict[str, str]:
-    folder = Path(model.config.folder)
     weights = [file.digest for file in model.config.weight_files]
     tokenizer = {name: value for name, value in model.tokenizer.config.items() if name != "chat_template"}
+    definition = xxhash.xxh3_128_hexdigest(model.tokenizer.files.definition)
     return {
         "the weights": _digest_of(weights),
-        "config.json": _digest_of(read_json(folder / "config.json")),
-        "the tokenizer": _digest_of([_digest_of_file(folder / "tokenizer.json"), tokenizer]),
+        "config.json": _digest_of(model.settings),
+        "the tokenizer": _digest_of([definition, tokenizer]),
         "the generation defaults": _digest_of([model.sampling_defaults, model.config.eos_ids]),
     }
 

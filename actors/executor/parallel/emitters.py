@@ -1,6 +1,6 @@
 """Small pieces of LLVM IR that the intrinsics share. Each emits its instructions through `builder`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -17,6 +17,15 @@ def emit_address(context: Any, builder: Any, array_type: Any, array: Any, offset
     """The address of a flat offset into an array, as a pointer to `target`."""
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [offset]), target.as_pointer())
+
+
+def emit_load(builder: Any, data: Any, offset: int, kind: Any) -> Any:
+    """Load a value of the type `kind`, from `offset` bytes after the pointer to bytes `data`."""
+    return builder.load(builder.bitcast(builder.gep(data, [I64(offset)]), kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, data: Any, offset: int, value: Any) -> None:
+    builder.store(value, builder.bitcast(builder.gep(data, [I64(offset)]), value.type.as_pointer()), align=1)
 
 
 def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -45,6 +54,23 @@ def emit_fence(builder: Any) -> None:
 def emit_shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
     """A vector of the given lanes, which are numbered through `left` and then through `right`."""
     return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def emit_broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    """A vector with `value` in every lane."""
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
+    return emit_shuffle(builder, first, first, [0] * lanes)
+
+
+def emit_by_register(builder: Any, registers: int, operation: Callable[..., Any], *vectors: Any) -> Any:
+    """Cut each vector into `registers` parts, apply an operation to each set of parts, and join the results."""
+
+    def part(vector: Any, number: int) -> Any:
+        lanes = vector.type.count // registers
+        return emit_shuffle(builder, vector, vector, range(number * lanes, (number + 1) * lanes))
+
+    results = [operation(*(part(vector, number) for vector in vectors)) for number in range(registers)]
+    return emit_concatenation(builder, results)
 
 
 def emit_concatenation(builder: Any, parts: list[Any]) -> Any:

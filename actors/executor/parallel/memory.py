@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ringmill.shm.arrays import Array
+from ringmill.shm.compiled import inlined
 
 # Kernels read whole strips, and one may start at an array's last element.
 _SLACK_BYTES = 4096
@@ -24,3 +25,9 @@ def _map(size: int, *, huge: bool) -> mmap.mmap:
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float32, *, huge: bool = False) -> Array:
     count = math.prod(shape)
     return np.frombuffer(_map(count * np.dtype(dtype).itemsize, huge=huge), dtype, count).reshape(shape)
+
+
+@inlined
+def address_of(array: Array, offset: int) -> int:
+    """The address of a flat offset into an array, for a kernel to pass to a C function."""
+    return int(np.int64(array.ctypes.data) + offset * array.itemsize)

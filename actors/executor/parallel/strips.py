@@ -21,6 +21,7 @@ from ringmill.actors.executor.parallel.emitters import (
     I32,
     I64,
     emit_address,
+    emit_broadcast,
     emit_concatenation,
     emit_fence,
     emit_fma,
@@ -29,7 +30,7 @@ from ringmill.actors.executor.parallel.emitters import (
 )
 from ringmill.shm.compiled import inlined, intrinsic
 
-FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+_, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 # Six strips of sums and one of weights must fit the registers: 32 x 16 lanes, 16 x 8 or 32 x 4.
 STRIP = 64 if "+avx512f" in FEATURES else 16
 # A gathered strip is made of runs of this many values.
@@ -73,8 +74,7 @@ register_jitable(inline="always", _nrt=False)(padded)
 
 
 def emit_splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(VECTOR(ir.Undefined), value, I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(I32, STRIP)([0] * STRIP))
+    return emit_broadcast(builder, value, STRIP)
 
 
 def _as_strip(context: Any, builder: Any, kind: Any, value: Any) -> Any:

@@ -6,9 +6,11 @@ import numpy as np
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.cpu import attention, kv
-from ringmill.actors.executor.backends.cpu.matrices import Matrix, pack
-from ringmill.actors.executor.backends.cpu.operations import CpuOperations, Tensor
+from ringmill.actors.executor.backends.cpu.matrices import pack
+from ringmill.actors.executor.backends.cpu.operations import AnyMatrix, CpuOperations, Tensor
 from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
+from ringmill.actors.executor.backends.cpu.quantized.int4 import as_int4
+from ringmill.actors.executor.backends.cpu.quantized.matrices import pack_quantized
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import STRIP
 from ringmill.actors.executor.parallel.team import Team
@@ -31,9 +33,13 @@ class CpuStorage:
     def vector(self, values: Floats) -> Tensor:
         return Tensor(np.pad(values, (0, -len(values) % STRIP)), len(values))
 
-    def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> Matrix:
+    def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> AnyMatrix:
         """Sums are float32 in any case, so weights are widened only to make experts agree."""
         config = self._config
+        if config.quantization == "int4" and experts[0].quantizable:
+            experts = [as_int4(weights, config.model) for weights in experts]
+        if experts[0].quantized:
+            return pack_quantized(experts, gated, self.packed, config.threads)
         dtypes = {weights.dtype for weights in experts}
         dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
         if config.dtype in ("bfloat16", "float16"):
@@ -86,7 +92,7 @@ class CpuBackend:
             self._batch, prompt_entries, sampled_entries, group, self._config.block_size, ops.bundles
         )
 
-    def _record(self, parameters: Parameters[Tensor, Matrix]) -> None:
+    def _record(self, parameters: Parameters[Tensor, AnyMatrix]) -> None:
         """Record both programs, which loads or compiles every kernel that a step needs."""
         ops = self.ops
         decoder = Decoder(parameters, ops)

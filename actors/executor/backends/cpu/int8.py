@@ -28,8 +28,8 @@ from ringmill.actors.executor.parallel.emitters import (
     I32,
     I64,
     emit_address,
+    emit_by_register,
     emit_call,
-    emit_concatenation,
     emit_fence,
     emit_fma,
     emit_shuffle,
@@ -70,12 +70,10 @@ def _emit_dot_pairs(builder: Any, left: Any, right: Any) -> Any:
         even = emit_shuffle(builder, products, products, range(0, 2 * STRIP, 2))
         odd = emit_shuffle(builder, products, products, range(1, 2 * STRIP, 2))
         return builder.add(even, odd)
-    parts = [
-        [emit_shuffle(builder, side, side, range(at, at + 2 * lanes)) for side in (left, right)]
-        for at in range(0, 2 * STRIP, 2 * lanes)
-    ]
-    sums = [emit_call(builder, instruction, ir.VectorType(I32, lanes), *sides) for sides in parts]
-    return emit_concatenation(builder, sums)
+    sums = ir.VectorType(I32, lanes)
+    return emit_by_register(
+        builder, STRIP // lanes, lambda *sides: emit_call(builder, instruction, sums, *sides), left, right
+    )
 
 
 def _emit_add_pair(builder: Any, strip: Any, factor: Any, weights: Any) -> Any:

@@ -7,7 +7,7 @@ the same terms in the same order.
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ringmill.actors.executor.backends.cpu.matrices import Matrix
 from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, UNROLL, Rows, multiply, prefetch_strips
@@ -126,10 +126,10 @@ def _activate(x: Strip, epilogue: int) -> Strip:
 
 
 @helper
-def _apply_epilogue(job: Linear, first: int, count: int, strip: int, parts: int, sums: int) -> None:
+def apply_epilogue(job: Any, first: int, count: int, strip: int, parts: int, sums: int) -> None:
     """Take one strip of `count` rows to the output, from the sums [parts, count, STRIP] in the scratch.
 
-    A gated matrix has two parts: the gates, and what they gate.
+    The job is a Linear or a QuantizedLinear. A gated matrix has two parts: the gates, and what they gate.
     """
     bias = job.matrix.bias
     bias_offset = strip * parts * STRIP
@@ -195,7 +195,7 @@ def make_linear(
             in_tiles(job, first, count, range(panel, panel + len(strips) * parts), sums)
         for strip in strips:
             strip_sums = sums + (strip - strips.start) * parts * count * STRIP
-            _apply_epilogue(job, first, count, strip, parts, strip_sums)
+            apply_epilogue(job, first, count, strip, parts, strip_sums)
 
     return linear
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
 from ringmill.actors.executor.parallel.strips import STRIP, ceil_div
-from ringmill.actors.model.checkpoint import converted, widened
 from ringmill.actors.model.operations import Weights
+from ringmill.actors.model.stored import converted, widened
 from ringmill.shm.arrays import Array, Floats
 
 # In int8, this many weights along the depth share a scale.
@@ -56,8 +56,13 @@ def pack(experts: Sequence[Weights], dtype: str, gated: bool, packed: PackedWeig
             if dtype == "bfloat16":
                 block = block[: STRIP // 2] | block[STRIP // 2 :].astype(np.uint32) << 16
             panels[panel] = block.view(stored).T
-    bias = np.zeros(first.columns, np.float32) if first.bias is None else first.bias
-    return Matrix(panels, scales, np.concatenate(_blocks(bias, parts)), columns, across)
+    return Matrix(panels, scales, panel_biases(first, parts), columns, across)
+
+
+def panel_biases(weights: Weights, parts: int) -> Floats:
+    """In the order of the panels. A gated matrix has two parts."""
+    bias = np.zeros(weights.columns, np.float32) if weights.bias is None else weights.bias
+    return np.concatenate(_blocks(bias, parts))
 
 
 def _blocks(values: Array, parts: int) -> list[Array]:

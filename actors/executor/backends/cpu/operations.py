@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.cpu import attention, embedding, experts, int8, kv, linear, rowwise
 from ringmill.actors.executor.backends.cpu.linear import Epilogue
 from ringmill.actors.executor.backends.cpu.matrices import GROUP, Matrix
+from ringmill.actors.executor.backends.cpu.quantized import activations
+from ringmill.actors.executor.backends.cpu.quantized.linear import QuantizedLinear, quantized_linear
+from ringmill.actors.executor.backends.cpu.quantized.matrices import QuantizedMatrix
 from ringmill.actors.executor.backends.cpu.rowwise import ROW_GRAIN
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.memory import zeros
@@ -20,6 +23,8 @@ from ringmill.actors.executor.parallel.team import Program
 from ringmill.actors.model.operations import Norm
 from ringmill.actors.model.rotary import rotary_tables
 from ringmill.shm.arrays import Array, Floats, Ints, Longs
+
+AnyMatrix: TypeAlias = Matrix | QuantizedMatrix
 
 _MIN_PIECES_PER_THREAD = 4
 _ABSENT = np.zeros(0, np.float32)
@@ -101,7 +106,7 @@ class CpuOperations:
         self._unit_scales = np.ones(capacity * chosen, np.float32)
         self._spare: defaultdict[object, list[Array]] = defaultdict(list)
 
-    def record(self, outputs: Sequence[tuple[Matrix, Floats]] = ()) -> Program:
+    def record(self, outputs: Sequence[tuple[AnyMatrix, Floats]] = ()) -> Program:
         """Start a program. The product of a matrix in `outputs` goes to the buffer beside it."""
         self._program = Program()
         self._outputs = outputs
@@ -126,7 +131,7 @@ class CpuOperations:
         self._program.add(rowwise.pick, job, rows, grain=ROW_GRAIN)
         return out
 
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
+    def embed(self, tokens: AnyMatrix, positions: AnyMatrix | None) -> Tensor:
         out = self._tensor(self._model.hidden_size)
         self._look_up(self._batch.token_ids, tokens, self._model.embedding_scale, out, add=False)
         if positions:
@@ -139,19 +144,19 @@ class CpuOperations:
     def add_norm(self, residual: Tensor, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return self._norm(x, norm, residual, add=True)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: AnyMatrix) -> Tensor:
         given = [Tensor(buffer, matrix.columns) for wanted, buffer in self._outputs if wanted is matrix]
         return self._multiply(x, matrix, Epilogue.STORE, given[0] if given else self._tensor(matrix.columns))
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: AnyMatrix) -> Tensor:
         return self._multiply(x, matrix, Epilogue.ADD, residual)
 
-    def activated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def activated_linear(self, x: Tensor, matrix: AnyMatrix) -> Tensor:
         activation = Epilogue[self._model.activation.upper()]
         return self._multiply(x, matrix, activation, self._tensor(matrix.columns))
 
     def add_experts(
-        self, residual: Tensor, x: Tensor, router_logits: Tensor, up: Matrix, down: Matrix
+        self, residual: Tensor, x: Tensor, router_logits: Tensor, up: AnyMatrix, down: AnyMatrix
     ) -> Tensor:
         extent = self._extent
         routing = self._routing
@@ -201,9 +206,11 @@ class CpuOperations:
         self._program.add(attention.attend, job, self.bundle_count, across=self._model.kv_heads)
         return out
 
-    def _look_up(self, ids: Ints, table: Matrix, scale: float, out: Tensor, *, add: bool) -> None:
+    def _look_up(self, ids: Ints, table: AnyMatrix, scale: float, out: Tensor, *, add: bool) -> None:
         rows = self._extent.rows
-        kernel = embedding.embed_int8 if len(table.scales) else embedding.embed
+        kernel = embedding.embed_quantized if isinstance(table, QuantizedMatrix) else embedding.embed
+        if isinstance(table, Matrix) and len(table.scales):
+            kernel = embedding.embed_int8
         job = embedding.Embed(ids, table, scale, int(add), out.values, out.width, rows, self._scratch)
         self._program.add(kernel, job, rows, grain=ROW_GRAIN)
 
@@ -216,7 +223,9 @@ class CpuOperations:
         self._program.add(rowwise.norm, job, rows, grain=ROW_GRAIN)
         return out
 
-    def _multiply(self, x: Tensor, matrix: Matrix, epilogue: Epilogue, out: Tensor) -> Tensor:
+    def _multiply(self, x: Tensor, matrix: AnyMatrix, epilogue: Epilogue, out: Tensor) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return self._multiply_quantized(x, matrix, epilogue, out)
         extent = self._extent
         if len(matrix.scales):
             kernel = int8.linear
@@ -225,12 +234,34 @@ class CpuOperations:
         else:
             kernel = linear.linear
             scales = self._unit_scales
-        stages = (extent.ranges_if_many_rows, 1), (extent.ranges_if_few_rows, self._few_rows_band(matrix))
-        for range_count, band in stages:
+        variants = (extent.ranges_if_many_rows, 1), (extent.ranges_if_few_rows, self._few_rows_band(matrix))
+        for range_count, band in variants:
             job = linear.Linear(
                 x.values, scales, matrix, out.values, extent.row_ranges, band, epilogue.value, self._scratch
             )
             self._program.add(kernel, job, range_count, across=ceil_div(matrix.across, band))
+        return out
+
+    def _multiply_quantized(self, x: Tensor, matrix: QuantizedMatrix, epilogue: Epilogue, out: Tensor) -> Tensor:
+        extent = self._extent
+        records = self._tensor(matrix.blocks * activations.RECORD_BYTES, np.uint8)
+        rounding = activations.RoundActivations(
+            x.values, x.width, matrix.order, records.values, extent.rows, self._scratch
+        )
+        self._program.add(activations.round_activations, rounding, extent.rows, grain=ROW_GRAIN)
+        band = self._few_rows_band(matrix)
+        job = QuantizedLinear(
+            records.values,
+            extent.rows,
+            self._unit_scales,
+            matrix,
+            out.values,
+            extent.row_ranges,
+            band,
+            epilogue.value,
+            self._scratch,
+        )
+        self._program.add(quantized_linear, job, extent.range_count, across=ceil_div(matrix.across, band))
         return out
 
     def _quantize(self, x: Tensor) -> Tensor:
@@ -241,7 +272,7 @@ class CpuOperations:
         self._program.add(int8.quantize, job, rows, grain=ROW_GRAIN)
         return out
 
-    def _few_rows_band(self, matrix: Matrix) -> int:
+    def _few_rows_band(self, matrix: AnyMatrix) -> int:
         """The strips in a piece: as many as a GEMV takes, unless that would leave threads short of pieces."""
         parts = len(matrix.bias) // (matrix.across * STRIP)
         band = linear.GEMV_PANELS // parts

@@ -1,0 +1,13 @@
+"""Linear layers whose weights stay quantized in memory, by integer dot products.
+
+panels.py       how a matrix's codes and scales lie in memory
+activations.py  rounds a layer's input to int8, with a scale for every 32 values of a row
+unpacking.py    reads a block of a panel into registers, whatever its layout
+dots.py         each CPU's way to multiply bytes
+products.py     puts those together as the kernel for one panel
+matrices.py     packs a matrix, and lists each panel's kernel
+linear.py       the linear layer, which calls that kernel for each panel
+int4.py         quantizes a 16-bit matrix as it loads
+
+Integer sums are exact, and a row's groups are added in order. So its result is the same in any batch.
+"""

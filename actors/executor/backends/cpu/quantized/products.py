@@ -1,0 +1,172 @@
+"""The kernels for one panel, which are generated from its layout.
+
+A matrix may mix layouts, so these are C functions, and a matrix lists the address of each panel's.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ringmill.actors.executor.backends.cpu.quantized.activations import HALF_SUMS, RECORD_BYTES, SCALE, SUM
+from ringmill.actors.executor.backends.cpu.quantized.dots import BYTES, SUMS, Dots
+from ringmill.actors.executor.backends.cpu.quantized.panels import BLOCK, STEP, block_bytes
+from ringmill.actors.executor.backends.cpu.quantized.unpacking import Group, PanelReader
+from ringmill.actors.executor.parallel.emitters import (
+    F32,
+    I8,
+    I32,
+    I64,
+    emit_fence,
+    emit_fma,
+    emit_load,
+    emit_shuffle,
+    emit_store,
+)
+from ringmill.actors.executor.parallel.strips import STRIP, VECTOR, ceil_div, emit_splat
+from ringmill.actors.model.quantized import Layout
+from ringmill.shm.compiled import callback, intrinsic
+
+_STRIP_BYTES = 4 * STRIP
+_CACHE_LINE_BYTES = 64
+_STREAMS = int(os.environ.get("XS", 4))
+
+
+class Product(NamedTuple):
+    """The arguments of a panel's multiplication. Each is an integer or an address."""
+
+    panel: Any
+    blocks: Any
+    records: Any  # the first row's activations for the first block
+    stride: Any  # the bytes from a block's records to the next block's
+    rows: Any
+    sums: Any  # [rows, STRIP] float32, which are added to
+    ahead: Any  # a panel to prefetch meanwhile
+
+
+def emit_multiply(builder: Any, layout: Layout, dots: Dots, arguments: Product) -> None:
+    """sums[rows, STRIP] += activations[rows, depth] @ panel[depth, STRIP].
+
+    A block is unpacked once, and then meets every row: a tile of rows at a time, and the last few by
+    themselves. A row gets the same instructions either way.
+    """
+    panel, records, sums, ahead = (
+        builder.inttoptr(address, I8.as_pointer())
+        for address in (arguments.panel, arguments.records, arguments.sums, arguments.ahead)
+    )
+    reader = PanelReader(builder, layout, dots, panel, arguments.blocks)
+    H = int(os.environ.get("XH", dots.tile_rows))
+
+    def loop(parts: list[tuple[Any, Any, int]]) -> None:
+        with cgutils.for_range(builder, arguments.blocks) as blocks:
+            _emit_prefetches(builder, layout, ahead, blocks.index, arguments.blocks)
+            first_record = builder.gep(records, [builder.mul(blocks.index, arguments.stride)])
+            for number in range(BLOCK // layout.group):
+                group = reader.group(blocks.index, number)
+                for start, stop, height in parts:
+                    with cgutils.for_range_slice(builder, start, stop, I64(height)) as (row, _):
+                        emit_fence(builder)
+                        tile = builder.gep(first_record, [builder.mul(row, I64(RECORD_BYTES))])
+                        out = builder.gep(sums, [builder.mul(row, I64(_STRIP_BYTES))])
+                        _emit_tile(builder, dots, group, number, reader.byte_range, tile, out, height)
+
+    def dispatch(n: int) -> None:
+        if n > int(os.environ.get("XF", 1)):
+            in_tiles = builder.mul(builder.udiv(arguments.rows, I64(H)), I64(H))
+            loop([(I64(0), in_tiles, H), (in_tiles, arguments.rows, 1)])
+            return
+        with builder.if_else(builder.icmp_signed("==", arguments.rows, I64(n))) as (then, otherwise):
+            with then:
+                loop([(I64(0), I64(n), n)])
+            with otherwise:
+                dispatch(n + 1)
+
+    dispatch(1)
+
+
+def _emit_tile(
+    builder: Any, dots: Dots, group: Group, number: int, span: range, records: Any, out: Any, height: int
+) -> None:
+    """out[height, STRIP] += the product of one group."""
+    terms = STEP * len(group.steps)
+
+    def load(row: int, step: int) -> Any:
+        return emit_load(builder, records, row * RECORD_BYTES + number * terms + step * STEP, I32)
+
+    def factor(row: int, field: int) -> Any:
+        return emit_splat(builder, emit_load(builder, records, row * RECORD_BYTES + field, F32))
+
+    for row, sums in enumerate(dots.emit_sums(builder, group.steps, span, height, load)):
+        total = emit_load(builder, out, row * _STRIP_BYTES, VECTOR)
+        scales = builder.fmul(group.scales, factor(row, SCALE))
+        total = emit_fma(builder, builder.sitofp(sums, VECTOR), scales, total)
+        if group.offsets:
+            field = SUM if terms == BLOCK else HALF_SUMS + 4 * number
+            total = emit_fma(builder, group.offsets, factor(row, field), total)
+        emit_store(builder, out, row * _STRIP_BYTES, total)
+
+
+def _emit_prefetches(builder: Any, layout: Layout, ahead: Any, block: Any, blocks: Any) -> None:
+    """Prefetch a block's share of the next panel. A core reads faster from several places than from one."""
+    share = ceil_div(block_bytes(layout) + ceil_div(BLOCK * STRIP * layout.span_bytes, layout.span), _STREAMS)
+    for stream in range(_STREAMS):
+        place = builder.add(builder.mul(blocks, I64(stream)), block)
+        first = builder.gep(ahead, [builder.mul(place, I64(share))])
+        for line in range(0, share, _CACHE_LINE_BYTES):
+            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(first, [I32(line)]), I32(0), I32(int(os.environ.get("XL", 2))), I32(1))
+
+from ringmill.actors.executor.parallel.emitters import emit_call
+
+
+def emit_dequantize(builder: Any, layout: Layout, dots: Dots, arguments: Product) -> None:
+    """sums[BLOCK, STRIP] = the weights of the block whose number is `rows`."""
+    panel, out = (builder.inttoptr(address, I8.as_pointer()) for address in (arguments.panel, arguments.sums))
+    reader = PanelReader(builder, layout, dots, panel, arguments.blocks)
+    widen = builder.sext if reader.byte_range.start < 0 else builder.zext
+    for number in range(BLOCK // layout.group):
+        group = reader.group(arguments.rows, number)
+        for k in range(layout.group):
+            step = group.steps[k // STEP]
+            terms = emit_shuffle(builder, step, step, range(k % STEP, BYTES.count, STEP))
+            levels = builder.sitofp(widen(terms, SUMS), VECTOR)
+            weights = emit_fma(builder, levels, group.scales, group.offsets or VECTOR(None))
+            emit_store(builder, out, (number * layout.group + k) * _STRIP_BYTES, weights)
+
+
+Emitter = Callable[[Any, Layout, Dots, Product], None]
+
+
+@functools.cache
+def panel_kernel(emitter: Emitter, layout: Layout, dots: Dots) -> Any:
+    """A C function of a Product's fields. Its `address` is for `call_panel_kernel`."""
+    salt = [os.environ.get(k) for k in ("XH", "XS", "XF", "XL")]
+
+    @intrinsic
+    def body(_: Any, arguments: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+            salt
+            emitter(builder, layout, dots, Product(*cgutils.unpack_tuple(builder, args[0])))
+
+        return types.void(arguments), emit
+
+    def kernel(panel: int, blocks: int, records: int, stride: int, rows: int, sums: int, ahead: int) -> None:
+        body((panel, blocks, records, stride, rows, sums, ahead))
+
+    return callback(kernel, types.void(*[types.int64] * len(Product._fields)))
+
+
+@intrinsic
+def call_panel_kernel(_: Any, address: Any, arguments: Any) -> Any:
+    """`arguments` is a Product."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        pairs = zip(cgutils.unpack_tuple(builder, args[1]), arguments, strict=True)
+        values = [context.cast(builder, value, kind, types.int64) for value, kind in pairs]
+        function = ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()
+        builder.call(builder.inttoptr(args[0], function), values)
+
+    return types.void(types.int64, arguments), emit

@@ -1,0 +1,135 @@
+"""Finds a model's files, on the disk or on the Hugging Face hub."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ringmill.actors.errors import StartupError
+from ringmill.actors.model.gguf.tensors import split_paths
+from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, shard_names
+from ringmill.loading.config import read_model_config
+from ringmill.loading.gguf.choice import USUAL_QUANTIZATION, choose, models_among, with_quantization
+
+Progress = Callable[[str], None]
+
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, *_TOKENIZER_FILES]
+
+
+def find_model(model: str, revision: str | None, progress: Progress) -> Path:
+    """The folder of a model's safetensors, or its first GGUF file. After a colon may come a quantization."""
+    name = model
+    quantization = None
+    if ":" in model and not os.path.exists(os.path.expanduser(model)):
+        name, _, quantization = model.rpartition(":")
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return _in_folder(path.resolve(), quantization or None)
+    if path.suffix == ".safetensors" and path.exists():
+        raise StartupError(f"{model} is a file. Give the folder that holds config.json and {SINGLE_FILE}.")
+    if path.is_file():
+        # A link is not followed, since the rest of a split lies beside the link.
+        return split_paths(path.absolute())[0]
+    if _is_a_path(name):
+        raise StartupError(f"There is no {'file' if path.suffix.lower() == '.gguf' else 'folder'} {name}.")
+    with _hub_errors(name):
+        cached = _cached(name, quantization or None, revision)
+        return cached or _downloaded(name, quantization or None, revision, progress)
+
+
+def find_tokenizer(name: str, progress: Progress) -> Path:
+    """The folder that holds a tokenizer's files. Nothing else of a repository is downloaded."""
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return path.resolve()
+    if path.exists() or _is_a_path(name):
+        raise StartupError(f"--tokenizer must be a repository, or a folder with tokenizer.json, not {name}.")
+
+    import huggingface_hub
+
+    with _hub_errors(name):
+        cached = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
+        if isinstance(cached, str) and Path(cached).with_name("tokenizer_config.json").exists():
+            return Path(cached).parent
+        progress(f"Downloading the tokenizer of {name}")
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_TOKENIZER_FILES))
+
+
+def _is_a_path(name: str) -> bool:
+    """Whether it cannot be a name on the hub."""
+    is_a_bare_file = "/" not in name and name.lower().endswith(".gguf")
+    return name.startswith((".", "/", "~")) or name.count("/") > 1 or is_a_bare_file
+
+
+def _in_folder(folder: Path, quantization: str | None) -> Path:
+    if quantization is None and any(folder.glob("*.safetensors")):
+        return folder
+    models = _gguf_models_in(folder)
+    if quantization is None and not models:
+        return folder
+    return folder / choose(models, quantization, str(folder))
+
+
+def _gguf_models_in(folder: Path) -> list[str]:
+    """A large repository has a folder for each quantization."""
+    return models_among(str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*")))
+
+
+def _cached(repository: str, quantization: str | None, revision: str | None) -> Path | None:
+    """The model in the hub's local cache, if all of it is there. The network is not asked."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
+    reference = cache / "refs" / (revision or "main")
+    folder = cache / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
+    if quantization is None and _has_whole_safetensors(folder):
+        return folder
+    # With no quantization named, a config.json may mean that the repository has safetensors too.
+    if quantization or not (folder / "config.json").exists():
+        chosen = with_quantization(_gguf_models_in(folder), quantization or USUAL_QUANTIZATION)
+        if chosen and all(path.exists() for path in split_paths(folder / chosen)):
+            return folder / chosen
+    return None
+
+
+def _downloaded(repository: str, quantization: str | None, revision: str | None, progress: Progress) -> Path:
+    import huggingface_hub
+
+    files = huggingface_hub.list_repo_files(repository, revision=revision)
+    models = models_among(files)
+    if quantization or (models and SINGLE_FILE not in files and INDEX_FILE not in files):
+        paths = []
+        for part in split_paths(Path(choose(models, quantization, repository))):
+            progress(f"Downloading {part} from {repository}")
+            paths.append(huggingface_hub.hf_hub_download(repository, part.as_posix(), revision=revision))
+        return Path(paths[0])
+    progress(f"Downloading {repository}")
+    # The small files come first, so that a refusal costs no big download.
+    folder = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=_SMALL_FILES)
+    read_model_config(Path(folder))
+    weights = [SINGLE_FILE, "model-*.safetensors"]
+    return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=weights))
+
+
+def _has_whole_safetensors(folder: Path) -> bool:
+    try:
+        needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *shard_names(folder)]
+    except StartupError:
+        return False
+    return all((folder / name).exists() for name in needed)
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:  # The hub's client raises from several libraries, with no common base.
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"{name} is not a file or a folder here, and could not be fetched from the Hugging Face hub "
+            f"({reason}). Check the name, the revision and the network; a gated model needs `hf auth login`."
+        ) from None

@@ -1,0 +1,49 @@
+"""How each byte-level vocabulary cuts a text into words before it merges. A GGUF file gives only a name."""
+
+from typing import NamedTuple
+
+
+class PreTokenizer(NamedTuple):
+    """The rules behind one value of `tokenizer.ggml.pre`."""
+
+    patterns: tuple[str, ...]  # Each in turn cuts its matches out of the pieces that the one before has left.
+    whole_words: bool = False  # A word that is in the vocabulary is taken as it is, with no merging.
+    adds_bos: bool = False  # unless the file says
+
+
+_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # A word may take one space or mark before it.
+_CAPITAL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_SMALL = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
+_GPT2 = rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+
+
+def _like_gpt4(words: str, digits: str, after_marks: str = r"\r\n") -> tuple[str]:
+    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|{_SPACES}",)
+
+
+def _words_by_case(ending: str) -> str:
+    """A capital that follows a small letter begins a new word."""
+    return f"{_LEAD}{_CAPITAL}*{_SMALL}+{ending}|{_LEAD}{_CAPITAL}+{_SMALL}*{ending}"
+
+
+_WORDS = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+"
+_GPT4 = _like_gpt4(_WORDS, _THREE_DIGITS)
+_GPT4O = _like_gpt4(_words_by_case(f"(?i:{_CONTRACTIONS})?"), _THREE_DIGITS, r"\r\n/")
+_TEKKEN = _like_gpt4(_words_by_case(""), _DIGIT, r"\r\n/")
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT)
+
+_BY_NAMES = {
+    ("gpt-2", "phi-2", "mpt", "olmo", "trillion"): PreTokenizer((_GPT2,)),
+    ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((_DIGIT, _GPT2)),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(_GPT4, whole_words=True, adds_bos=True),
+    ("dbrx", "smaug-bpe"): PreTokenizer(_GPT4),
+    ("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"): PreTokenizer(_like_gpt4(_WORDS, _DIGIT)),
+    ("tekken", "pixtral"): PreTokenizer(_TEKKEN, whole_words=True, adds_bos=True),
+    ("gpt-4o", "llama4"): PreTokenizer(_GPT4O),
+    ("deepseek-coder",): PreTokenizer(_DEEPSEEK_CODER),
+}
+PRE_TOKENIZERS = {name: rules for names, rules in _BY_NAMES.items() for name in names}

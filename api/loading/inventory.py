@@ -1,0 +1,101 @@
+"""What a model's weights will be in memory, found without reading them."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.int4_plan import int4_layouts
+from ringmill.actors.model.operations import Weights
+from ringmill.actors.model.parameters import Parameters
+from ringmill.actors.model.quantized import QuantizedTensor
+from ringmill.options import format_size
+from ringmill.shm.arrays import Floats
+
+logger = logging.getLogger("ringmill")
+
+_INT8_BITS = 8.5  # with a float32 scale for every 64
+# A matrix counts as widened if it grows by more than this. Wider scales alone add less.
+_WIDENED_RATIO = 1.07
+
+
+class Inventory:
+    """A storage that only lists a model's matrices. Making one checks every tensor's name and shape."""
+
+    def __init__(self, model: ModelConfig, checkpoint: Checkpoint) -> None:
+        self._matrices: list[Weights] = []
+        self._dequantized = Parameters(model, checkpoint, self).dequantized
+        self.tensors = checkpoint.used
+        self._quantized = [tensor for tensor in self.tensors.values() if isinstance(tensor, QuantizedTensor)]
+
+    def vector(self, values: Floats) -> None:
+        return None
+
+    def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> None:
+        self._matrices += experts
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._quantized)
+
+    def size(self, config: EngineConfig) -> int:
+        """The bytes that the matrices will take."""
+        return sum(_size(weights, config) for weights in self._matrices)
+
+    def step_size(self, config: EngineConfig) -> int:
+        """The bytes of them that a step of one position reads."""
+        experts = config.model.experts
+        total = 0.0
+        for weights in self._matrices:
+            if weights.role in ("up", "down") and weights.layer in experts.layers:
+                total += _size(weights, config) * experts.chosen / experts.count
+            elif weights.role != "embeddings":
+                total += _size(weights, config)
+        return int(total)
+
+    def log(self, config: EngineConfig) -> None:
+        """Say what a quantized checkpoint holds, and what of that is not kept as it is."""
+        if not self._quantized:
+            return
+        logger.info("The weights take %s: %s.", format_size(self.size(config)), _counted(self._quantized))
+        if config.backend != "cpu":
+            logger.warning("The %s backend widens every quantized matrix to %s.", config.backend, config.dtype)
+            return
+        if self._dequantized:
+            logger.warning(
+                "Widened to floats, as a router or to agree with the matrices beside them: %s.",
+                _counted(self._dequantized),
+            )
+        kept = [tensor for weights in self._matrices for tensor in weights.quantized]
+        if rounded := [tensor for tensor in kept if tensor.dtype == "FP8"]:
+            logger.warning("Rounded to 8-bit integers, with a scale for every 32: %s.", _counted(rounded))
+        if wider := [tensor for tensor in kept if _has_grown(tensor)]:
+            most = max(tensor.layout.bits_per_weight for tensor in wider)
+            logger.warning("Widened without loss, to %.1f bits a weight or less: %s.", most, _counted(wider))
+
+
+def _size(weights: Weights, config: EngineConfig) -> int:
+    """As CpuStorage or TorchStorage will keep it."""
+    bits: float = 32 if weights.dtype == "float32" or config.backend != "cpu" else 16
+    if config.dtype in ("bfloat16", "float16"):
+        bits = 16
+    parts = [(weights.columns, bits)]
+    if weights.quantized and config.backend == "cpu":
+        parts = [(tensor.shape[0], tensor.layout.bits_per_weight) for tensor in weights.quantized]
+    elif weights.quantizable and config.quantization == "int8":
+        parts = [(weights.columns, _INT8_BITS)]
+    elif weights.quantizable and config.quantization == "int4":
+        parts = [(columns, layout.bits_per_weight) for columns, layout in int4_layouts(weights, config.model)]
+    return math.ceil(sum(columns * bits for columns, bits in parts) * weights.depth / 8)
+
+
+def _has_grown(tensor: QuantizedTensor) -> bool:
+    return math.prod(tensor.shape) * tensor.layout.bits_per_weight > _WIDENED_RATIO * 8 * tensor.size
+
+
+def _counted(tensors: Iterable[QuantizedTensor]) -> str:
+    counts = Counter(tensor.dtype for tensor in tensors).most_common()
+    return ", ".join(f"{count:,} {'matrix' if count == 1 else 'matrices'} in {name}" for name, count in counts)

@@ -1,0 +1,94 @@
+"""Where a model comes from: a folder of safetensors, or a GGUF file. Nothing past here knows which it was."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from ringmill.actors.errors import StartupError
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.gguf.header import read_gguf_header
+from ringmill.loading.config import read_model_config
+from ringmill.loading.families import Settings
+from ringmill.loading.files import read_json
+from ringmill.loading.gguf.config import ROPE_TENSORS, gguf_model_config, gguf_settings
+from ringmill.loading.gguf.metadata import Metadata
+from ringmill.loading.gguf.tokenizer import GgufVocabulary
+from ringmill.loading.tokenizer import TokenizerFiles
+
+# generation_config.json's sampling settings that are floats, with their keys in a GGUF file.
+_GGUF_SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+
+
+class Source(Protocol):
+    """A model's config, tensors, tokenizer and generation defaults."""
+
+    settings: Settings  # config.json, or what it would have said
+    model: ModelConfig
+    checkpoint: Checkpoint
+
+    def generation(self) -> Settings:
+        """generation_config.json, or what it would have said."""
+
+    def tokenizer_files(self) -> TokenizerFiles: ...
+
+    def check_unused(self, names: set[str]) -> None:
+        """Refuse the model if it would be wrong without these tensors, which the decoder does not take."""
+
+
+def open_source(path: Path) -> Source:
+    return _Folder(path) if path.is_dir() else _Gguf(path)
+
+
+class _Folder:
+    """A model as transformers saves it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.model = read_model_config(folder)
+        self.settings = read_json(folder / "config.json")
+        self.checkpoint = Checkpoint.open(folder)
+
+    def generation(self) -> Settings:
+        return read_json(self._folder / "generation_config.json")
+
+    def tokenizer_files(self) -> TokenizerFiles:
+        return TokenizerFiles.read(self._folder)
+
+    def check_unused(self, names: set[str]) -> None:
+        """config.json says all that matters, and a folder may hold an image tower or a trainer's buffers."""
+
+
+class _Gguf:
+    """A model in a GGUF file, or in the files of which that is the first."""
+
+    def __init__(self, path: Path) -> None:
+        self.checkpoint = Checkpoint.open(path)
+        self._metadata = Metadata(path, read_gguf_header(path).metadata)
+        self.settings = gguf_settings(self._metadata, self.checkpoint.tensors)
+        self.model = gguf_model_config(self.settings, self._metadata, self.checkpoint.tensors)
+
+    def generation(self) -> Settings:
+        settings: Settings = {name: self._metadata.number(key) for name, key in _GGUF_SAMPLING.items()}
+        settings["top_k"] = self._metadata.get("general.sampling.top_k", int)
+        return settings | {"eos_token_id": self._vocabulary.end_ids()}
+
+    def tokenizer_files(self) -> TokenizerFiles:
+        return self._vocabulary.tokenizer_files()
+
+    def check_unused(self, names: set[str]) -> None:
+        """Here a tensor's presence is all that tells of a feature."""
+        if unknown := names - set(ROPE_TENSORS):
+            raise StartupError(
+                f"{self._metadata.path} has the tensor {min(unknown)!r:.100}, which is no part of its "
+                "architecture as ringmill runs it."
+            )
+
+    @cached_property
+    def _vocabulary(self) -> GgufVocabulary:
+        return GgufVocabulary(self._metadata)
