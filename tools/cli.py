@@ -24,7 +24,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a GGUF file, or a hub name such as owner/repo:Q4_K_M.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A folder, a GGUF file, or a hub name such as owner/repo:Q4_K_M.")
+]
 Names = Annotated[
     list[str] | None, Option("--served-model-name", metavar="NAME", help="What clients call the model.")
 ]
@@ -224,10 +226,11 @@ def bench(
 ) -> None:
     """Measure this engine beside others.
 
-    Workloads: single batch scored beams prefill-128 prefill-2048 rollout rollout-scored crowd mixed.
+    Workloads: single single-4096 batch scored beams prefill-128 prefill-512 prefill-2048 rollout
+    rollout-scored crowd mixed.
     Or one of: setup (installs the peers), accuracy, start, isolation, soak.
     """
-    from ringmill.tools.bench.workloads import COMPARED, SMOL, chosen_workloads
+    from ringmill.tools.bench.workloads import COMPARED, COMPARED_ON_GGUF, SMOL, chosen_workloads
 
     match words or ["single", "batch"]:
         case ["setup"]:
@@ -252,8 +255,10 @@ def bench(
             measure_start(model or SMOL, context.obj, rounds)
         case ["compare", *names]:
             from ringmill.tools.bench.compare import compare
+            from ringmill.tools.bench.race import path_of
 
-            workloads = chosen_workloads(names or COMPARED, width, model)
+            usual = COMPARED_ON_GGUF if model and path_of(model).is_file() else COMPARED
+            workloads = chosen_workloads(names or usual, width, model)
             model = model or next(iter(workloads.values())).model
             compare(workloads, model, context.obj, against, url or [], rounds, output)
         case names:

@@ -141,7 +141,9 @@ class CompressedMatrix:
             groups = np.pad(weights, ((0, 0), (0, -self._depth % 32))).reshape(len(weights), -1, 32)
             steps = (np.abs(groups).max(2) / 127).astype(np.float16)
             levels = np.nan_to_num(np.rint(groups / steps[..., None])).clip(-127, 127)
-            return Quantized((levels + 128).astype(np.uint8).reshape(len(weights), -1)[:, : self._depth], steps)
+            return Quantized(
+                (levels + 128).astype(np.uint8).reshape(len(weights), -1)[:, : self._depth], steps
+            )
 
         return self._tensor("FP8", Q8_0, decode)
 
@@ -241,7 +243,9 @@ class CompressedMatrix:
         self, name: str, layout: Layout, decode: Callable[[int, int], Quantized], order: Ints | None = None
     ) -> QuantizedTensor:
         shape = self._columns, self._depth
-        return QuantizedTensor(f"{self._name}.weight", name, shape, layout, tuple(self._stored), decode, order)
+        return QuantizedTensor(
+            f"{self._name}.weight", name, shape, layout, tuple(self._stored), decode, order
+        )
 
     def _fault(self, fault: str) -> StartupError:
         return StartupError(f"The quantized matrix {self._name} [{self._columns}, {self._depth}] {fault}.")

@@ -82,7 +82,12 @@ class Parameters(Generic[Tensor, Matrix]):
         up_columns = [inner, inner] if model.gated else [inner]
 
         def matrix(
-            role: Role, prefixes: list[str], parts: Sequence[str], columns: list[int], depth: int, biased: bool
+            role: Role,
+            prefixes: list[str],
+            parts: Sequence[str],
+            columns: list[int],
+            depth: int,
+            biased: bool,
         ) -> Matrix:
             """One expert for each prefix, with its `parts` stacked along the columns."""
             stacks = ([prefix + part for part in parts] for prefix in prefixes)
@@ -96,7 +101,9 @@ class Parameters(Generic[Tensor, Matrix]):
                 storage.vector(self._vector(f"{layer}{name}.weight", width, model.norm_offset))
                 for name, width in zip(names.head_norms, norm_widths, strict=False)
             ],
-            attention_out=matrix("attention_out", [layer], [names.attention_out], [hidden], queries, model.out_bias),
+            attention_out=matrix(
+                "attention_out", [layer], [names.attention_out], [hidden], queries, model.out_bias
+            ),
             after_attention=self._norm(layer, names.after_attention),
             before_mlp=self._norm(layer, names.before_mlp),
             router=self._table(layer + names.router, model.experts.count, "router") if sparse else None,

@@ -43,9 +43,13 @@ def read_compression(given: Settings) -> Compression:
         case "compressed-tensors":
             blocks = list(_compressed_tensors_blocks(given))
         case _:
-            raise StartupError(f"The model is quantized by {method:.100}, which ringmill cannot load. {_INSTEAD}")
+            raise StartupError(
+                f"The model is quantized by {method:.100}, which ringmill cannot load. {_INSTEAD}"
+            )
     # A size of -1 stands for a whole row, which is always allowed for.
-    return msgspec.convert({"method": method, "blocks": [each for each in blocks if min(each) > 0]}, Compression)
+    return msgspec.convert(
+        {"method": method, "blocks": [each for each in blocks if min(each) > 0]}, Compression
+    )
 
 
 def _compressed_tensors_blocks(given: Settings) -> Iterator[Any]:

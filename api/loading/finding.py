@@ -13,7 +13,12 @@ from ringmill.loading.gguf.choice import USUAL_QUANTIZATION, choose, models_amon
 
 Progress = Callable[[str], None]
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
 _SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, *_TOKENIZER_FILES]
 
 

@@ -62,7 +62,9 @@ class Inventory:
             return
         logger.info("The weights take %s: %s.", format_size(self.size(config)), _counted(self._quantized))
         if config.backend != "cpu":
-            logger.warning("The %s backend widens every quantized matrix to %s.", config.backend, config.dtype)
+            logger.warning(
+                "The %s backend widens every quantized matrix to %s.", config.backend, config.dtype
+            )
             return
         if self._dequantized:
             logger.warning(
@@ -98,4 +100,6 @@ def _has_grown(tensor: QuantizedTensor) -> bool:
 
 def _counted(tensors: Iterable[QuantizedTensor]) -> str:
     counts = Counter(tensor.dtype for tensor in tensors).most_common()
-    return ", ".join(f"{count:,} {'matrix' if count == 1 else 'matrices'} in {name}" for name, count in counts)
+    return ", ".join(
+        f"{count:,} {'matrix' if count == 1 else 'matrices'} in {name}" for name, count in counts
+    )

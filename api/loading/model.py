@@ -39,6 +39,7 @@ class Model:
     tensors: dict[str, AnyTensor]  # those that the decoder uses
     unused_tensors: set[str]  # the checkpoint's other names
     held_files: HeldFiles
+    step_bytes: int  # of weights, that a step of one position reads
     takes_updates: bool  # Its tensors are named and laid out as a trainer has them.
 
     @classmethod
@@ -77,6 +78,7 @@ class Model:
             tensors=checkpoint.used,
             unused_tensors=unused_tensors,
             held_files=held_files,
+            step_bytes=inventory.step_size(config),
             takes_updates=path.is_dir() and not inventory.is_quantized,
         )
 
@@ -97,5 +99,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     try:
         SamplingParams(**given)
     except RequestError as error:
-        raise StartupError(f"In the model's generation_config.json or GGUF header, {error} Use --generation-config vllm.") from None
+        raise StartupError(
+            f"In the model's generation_config.json or GGUF header, {error} Use --generation-config vllm."
+        ) from None
     return _NEUTRAL | given

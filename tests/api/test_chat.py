@@ -52,7 +52,8 @@ def test_a_template_file_reads_the_same_however_it_was_saved(tiny, tmp_path, enc
     (tmp_path / "chat.jinja").write_text(DEMANDING, encoding, newline="\r\n")
     parts = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
     from_file, literal = (
-        ChatTemplate(Tokenizer(TokenizerFiles.read(tiny), 10), given) for given in (str(tmp_path / "chat.jinja"), DEMANDING)
+        ChatTemplate(Tokenizer(TokenizerFiles.read(tiny), 10), given)
+        for given in (str(tmp_path / "chat.jinja"), DEMANDING)
     )
     assert from_file.render(parts) == literal.render([{"role": "user", "content": "a\nb"}])
     with pytest.raises(RequestError, match="no such role"):

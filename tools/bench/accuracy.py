@@ -1,4 +1,7 @@
-"""`ringmill bench accuracy`: what narrower numbers cost, against transformers in float32."""
+"""`ringmill bench accuracy`: what narrower numbers cost, against transformers in float32.
+
+On a GGUF file, transformers runs the file's own weights, so what is measured is each engine's arithmetic.
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Array, Floats
 from ringmill.tools.bench.peers.contender import open_peer
 from ringmill.tools.bench.peers.environment import python_with
-from ringmill.tools.bench.race import folder_of, say
+from ringmill.tools.bench.race import path_of, precision_of, say
 
 _PROMPTS = (
     "The",
@@ -26,14 +29,16 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "ringmill": {},
     "ringmill --kv-cache-dtype float16": {"kv_cache_dtype": "float16"},
     "ringmill --quantization int8": {"quantization": "int8"},
+    "ringmill --quantization int4": {"quantization": "int4"},
 }
+_LLAMA_CPP_PRECISIONS = {"llama.cpp Q8_0": "int8", "llama.cpp Q4_K_M": "int4"}
 
 
 def measure_accuracy(model: str, options: dict[str, Any]) -> None:
     """The text is the model's own, sampled with a seed, so that no data set is needed."""
-    folder = folder_of(model)
+    path = path_of(model)
     options = options | {"max_logprobs": -1, "generation_config": "vllm", "max_reply_logprobs": 1 << 27}
-    with LLM(folder, **options) as llm:
+    with LLM(path, **options) as llm:
         results = llm.generate(
             _PROMPTS, SamplingParams(max_tokens=_LENGTH, ignore_eos=True, seed=0), progress=False
         )
@@ -42,19 +47,21 @@ def measure_accuracy(model: str, options: dict[str, Any]) -> None:
         for each in results
     ]
 
-    def peer_logprobs(name: str, int8: bool) -> Floats:
-        with open_peer(name, folder, int8=int8) as peer:
+    def peer_logprobs(name: str, precision: str) -> Floats:
+        with open_peer(name, path, precision) as peer:
             logits = peer.logits(texts)[:, :-1]
         return logits.reshape(-1, logits.shape[-1])
 
     say("Running transformers")
-    exact = peer_logprobs("transformers", False)
+    exact = peer_logprobs("transformers", precision_of(path, {}))
     print(f"| Over {len(exact):,} positions | Mean KL divergence | Top-1 agreement |\n|---|--:|--:|")
-    for name, settings in _SETTINGS.items():
-        with LLM(folder, **options | settings) as llm:
+    is_gguf = path.is_file()
+    for name, settings in ({"ringmill": {}} if is_gguf else _SETTINGS).items():
+        with LLM(path, **options | settings) as llm:
             _report(name, exact, np.concatenate([_full_logprobs(llm, ids) for ids in texts]))
     if python_with("llama.cpp"):
-        _report("llama.cpp Q8_0", exact, peer_logprobs("llama.cpp", True))
+        for name, precision in ({"llama.cpp": "gguf"} if is_gguf else _LLAMA_CPP_PRECISIONS).items():
+            _report(name, exact, peer_logprobs("llama.cpp", precision))
 
 
 def _full_logprobs(llm: LLM, ids: list[int]) -> Floats:
@@ -75,7 +82,7 @@ def _report(name: str, exact: Floats, found: Floats) -> None:
         truth = _log_softmax(exact_row)
         divergences.append(np.exp(truth) @ (truth - _log_softmax(found_row)))
     agreement = np.mean(exact.argmax(1) == found.argmax(1))
-    print(f"| {name} | {np.mean(divergences):.1e} | {agreement:.2%} |", flush=True)
+    print(f"| {name} | {np.mean(divergences):.2e} | {agreement:.2%} |", flush=True)
 
 
 def _log_softmax(row: Floats) -> Array:

@@ -10,11 +10,18 @@ from typing import Any
 
 from ringmill.actors.errors import RingmillError
 from ringmill.loading import machine
-from ringmill.loading.config import read_model_config
 from ringmill.tools.bench.limits import Limits
 from ringmill.tools.bench.measure import contenders_in
-from ringmill.tools.bench.peers.environment import PEERS, python_with
-from ringmill.tools.bench.race import Figures, format_median, open_benchmark, relative_speed, say
+from ringmill.tools.bench.peers.environment import PEERS_BY_PRECISION, python_with
+from ringmill.tools.bench.race import (
+    Figures,
+    format_median,
+    open_benchmark,
+    path_of,
+    precision_of,
+    relative_speed,
+    say,
+)
 from ringmill.tools.bench.workloads import Workload
 from ringmill.tools.running import run_trio
 
@@ -34,9 +41,10 @@ def compare(
     rounds: int,
     output: Path,
 ) -> None:
-    installed = [peer for peer in PEERS if python_with(peer)]
+    precision = precision_of(path_of(model), options)
+    installed = [peer for peer in PEERS_BY_PRECISION[precision] if python_with(peer)]
     peers = [peer for peer in contenders_in(against) if peer != _OURS] or installed
-    if missing := [peer for peer in PEERS if peer not in installed]:
+    if missing := [peer for peer in PEERS_BY_PRECISION[precision] if peer not in installed]:
         say(f"Not installed: {', '.join(missing)}. `ringmill bench setup` installs them.")
     try:
         output.mkdir(parents=True, exist_ok=True)
@@ -49,14 +57,15 @@ def compare(
     async def measure_both_precisions() -> None:
         async with open_benchmark(model, options, [_OURS, *peers], urls) as benchmark:
             for row in await benchmark.run(workloads, rounds):
-                if row["contender"] == _OURS:
-                    config = read_model_config(benchmark.folder)
-                    binding, best = limits.best(workloads[row["workload"]], config)
+                workload = workloads[row["workload"]]
+                # The limit of arithmetic is that of floats, which says nothing of quantized weights.
+                if row["contender"] == _OURS and (precision == "16-bit" or workload.decode_only):
+                    binding, best = limits.best(workload, benchmark.model)
                     row |= {"limit": binding, "share_of_limit": relative_speed(row, best)}
                 results.setdefault(row["workload"], {})[row["contender"]] = row
         int8_workloads = {f"{name}, int8": workloads[name] for name in _ALSO_IN_INT8 if name in workloads}
-        int8_peers = [peer for peer in peers if peer != "transformers"]
-        if int8_workloads and int8_peers:
+        int8_peers = [peer for peer in peers if peer in PEERS_BY_PRECISION["int8"]]
+        if precision == "16-bit" and int8_workloads and int8_peers:
             int8_options = options | {"quantization": "int8"}
             async with open_benchmark(model, int8_options, [_OURS, *int8_peers], []) as benchmark:
                 for row in await benchmark.run(int8_workloads, rounds):

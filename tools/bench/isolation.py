@@ -12,7 +12,7 @@ import psutil
 import trio
 
 from ringmill.tools.bench.client import Client
-from ringmill.tools.bench.race import folder_of, say
+from ringmill.tools.bench.race import path_of, say
 from ringmill.tools.bench.servers import open_server
 from ringmill.tools.running import run_trio
 
@@ -28,7 +28,7 @@ _FLOOD_STOP_BYTES = 1_000_000
 
 def measure_isolation(model: str, options: dict[str, Any]) -> None:
     async def measure() -> Json:
-        async with open_server(str(folder_of(model)), options | {"enable_admin_api": True}) as (url, pid):
+        async with open_server(str(path_of(model)), options | {"enable_admin_api": True}) as (url, pid):
             client = Client(url)
             return await _overtake(client) | await _flood(client, psutil.Process(pid))
 

@@ -9,8 +9,8 @@ import numpy as np
 from ringmill.actors.executor.parallel.memory import zeros
 from ringmill.actors.executor.parallel.strips import STRIP, fma, load, prefetch, splat, store
 from ringmill.actors.executor.parallel.team import Job, Program, Team
-from ringmill.actors.model.config import ModelConfig
 from ringmill.loading import machine
+from ringmill.loading.model import Model
 from ringmill.shm.arrays import Floats
 from ringmill.tools.bench.workloads import Workload
 
@@ -90,8 +90,9 @@ class Limits(NamedTuple):
         operations = 2 * STRIP * _CHAINS * _STEPS * _PIECES
         return cls(measure_bandwidth(), operations / _best_seconds(_multiply, np.ones(STRIP, np.float32)))
 
-    def best(self, workload: Workload, model: ModelConfig) -> tuple[str, float]:
-        """Which limit binds the workload with 16-bit weights and float32 sums, and its figure there."""
+    def best(self, workload: Workload, loaded: Model) -> tuple[str, float]:
+        """Which limit binds the workload if its sums are float32, and its figure there."""
+        model = loaded.config.model
         head = model.vocab_size * model.hidden_size
         embeddings_and_head = head if model.tied_embeddings else 2 * head
         body = model.active_parameters - embeddings_and_head
@@ -103,9 +104,14 @@ class Limits(NamedTuple):
         if not workload.decode_only:
             passes += 1
             work += workload.prompts * (workload.tokens_in * (body + per_key * workload.tokens_in / 2) + head)
+        cached = (
+            workload.prompts * steps * (workload.tokens_in + steps / 2) * loaded.config.kv_bytes_per_token
+        )
         seconds = {
             "arithmetic": 2 * work / self.flops,
-            "memory": 2 * (body + head) * passes / self.bytes_per_second,
+            "memory": (loaded.step_bytes * passes + cached) / self.bytes_per_second,
         }
+        if workload.decode_only:
+            del seconds["arithmetic"]  # One row leaves it idle, and with integers it would be far quicker.
         binding = max(seconds, key=seconds.__getitem__)
         return binding, workload.figure(seconds[binding], first_token=0)

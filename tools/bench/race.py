@@ -13,8 +13,9 @@ import psutil
 import trio
 
 from ringmill.actors.errors import RingmillError
-from ringmill.loading.config import read_model_config
-from ringmill.loading.files import find_model
+from ringmill.loading.finding import find_model
+from ringmill.loading.model import Model
+from ringmill.options import EngineOptions
 from ringmill.shm.snapshot import snapshot
 from ringmill.startup import open_engine
 from ringmill.tools.bench.contenders import Contender, InProcess, OverHttp
@@ -38,24 +39,29 @@ def say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def folder_of(model: str) -> Path:
-    """The folder of a model on the hub, on the disk, or among the random ones."""
+def path_of(model: str) -> Path:
+    """The folder or the GGUF file of a model on the hub, on the disk, or among the random ones."""
     if model in SHAPES:
         return random_model(model, say)
-    return find_model(model, None, say, vet=read_model_config)
+    return find_model(model, None, say)
+
+
+def precision_of(path: Path, options: Mapping[str, Any]) -> str:
+    """One of those in PEERS_BY_PRECISION."""
+    return "gguf" if path.is_file() else options.get("quantization") or "16-bit"
 
 
 @dataclass
 class Benchmark:
     """A model's contenders, all started. The others' greedy tokens are compared with those of the first."""
 
-    folder: Path
+    model: Model
     contenders: dict[str, Contender] = field(default_factory=dict)
     server_pid: int | None = None  # This is the process of the contender "http".
 
     async def run(self, workloads: Mapping[str, Workload], rounds: int) -> list[Figures]:
         """A row of figures for each workload on each contender that can run it."""
-        vocabulary = read_model_config(self.folder).vocab_size
+        vocabulary = self.model.config.model.vocab_size
         # It has no seed, so that a long-lived server's prefix cache cannot have seen the prompts.
         random = np.random.default_rng()
 
@@ -87,11 +93,9 @@ class Benchmark:
 
     async def _check_greedy(self) -> dict[str, float]:
         """The share of a greedy reply that each gives before it first differs."""
-        from tokenizers import Tokenizer
-
-        size = read_model_config(self.folder).vocab_size
-        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        prompt = [token % size for token in tokenizer.encode(_GREEDY_PROMPT).ids]
+        size = self.model.config.model.vocab_size
+        (ids,) = self.model.tokenizer.encode([_GREEDY_PROMPT], add_special_tokens=True)
+        prompt = [token % size for token in ids]
         replies = {kind: await each.greedy(prompt, _GREEDY_TOKENS) for kind, each in self.contenders.items()}
         expected = next((each[0] for each in replies.values() if each), [])
         return {
@@ -118,22 +122,23 @@ class Benchmark:
 async def open_benchmark(
     model: str, options: dict[str, Any], kinds: Sequence[str], urls: Sequence[str]
 ) -> AsyncIterator[Benchmark]:
-    """With the option `quantization`, peers run in int8 too."""
+    """Peers run the same GGUF file, or their own kind of the `quantization` in the options."""
     raise_open_file_limit()
-    benchmark = Benchmark(folder_of(model))
+    path = path_of(model)
+    benchmark = Benchmark(Model.load(str(path), EngineOptions.checked(options), lambda _: None))
     async with AsyncExitStack() as stack:
         for kind in kinds:
             say(f"Starting {kind}")
             if kind == "http":
-                server = open_server(str(benchmark.folder), options)
+                server = open_server(str(path), options)
                 url, benchmark.server_pid = await stack.enter_async_context(server)
                 benchmark.contenders[kind] = OverHttp(url)
             elif kind == "python":
-                engine = await stack.enter_async_context(open_engine(benchmark.folder, **options))
+                engine = await stack.enter_async_context(open_engine(path, **options))
                 benchmark.contenders[kind] = InProcess(engine)
             else:
-                int8 = bool(options.get("quantization"))
-                benchmark.contenders[kind] = stack.enter_context(open_peer(kind, benchmark.folder, int8=int8))
+                precision = precision_of(path, options)
+                benchmark.contenders[kind] = stack.enter_context(open_peer(kind, path, precision))
         benchmark.contenders |= {url: OverHttp(url) for url in urls}
         yield benchmark
 

@@ -20,7 +20,7 @@ from ringmill.shm.snapshot import snapshot
 from ringmill.tools.bench.client import Client, Exchange
 from ringmill.tools.bench.odd_connections import misbehave
 from ringmill.tools.bench.odd_requests import BAD_BODIES, COSTLY_BODIES
-from ringmill.tools.bench.race import folder_of
+from ringmill.tools.bench.race import path_of
 from ringmill.tools.bench.servers import open_server
 from ringmill.tools.bench.workloads import TOY
 from ringmill.tools.inspector.finder import attach
@@ -220,7 +220,7 @@ def run_soak(model: str | None, options: dict[str, Any], seconds: float) -> int:
     """Print a report, and return the exit status."""
 
     async def soak() -> Json:
-        async with open_server(str(folder_of(model or TOY)), _OPTIONS | options) as (url, pid):
+        async with open_server(str(path_of(model or TOY)), _OPTIONS | options) as (url, pid):
             print(f"Soaking for {seconds:g} s", file=sys.stderr)
             return await Soak(url, pid, options.get("seed", 0)).run(seconds)
 

@@ -4,11 +4,12 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from ringmill.actors.errors import RingmillError
 from ringmill.tools.bench.peers import environment
-from ringmill.tools.bench.race import folder_of, say
+from ringmill.tools.bench.race import path_of, say
 from ringmill.tools.flags import as_flags
 
 _PROMPT = "The capital of France is"
@@ -22,11 +23,11 @@ print(model.generate(**tokenizer(sys.argv[2], return_tensors="pt"), max_new_toke
 
 
 def measure_start(model: str, options: dict[str, Any], rounds: int) -> None:
-    folder = str(folder_of(model))
-    generate = [sys.executable, "-m", "ringmill.tools", "generate", folder, _PROMPT, "--max-tokens", "1"]
+    path = str(path_of(model))
+    generate = [sys.executable, "-m", "ringmill.tools", "generate", path, _PROMPT, "--max-tokens", "1"]
     commands = {"ringmill": generate + as_flags(options)}
-    if python := environment.python_with("transformers"):
-        commands["transformers"] = [python, "-c", _WITH_TRANSFORMERS, folder, _PROMPT]
+    if Path(path).is_dir() and (python := environment.python_with("transformers")):
+        commands["transformers"] = [python, "-c", _WITH_TRANSFORMERS, path, _PROMPT]
     times: dict[str, list[float]] = {name: [] for name in commands}
     for number in range(rounds + 1):
         say(f"Round {number} of {rounds}" if number else "Warming up")

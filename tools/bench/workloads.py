@@ -31,6 +31,7 @@ class Workload:
     one_request: bool = False  # Otherwise each prompt has a client of its own.
     streamed: bool = False
     decode_only: bool = False  # The time to the first token is left out.
+    same_prompt: bool = False  # Every run has one prompt, which an engine may compute once and keep.
     spread: float = 0.0  # With it, lengths are log-normal with this sigma, and the two above are their means.
 
     @property
@@ -43,6 +44,8 @@ class Workload:
 
     def draw_prompts(self, random: np.random.Generator, vocab_size: int) -> Prompts:
         lengths = self._lengths(self.tokens_in, seed=0)
+        if self.same_prompt:
+            random = np.random.default_rng(0)
         return [random.integers(_FIRST_ORDINARY_ID, vocab_size, length).tolist() for length in lengths]
 
     def reply_lengths(self) -> list[int]:
@@ -75,10 +78,12 @@ class Workload:
 
 WORKLOADS = {
     "single": Workload(SMOL, 1, 128, 64, streamed=True, decode_only=True),
+    "single-4096": Workload(SMOL, 1, 4096, 64, streamed=True, decode_only=True, same_prompt=True),
     "batch": Workload(SMOL, 32, 64, 64),
     "scored": Workload(SMOL, 32, 64, 64, logprobs=20),
     "beams": Workload(SMOL, 1, 128, 8, beams=30),
     "prefill-128": Workload(SMOL, 1, 128, 1),
+    "prefill-512": Workload(SMOL, 1, 512, 1),
     "prefill-2048": Workload(SMOL, 1, 2048, 1),
     "rollout": Workload(TOY, 512, 32, 128, temperature=1, one_request=True),
     "rollout-scored": Workload(TOY, 512, 32, 128, temperature=1, logprobs=20, one_request=True),
@@ -87,6 +92,7 @@ WORKLOADS = {
 }
 _MIXED_REQUESTS_ON_A_REAL_MODEL = 48
 COMPARED = ("single", "batch", "beams", "prefill-128", "prefill-2048")
+COMPARED_ON_GGUF = ("single", "single-4096", "batch", "prefill-512")
 
 
 def chosen_workloads(names: Sequence[str], width: int, model: str | None = None) -> dict[str, Workload]:

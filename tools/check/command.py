@@ -11,7 +11,7 @@ from ringmill.blocking import LLM
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.outputs import Result
-from ringmill.tools.bench.race import folder_of
+from ringmill.tools.bench.race import path_of
 from ringmill.tools.check import generations
 from ringmill.tools.check.operations import operation_errors
 from ringmill.tools.check.reference import Reference
@@ -79,7 +79,7 @@ def run_check(model: str | None, given: dict[str, Any]) -> int:
         if config.backend == "triton" and config.device == "cpu":
             print("In Triton's interpreter:", describe_step_time(folders[0], config, options, 2))
         elif model:
-            print(describe_step_time(folder_of(model), config, options, 32))
+            print(describe_step_time(path_of(model), config, options, 32))
         else:
             write_random_model(timed := Path(scratch) / "timed", _TIMED)
             print(describe_step_time(timed, config, options, 32))

@@ -6,7 +6,8 @@ from typing import Any
 
 from ringmill.actors.config import EngineConfig
 from ringmill.blocking import LLM
-from ringmill.loading.config import read_model_config
+from ringmill.loading.model import Model
+from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
 from ringmill.tools.bench.limits import measure_bandwidth
 
@@ -29,15 +30,11 @@ def _bandwidth(device: str) -> float:
     return size / min(times)
 
 
-def describe_step_time(folder: Path, config: EngineConfig, options: dict[str, Any], steps: int) -> str:
-    model = read_model_config(folder)
+def describe_step_time(path: Path, config: EngineConfig, options: dict[str, Any], steps: int) -> str:
+    read = Model.load(str(path), EngineOptions.checked(options), lambda _: None).step_bytes
     bandwidth = _bandwidth(config.device)
-    read = model.active_parameters
-    if not model.tied_embeddings:
-        read -= model.vocab_size * model.hidden_size  # A step reads only one row of the embeddings.
-    weight_bytes = 1 if config.quantization else 4 if config.dtype == "float32" else 2
-    floor = read * weight_bytes / bandwidth
-    with LLM(folder, **options) as llm:
+    floor = read / bandwidth
+    with LLM(path, **options) as llm:
 
         def seconds(count: int) -> float:
             began = time.perf_counter()
@@ -48,6 +45,6 @@ def describe_step_time(folder: Path, config: EngineConfig, options: dict[str, An
 
         step = (min(seconds(1 + steps) for _ in range(3)) - min(seconds(1) for _ in range(3))) / steps
     return (
-        f"A step of {read / 1e6:,.1f} million weights takes {1000 * step:,.2f} ms. "
+        f"A step of {read / 1e6:,.1f} MB of weights takes {1000 * step:,.2f} ms. "
         f"At {bandwidth / 1e9:,.0f} GB/s the floor is {1000 * floor:.3g} ms, so that is {step / floor:,.2f}x."
     )

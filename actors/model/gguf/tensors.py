@@ -37,7 +37,9 @@ def gguf_tensors(headers: Sequence[Header], place: str) -> dict[str, AnyTensor]:
         for whole_name, (whole, block_type) in header.entries.items():
             for name, stored in _pieces(whole_name, whole, metadata):
                 if name in tensors or len(tensors) == _MOST_TENSORS:
-                    raise StartupError(f"{place} is damaged: it has {name!r:.100} twice, or too many tensors.")
+                    raise StartupError(
+                        f"{place} is damaged: it has {name!r:.100} twice, or too many tensors."
+                    )
                 tensors[name] = _tensor(name, Entry(_with_row_order(name, stored, metadata), block_type))
     return tensors
 
@@ -52,7 +54,9 @@ def _check_split(headers: Sequence[Header], place: str) -> None:
                 "Keep them in one folder, with names that end as in -00001-of-00003.gguf."
             )
         if _integer(header.metadata, "split.tensors.count") not in (0, tensor_count):
-            raise StartupError(f"The files that go with {place} are not all from one model. Fetch them again.")
+            raise StartupError(
+                f"The files that go with {place} are not all from one model. Fetch them again."
+            )
 
 
 def _pieces(name: str, stored: StoredTensor, metadata: dict[str, Any]) -> Iterator[tuple[str, StoredTensor]]:

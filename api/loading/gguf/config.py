@@ -84,7 +84,9 @@ def gguf_settings(metadata: Metadata, tensors: Mapping[str, AnyTensor]) -> Setti
     return {name: value for name, value in settings.items() if value is not None or name == "sliding_window"}
 
 
-def gguf_model_config(settings: Settings, metadata: Metadata, tensors: Mapping[str, AnyTensor]) -> ModelConfig:
+def gguf_model_config(
+    settings: Settings, metadata: Metadata, tensors: Mapping[str, AnyTensor]
+) -> ModelConfig:
     model = interpret_settings(settings, metadata.path)
     mlp = "blk.0.experts.0." if model.experts.layers else "blk.0."
     has_gates_apart = f"{mlp}ffn_gate.weight" in tensors
@@ -122,7 +124,9 @@ def gguf_model_config(settings: Settings, metadata: Metadata, tensors: Mapping[s
 def _architecture(metadata: Metadata) -> str:
     architecture = metadata.require("general.architecture", str)
     if architecture == "clip":
-        raise StartupError(f"{metadata.path} is a vision projector. Give the model's file, which is beside it.")
+        raise StartupError(
+            f"{metadata.path} is a vision projector. Give the model's file, which is beside it."
+        )
     if architecture not in MODEL_TYPES:
         raise StartupError(
             f"{metadata.path} has the architecture {architecture!r:.100}, which is not supported. "

@@ -34,7 +34,13 @@ _WORDS = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+"
 _GPT4 = _like_gpt4(_WORDS, _THREE_DIGITS)
 _GPT4O = _like_gpt4(_words_by_case(f"(?i:{_CONTRACTIONS})?"), _THREE_DIGITS, r"\r\n/")
 _TEKKEN = _like_gpt4(_words_by_case(""), _DIGIT, r"\r\n/")
-_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT)
+_DEEPSEEK_CODER = (
+    r"[\r\n]",
+    r"\s?\p{L}+",
+    r"\s?\p{P}+",
+    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+    _DIGIT,
+)
 
 _BY_NAMES = {
     ("gpt-2", "phi-2", "mpt", "olmo", "trillion"): PreTokenizer((_GPT2,)),

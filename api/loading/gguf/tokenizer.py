@@ -101,11 +101,15 @@ class GgufVocabulary:
         name = metadata.get("tokenizer.ggml.pre", str)
         if name is None or name not in PRE_TOKENIZERS:
             what = f"the unknown pre-tokenizer {name!r:.100}" if name else "no name for its pre-tokenizer"
-            raise StartupError(f"{metadata.path} has {what}, and a guess could give wrong ids. {_USE_ANOTHER}")
+            raise StartupError(
+                f"{metadata.path} has {what}, and a guess could give wrong ids. {_USE_ANOTHER}"
+            )
         rules = PRE_TOKENIZERS[name]
         merges = [merge.split(" ") for merge in metadata.strings("tokenizer.ggml.merges")]
         # llama.cpp passes over a merge that makes no token, where `tokenizers` would refuse the vocabulary.
-        merges = [pair for pair in merges if len(pair) == 2 and all(map(ids.__contains__, (*pair, "".join(pair))))]
+        merges = [
+            pair for pair in merges if len(pair) == 2 and all(map(ids.__contains__, (*pair, "".join(pair))))
+        ]
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in rules.patterns
@@ -128,7 +132,9 @@ class GgufVocabulary:
         for text, token in sorted(ids.items(), key=lambda pair: -scores[pair[1]]):
             if self._types[token] == TokenType.NORMAL and len(text) <= _LONGEST_PIECE:
                 cuts = range(len(text) - 1, 0, -1)
-                merges += [(text[:cut], text[cut:]) for cut in cuts if text[:cut] in ids and text[cut:] in ids]
+                merges += [
+                    (text[:cut], text[cut:]) for cut in cuts if text[:cut] in ids and text[cut:] in ids
+                ]
         normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
         decoders: list[Json] = [
             {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},

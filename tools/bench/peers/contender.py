@@ -41,6 +41,9 @@ class Peer(Contender):
             # The trial has as many rows and the same share of prefill, and takes a fraction of the time.
             trial = replace(workload, tokens_out=math.ceil(workload.tokens_out / 8))
             prompts = [prompt[: math.ceil(len(prompt) / 8)] for prompt in prompts]
+        if workload.same_prompt:
+            for variant in self.variants:
+                self._generate(variant, replace(workload, tokens_out=1), prompts)
         first = {variant: self._generate(variant, trial, prompts) for variant in self.variants}
         seconds = {variant: answer["seconds"] for variant, answer in first.items() if answer["outputs"]}
         close = [
@@ -77,7 +80,8 @@ class Peer(Contender):
 
     def _generate(self, variant: str, workload: Workload, prompts: Prompts) -> Any:
         fields = {
-            name: getattr(workload, name) for name in ("tokens_out", "temperature", "logprobs", "beams")
+            name: getattr(workload, name)
+            for name in ("tokens_out", "temperature", "logprobs", "beams", "same_prompt")
         }
         return self._ask(variant=variant, prompts=prompts, **fields)
 
@@ -94,12 +98,13 @@ class Peer(Contender):
 
 
 @contextmanager
-def open_peer(name: str, model: Path, *, int8: bool = False) -> Iterator[Peer]:
+def open_peer(name: str, model: Path, precision: str) -> Iterator[Peer]:
     if not (python := environment.python_with(name)):
         raise RingmillError(f"{name} is not installed. Run `ringmill bench setup`.")
-    modified = [(path.name, path.stat().st_mtime_ns) for path in sorted(model.iterdir())]
+    files = sorted(model.iterdir()) if model.is_dir() else [model]
+    modified = [(path.name, path.stat().st_mtime_ns) for path in files]
     converted = environment.home() / "models" / key_of(model.resolve(), modified)
-    arguments = [name.replace(".", "_"), str(model), str(converted), "int8" if int8 else "16-bit"]
+    arguments = [name.replace(".", "_"), str(model), str(converted), precision]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(

@@ -19,6 +19,13 @@ PEERS = {
     "openvino": "openvino_genai",
     "llama.cpp": "llama_cpp",
 }
+# Those that can be raced on each kind of weights. For int4, llama.cpp runs its own Q4_K_M.
+PEERS_BY_PRECISION = {
+    "16-bit": tuple(PEERS),
+    "int8": ("ctranslate2", "openvino", "llama.cpp"),
+    "int4": ("llama.cpp",),
+    "gguf": ("llama.cpp",),
+}
 # CI is what turns OpenVINO's telemetry off.
 _NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _EXPORTER_NEEDS = ["transformers<5.6", "huggingface-hub<1.22", "optimum~=2.3.0", "nncf", "requests"]

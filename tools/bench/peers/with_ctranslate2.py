@@ -34,11 +34,11 @@ class CTranslate2:
         return [ids for result in results for ids in result.sequences_ids]
 
 
-def variants(model: Path, folder: Path, int8: bool) -> Variants:
+def variants(model: Path, folder: Path, precision: str) -> Variants:
     os.environ["CT2_USE_EXPERIMENTAL_PACKED_GEMM"] = "1"
     converter = ctranslate2.converters.TransformersConverter(str(model))
     converted = made_once(
         folder / "ctranslate2", lambda draft: converter.convert(str(draft), quantization="float32")
     )
-    precision = "int8" if int8 else "float32"
-    return {precision: functools.partial(CTranslate2, converted, precision)}
+    compute_type = {"16-bit": "float32", "int8": "int8"}[precision]
+    return {compute_type: functools.partial(CTranslate2, converted, compute_type)}

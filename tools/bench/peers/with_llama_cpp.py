@@ -1,5 +1,6 @@
 """llama.cpp, through the C interface of llama-cpp-python, with a sequence for each prompt."""
 
+import ctypes
 import functools
 import json
 from pathlib import Path
@@ -12,27 +13,37 @@ from safetensors.torch import load_file
 
 from .worker import Task, Variants, made_once, threads
 
-_POSITIONS = 4096
+_POSITIONS = 4096  # in one call
+_CONTEXT_STEP = 256
 _SEQUENCES = 32
 
 
 class LlamaCpp:
-    """A loaded GGUF file, with a context for each batch size. It decodes greedily and no other way."""
+    """A loaded GGUF file, with a context for each size of task. It decodes greedily and no other way."""
 
     def __init__(self, path: Path, flash: bool) -> None:
         self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         self._flash = flash
         self._size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         self._batch = llama.llama_batch_init(_POSITIONS, 0, 1)
+        self._kept_prompts: list[list[int]] = []
         self._contexts = functools.cache(self._context)
 
     def generate(self, task: Task) -> list[list[int]] | None:
         if task.beams or task.temperature or task.logprobs is not None or len(task.prompts) > _SEQUENCES:
             return None
-        context = self._contexts(len(task.prompts))
-        llama.llama_memory_clear(llama.llama_get_memory(context), False)
-        pending = task.prompts
+        length = len(task.prompts[0])
+        context = self._contexts(len(task.prompts), (length + task.tokens_out) // _CONTEXT_STEP + 1)
+        memory = llama.llama_get_memory(context)
         start = 0
+        if task.same_prompt and task.prompts == self._kept_prompts:
+            start = length - 1
+            llama.llama_memory_seq_rm(memory, -1, start, -1)
+        else:
+            llama.llama_memory_clear(memory, False)
+        if task.same_prompt:
+            self._kept_prompts = task.prompts
+        pending = [prompt[start:] for prompt in task.prompts]
         steps = []
         for _ in range(task.tokens_out):
             steps.append(self._decode(context, pending, start, 1).argmax(1))
@@ -41,12 +52,14 @@ class LlamaCpp:
         return list(np.transpose(steps).tolist())
 
     def logits(self, ids: list[int]) -> Any:
-        llama.llama_memory_clear(llama.llama_get_memory(self._contexts(1)), False)
-        return self._decode(self._contexts(1), [ids], 0, len(ids)).copy()
+        context = self._contexts(1, len(ids) // _CONTEXT_STEP + 1)
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        return self._decode(context, [ids], 0, len(ids)).copy()
 
-    def _context(self, sequences: int) -> Any:
+    def _context(self, sequences: int, steps: int) -> Any:
+        """Each sequence has room for `steps` times _CONTEXT_STEP positions."""
         settings = llama.llama_context_default_params()
-        settings.n_ctx = 2 * _POSITIONS
+        settings.n_ctx = sequences * steps * _CONTEXT_STEP
         settings.n_batch = _POSITIONS
         settings.n_seq_max = sequences
         settings.n_threads = settings.n_threads_batch = threads()
@@ -106,13 +119,32 @@ def _convert(model: Path, kind: Any, target: Path) -> None:
     writer.close()
 
 
-def variants(model: Path, folder: Path, int8: bool) -> Variants:
+def _quantize(model: Path, folder: Path, target: Path) -> None:
+    """To Q4_K_M, by llama.cpp's own quantizer."""
+    settings = llama.llama_model_quantize_default_params()
+    settings.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    source = _converted(model, folder, "BF16")
+    if status := llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise RuntimeError(f"llama_model_quantize gave {status}")
+
+
+def _converted(model: Path, folder: Path, name: str) -> Path:
+    return made_once(
+        folder / f"{name}.gguf", functools.partial(_convert, model, gguf.GGMLQuantizationType[name])
+    )
+
+
+def variants(model: Path, folder: Path, precision: str) -> Variants:
     llama.llama_backend_init()
+    if precision == "gguf":
+        files = {"the same file": model}
+    elif precision == "int4":
+        files = {"Q4_K_M": made_once(folder / "Q4_K_M.gguf", functools.partial(_quantize, model, folder))}
+    else:
+        names = ("Q8_0",) if precision == "int8" else ("F16", "BF16")
+        files = {name: _converted(model, folder, name) for name in names}
     found: Variants = {}
-    for name in ("Q8_0",) if int8 else ("F16", "BF16"):
-        path = made_once(
-            folder / f"{name}.gguf", functools.partial(_convert, model, gguf.GGMLQuantizationType[name])
-        )
+    for name, path in files.items():
         found[name] = functools.partial(LlamaCpp, path, False)
         found[f"{name}, flash attention"] = functools.partial(LlamaCpp, path, True)
     return found

@@ -57,15 +57,15 @@ class Stateful:
         return list(self._pipeline.generate(inputs, _settings(task)).tokens)
 
 
-def variants(model: Path, folder: Path, int8: bool) -> Variants:
-    weights = "int8" if int8 else "fp16"
+def variants(model: Path, folder: Path, precision: str) -> Variants:
+    weights = {"16-bit": "fp16", "int8": "int8"}[precision]
     export = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", str(model)]
     export += ["--task", "text-generation-with-past", "--weight-format", weights]
     exported = made_once(
         folder / f"openvino-{weights}", lambda draft: subprocess.run([*export, draft], check=True, stdout=2)
     )
     properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads()}
-    if not int8:
+    if precision == "16-bit":
         properties |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
     return {
         f"{weights}, {kind.__name__.lower()}": functools.partial(kind, exported, properties)

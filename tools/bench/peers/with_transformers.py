@@ -14,7 +14,11 @@ class Transformers:
 
     def __init__(self, model: Path) -> None:
         torch.set_num_threads(threads())
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        if model.is_file():
+            self._model = load(model.parent, gguf_file=model.name, dtype=torch.float32)
+        else:
+            self._model = load(model, dtype=torch.float32)
         self._model.generation_config.eos_token_id = None
 
     @torch.inference_mode()
@@ -42,5 +46,5 @@ class Transformers:
         return self._model(torch.tensor([ids])).logits[0].numpy()
 
 
-def variants(model: Path, folder: Path, int8: bool) -> Variants:
-    return {} if int8 else {"float32": lambda: Transformers(model)}
+def variants(model: Path, folder: Path, precision: str) -> Variants:
+    return {"float32": lambda: Transformers(model)} if precision in ("16-bit", "gguf") else {}

@@ -23,6 +23,7 @@ class Task(NamedTuple):
     temperature: float
     logprobs: int | None
     beams: int
+    same_prompt: bool  # as the last such task had, so its keys and values may be kept
 
 
 class Running(Protocol):
@@ -76,4 +77,4 @@ def made_once(target: Path, make: Callable[[Path], object]) -> Path:
 if __name__ == "__main__":
     module, model, folder, precision = sys.argv[1:]
     peer_module = importlib.import_module(f"peers.with_{module}")
-    serve(peer_module.variants(Path(model), Path(folder), precision == "int8"))
+    serve(peer_module.variants(Path(model), Path(folder), precision))

@@ -59,7 +59,9 @@ def embed_quantized(jobs: Job[Embed], piece: int, thread: int) -> None:
         panel, lane = divmod(job.ids[row], STRIP)
         address = address_of(matrix.data, matrix.starts[panel])
         for block in range(matrix.blocks):
-            call_panel_kernel(matrix.dequantize, Product(address, matrix.blocks, 0, 0, block, address_of(weights, 0), 0))
+            call_panel_kernel(
+                matrix.dequantize, Product(address, matrix.blocks, 0, 0, block, address_of(weights, 0), 0)
+            )
             for k in range(block * BLOCK, min(job.width, (block + 1) * BLOCK)):
                 place = matrix.order[k] if len(matrix.order) else k
                 value = weights[k % BLOCK * STRIP + lane] * np.float32(job.scale)

@@ -242,7 +242,9 @@ class CpuOperations:
             self._program.add(kernel, job, range_count, across=ceil_div(matrix.across, band))
         return out
 
-    def _multiply_quantized(self, x: Tensor, matrix: QuantizedMatrix, epilogue: Epilogue, out: Tensor) -> Tensor:
+    def _multiply_quantized(
+        self, x: Tensor, matrix: QuantizedMatrix, epilogue: Epilogue, out: Tensor
+    ) -> Tensor:
         extent = self._extent
         records = self._tensor(matrix.blocks * activations.RECORD_BYTES, np.uint8)
         rounding = activations.RoundActivations(

@@ -37,7 +37,6 @@ class Dots:
     """The way that works on any CPU: widen the bytes, multiply, and add."""
 
     register_bytes: int = 16
-    tile_rows: int = 4  # as many as the registers hold sums for
 
     def bias(self, levels: Sequence[int]) -> int:
         """What the kernel adds to the levels, to make the bytes that are multiplied.
@@ -67,7 +66,9 @@ class Dots:
         wide = ir.VectorType(I32, BYTES.count)
         products = builder.mul(builder.sext(weights, wide), builder.sext(activations, wide))
         for term in range(STEP):
-            sums = builder.add(sums, emit_shuffle(builder, products, products, range(term, BYTES.count, STEP)))
+            sums = builder.add(
+                sums, emit_shuffle(builder, products, products, range(term, BYTES.count, STEP))
+            )
         return sums
 
     def _emit_each(self, builder: Any, instruction: str, result: Any, *operands: Any) -> Any:
@@ -88,7 +89,9 @@ class NeonDots(Dots):
         return self._emit_each(builder, "llvm.aarch64.neon.tbl1.v16i8", BYTES, tables, codes)
 
     def _emit_add(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
-        return self._emit_each(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", SUMS, sums, weights, activations)
+        return self._emit_each(
+            builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", SUMS, sums, weights, activations
+        )
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,9 @@ class VnniDots(AvxDots):
     def _emit_add(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
         # Newer versions of LLVM declare these operands as bytes, and still accept them as words.
         words = [builder.bitcast(each, SUMS) for each in (weights, activations)]
-        return self._emit_each(builder, f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}", SUMS, sums, *words)
+        return self._emit_each(
+            builder, f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}", SUMS, sums, *words
+        )
 
 
 def host_dots() -> Dots:
@@ -158,7 +163,9 @@ def host_dots() -> Dots:
         return VnniDots(64) if "+avx512vnni" in features else AvxDots(64)
     if "+avx2" in features:
         return VnniDots() if "+avxvnni" in features else AvxDots()
-    if platform.machine() in ("aarch64", "arm64") and has_sdot(binding.get_process_triple(), CPU_NAME, FEATURES):
+    if platform.machine() in ("aarch64", "arm64") and has_sdot(
+        binding.get_process_triple(), CPU_NAME, FEATURES
+    ):
         return NeonDots()
     return Dots()
 

@@ -61,5 +61,3 @@ def quantized_linear(jobs: Job[QuantizedLinear], piece: int, thread: int) -> Non
         call_panel_kernel(matrix.kernels[panel], product)
         if part == parts - 1:
             apply_epilogue(job, first, count, strips.start + strip, parts, sums)
-
-

@@ -73,7 +73,9 @@ def pack_quantized(
         run
         for number, weights in enumerate(experts)
         for part in range(parts)
-        for run in _runs(weights, range(part * columns, (part + 1) * columns), number * parts * across + part, parts)
+        for run in _runs(
+            weights, range(part * columns, (part + 1) * columns), number * parts * across + part, parts
+        )
     ]
     dots = host_dots()
     sizes = np.zeros(len(experts) * parts * across, np.int64)

@@ -4,7 +4,6 @@ A matrix may mix layouts, so these are C functions, and a matrix lists the addre
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from ringmill.actors.executor.parallel.emitters import (
     emit_fence,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_shuffle,
     emit_store,
 )
@@ -33,7 +33,9 @@ from ringmill.shm.compiled import callback, intrinsic
 
 _STRIP_BYTES = 4 * STRIP
 _CACHE_LINE_BYTES = 64
-_STREAMS = int(os.environ.get("XS", 4))
+# With AVX2, four rows' sums take half of the registers. Three are as fast, and six are a tenth slower.
+_TILE_ROWS = 4
+_STREAMS = 4
 
 
 class Product(NamedTuple):
@@ -59,33 +61,28 @@ def emit_multiply(builder: Any, layout: Layout, dots: Dots, arguments: Product) 
         for address in (arguments.panel, arguments.records, arguments.sums, arguments.ahead)
     )
     reader = PanelReader(builder, layout, dots, panel, arguments.blocks)
-    H = int(os.environ.get("XH", dots.tile_rows))
 
-    def loop(parts: list[tuple[Any, Any, int]]) -> None:
+    def emit_pass(*tilings: tuple[Any, Any, int]) -> None:
+        """Each tiling is a first row, an end, and the height of the tiles that cover the rows between."""
         with cgutils.for_range(builder, arguments.blocks) as blocks:
             _emit_prefetches(builder, layout, ahead, blocks.index, arguments.blocks)
             first_record = builder.gep(records, [builder.mul(blocks.index, arguments.stride)])
             for number in range(BLOCK // layout.group):
                 group = reader.group(blocks.index, number)
-                for start, stop, height in parts:
+                for start, stop, height in tilings:
                     with cgutils.for_range_slice(builder, start, stop, I64(height)) as (row, _):
                         emit_fence(builder)
                         tile = builder.gep(first_record, [builder.mul(row, I64(RECORD_BYTES))])
                         out = builder.gep(sums, [builder.mul(row, I64(_STRIP_BYTES))])
                         _emit_tile(builder, dots, group, number, reader.byte_range, tile, out, height)
 
-    def dispatch(n: int) -> None:
-        if n > int(os.environ.get("XF", 1)):
-            in_tiles = builder.mul(builder.udiv(arguments.rows, I64(H)), I64(H))
-            loop([(I64(0), in_tiles, H), (in_tiles, arguments.rows, 1)])
-            return
-        with builder.if_else(builder.icmp_signed("==", arguments.rows, I64(n))) as (then, otherwise):
-            with then:
-                loop([(I64(0), I64(n), n)])
-            with otherwise:
-                dispatch(n + 1)
-
-    dispatch(1)
+    # With one tile, the weights go straight from unpacking to multiplying. With more, they wait on the stack.
+    for height in range(1, _TILE_ROWS + 1):
+        with builder.if_then(builder.icmp_signed("==", arguments.rows, I64(height))):
+            emit_pass((I64(0), I64(height), height))
+    with builder.if_then(builder.icmp_signed(">", arguments.rows, I64(_TILE_ROWS))):
+        in_tiles = builder.sub(arguments.rows, builder.urem(arguments.rows, I64(_TILE_ROWS)))
+        emit_pass((I64(0), in_tiles, _TILE_ROWS), (in_tiles, arguments.rows, 1))
 
 
 def _emit_tile(
@@ -117,9 +114,7 @@ def _emit_prefetches(builder: Any, layout: Layout, ahead: Any, block: Any, block
         place = builder.add(builder.mul(blocks, I64(stream)), block)
         first = builder.gep(ahead, [builder.mul(place, I64(share))])
         for line in range(0, share, _CACHE_LINE_BYTES):
-            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(first, [I32(line)]), I32(0), I32(int(os.environ.get("XL", 2))), I32(1))
-
-from ringmill.actors.executor.parallel.emitters import emit_call
+            emit_prefetch(builder, builder.gep(first, [I32(line)]))
 
 
 def emit_dequantize(builder: Any, layout: Layout, dots: Dots, arguments: Product) -> None:
@@ -143,12 +138,10 @@ Emitter = Callable[[Any, Layout, Dots, Product], None]
 @functools.cache
 def panel_kernel(emitter: Emitter, layout: Layout, dots: Dots) -> Any:
     """A C function of a Product's fields. Its `address` is for `call_panel_kernel`."""
-    salt = [os.environ.get(k) for k in ("XH", "XS", "XF", "XL")]
 
     @intrinsic
     def body(_: Any, arguments: Any) -> Any:
         def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-            salt
             emitter(builder, layout, dots, Product(*cgutils.unpack_tuple(builder, args[0])))
 
         return types.void(arguments), emit

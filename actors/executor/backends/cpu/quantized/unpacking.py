@@ -122,7 +122,9 @@ class PanelReader:
         for first in range(0, STRIP, 8):
             stream = emit_load(builder, data, offset + first * bits // 8, ir.VectorType(I8, 16))
             places = [min(column * bits // 8 + byte, 15) for column in range(8) for byte in range(4)]
-            eights.append(builder.bitcast(emit_shuffle(builder, stream, stream, places), ir.VectorType(I32, 8)))
+            eights.append(
+                builder.bitcast(emit_shuffle(builder, stream, stream, places), ir.VectorType(I32, 8))
+            )
         shifts = SUMS([column * bits % 8 for column in range(STRIP)])
         return builder.lshr(emit_concatenation(builder, eights), shifts)
 
