@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS, Pages, Rows, multiply, multiply_pages
+from ringmill.actors.executor.backends.cpu.tiles import (
+    LONE_WIDTH,
+    TILE_ROWS,
+    Pages,
+    Rows,
+    multiply,
+    multiply_lone_row,
+    multiply_pages,
+)
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import (
     RUN,
@@ -19,7 +27,6 @@ from ringmill.actors.executor.parallel.strips import (
     largest,
     load,
     maximum,
-    padded,
     splat,
     store,
     total,
@@ -36,6 +43,9 @@ BUNDLE_QUERIES = 4 * TILE_ROWS
 _MIN_SHARED_BLOCKS = 2
 # This many values stay in the first-level cache while every tile of a bundle reads them.
 _CACHED_VALUES = 4096
+# How far the prefetches are ahead of the arithmetic, in runs of keys and in blocks of values.
+_RUNS_AHEAD = 4
+_BLOCKS_AHEAD = 4
 _UNLIMITED = 1 << 40
 
 
@@ -48,7 +58,7 @@ def scratch_shapes(
     """
     queries = max(BUNDLE_QUERIES, group)
     logits_per_query = ceil_div(max_length, block_size) * ceil_div(block_size, RUN) * RUN + 3 * STRIP
-    return queries * logits_per_query, (queries, padded(head_dim) + RUN)
+    return queries * logits_per_query, (queries, ceil_div(head_dim, LONE_WIDTH) * LONE_WIDTH + RUN)
 
 
 @compiled
@@ -110,7 +120,7 @@ class Attend(NamedTuple):
     window: int  # 0 for none
     out: Floats  # [rows, padded heads * head_dim]
     logits: Floats  # [threads, size]: scratch, see scratch_shapes
-    sums: Floats  # [threads, queries, padded head_dim + RUN]
+    sums: Floats  # [threads, queries, size]: the same
 
 
 @inlined
@@ -122,7 +132,7 @@ def _submatrix(rows: Rows, row: int, column: int) -> Rows:
 def _query_key_logits(queries: Rows, height: int, keys: Rows, pages: Pages, logits: Rows) -> None:
     """logits[height, keys] = queries[height, head_dim] @ keys[head_dim, keys], with the keys in the pages.
 
-    Each block's logits take up whole runs. Up to a strip past the last of them is overwritten.
+    Each block's logits take up whole runs. Up to three runs past the last of them are overwritten.
     """
     runs = ceil_div(pages.size, RUN)
     last = (pages.end - 1) // pages.size * runs + (pages.end - 1) % pages.size // RUN
@@ -132,9 +142,23 @@ def _query_key_logits(queries: Rows, height: int, keys: Rows, pages: Pages, logi
         index, within = divmod(min(run, last), runs)
         return int(pages.blocks[index] * pages.stride + keys.offset + within * RUN)
 
-    for run in range(pages.begin // pages.size * runs, last + 1, STRIP // RUN):
-        strip = Rows(keys.array, (start(run), start(run + 1), start(run + 2), start(run + 3)), pages.size)
-        later = start(run + STRIP // RUN)
+    def four_from(run: int) -> tuple[int, int, int, int]:
+        return start(run), start(run + 1), start(run + 2), start(run + 3)
+
+    first = pages.begin // pages.size * runs
+    if height == 1:
+        later_four = four_from(first)
+        for run in range(first, last + 1, LONE_WIDTH // RUN):
+            four = Rows(keys.array, later_four, pages.size)
+            later_four = four_from(run + LONE_WIDTH // RUN)
+            out = _submatrix(logits, 0, run * RUN)
+            for at in range(0, LONE_WIDTH, STRIP):
+                store(out.array, out.offset + at, splat(0.0))
+            multiply_lone_row(out, queries, four, queries.stride, later_four)
+        return
+    for run in range(first, last + 1, STRIP // RUN):
+        strip = Rows(keys.array, four_from(run), pages.size)
+        later = start(run + _RUNS_AHEAD)
         for row in range(0, height, TILE_ROWS):
             if STRIP > RUN:
                 later = start(run + STRIP // RUN + row // TILE_ROWS % (STRIP // RUN))
@@ -172,6 +196,28 @@ def _softmax_weights(logits: Floats, begin: int, visible: range, zero_to: int, b
     return total(sums)  # type: ignore[no-any-return]
 
 
+@inlined
+def _add_values_for_one_query(weights: Rows, keys: Rows, pages: Pages, sums: Rows) -> None:
+    """As `_add_weighted_values`, with a height of 1."""
+    head_dim = keys.stride
+    last = (pages.end - 1) // pages.size
+
+    def four_from(index: int, column: int) -> tuple[int, int, int, int]:
+        start = pages.blocks[min(index, last)] * pages.stride + keys.offset + pages.size * head_dim + column
+        return start, start + RUN, start + 2 * RUN, start + 3 * RUN
+
+    for index in range(pages.begin // pages.size, last + 1):
+        first = index * pages.size
+        for column in range(0, head_dim, LONE_WIDTH):
+            multiply_lone_row(
+                _submatrix(sums, 0, column),
+                _submatrix(weights, 0, first),
+                Rows(keys.array, four_from(index, column), head_dim),
+                min(pages.size, pages.end - first),
+                four_from(index + _BLOCKS_AHEAD, column),
+            )
+
+
 @helper
 def _add_weighted_values(weights: Rows, height: int, keys: Rows, pages: Pages, sums: Rows) -> None:
     """sums[height, head_dim] += weights[height, keys] @ values[keys, head_dim].
@@ -181,14 +227,19 @@ def _add_weighted_values(weights: Rows, height: int, keys: Rows, pages: Pages, s
     """
     head_dim = keys.stride
     size = pages.size
+    if height == 1:
+        _add_values_for_one_query(weights, keys, pages, sums)
+        return
     blocks = max(1, _CACHED_VALUES // (size * STRIP))
+    if height <= TILE_ROWS:
+        blocks = min(blocks, _BLOCKS_AHEAD)
     for begin in range(pages.begin, pages.end, blocks * size):
         chunk = Pages(pages.blocks, pages.stride, size, begin, min(pages.end, begin + blocks * size))
         for column in range(0, head_dim, STRIP):
             values = Rows(keys.array, keys.offset + size * head_dim + column, head_dim)
             for row in range(0, height, TILE_ROWS):
                 out = _submatrix(sums, row, column)
-                lead = blocks if row else 1
+                lead = blocks if row or height <= TILE_ROWS else 1
                 ahead_offset = keys.offset + size * (head_dim + column)
                 operands = _submatrix(weights, row, 0), values, chunk, lead, ahead_offset
                 multiply_pages(min(TILE_ROWS, height - row), out, operands)

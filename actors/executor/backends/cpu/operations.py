@@ -27,6 +27,8 @@ from ringmill.shm.arrays import Array, Floats, Ints, Longs
 AnyMatrix: TypeAlias = Matrix | QuantizedMatrix
 
 _MIN_PIECES_PER_THREAD = 4
+_QUANTIZED_PIECES_PER_THREAD = 8
+_WIDEST_BAND = 256 // STRIP
 _ABSENT = np.zeros(0, np.float32)
 _ONE_PIECE = np.ones(1, np.int64)
 
@@ -251,7 +253,8 @@ class CpuOperations:
             x.values, x.width, matrix.order, records.values, extent.rows, self._scratch
         )
         self._program.add(activations.round_activations, rounding, extent.rows, grain=ROW_GRAIN)
-        band = self._few_rows_band(matrix)
+        # Long pieces are prefetched better, and short ones are shared more evenly.
+        band = min(max(1, matrix.across // (_QUANTIZED_PIECES_PER_THREAD * len(self._scratch))), _WIDEST_BAND)
         job = QuantizedLinear(
             records.values,
             extent.rows,

@@ -7,6 +7,7 @@ fused multiply-add at a time, whatever the tile's height: this is why a row's re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -16,10 +17,13 @@ from ringmill.actors.executor.parallel.emitters import (
     I32,
     I64,
     emit_address,
+    emit_broadcast,
+    emit_concatenation,
     emit_fma,
     emit_prefetch,
 )
 from ringmill.actors.executor.parallel.strips import (
+    RUN,
     STRIP,
     VECTOR,
     ceil_div,
@@ -34,6 +38,8 @@ from ringmill.shm.compiled import inlined, intrinsic
 TILE_ROWS = 6
 # Loops take this many terms at a time, which spreads the cost of their counters and addresses.
 UNROLL = 4
+# A lone row is multiplied by this many columns at once: four runs.
+LONE_WIDTH = 4 * RUN
 _CACHE_LINE_BYTES = 64
 
 
@@ -186,3 +192,38 @@ def multiply_pages(zeros: Any, out: Rows, operands: tuple[Rows, Rows, Pages, int
         depth = min(pages.size, pages.end - first)
         tile = _add_product(tile, left, first, page, depth, Rows(right.array, later, STRIP))
     _store_tile(tile, out)
+
+
+@intrinsic
+def multiply_lone_row(_: Any, out: Any, left: Any, right: Any, depth: Any, ahead: Any) -> Any:
+    """out[LONE_WIDTH] += left[depth] @ right[depth, LONE_WIDTH], while the same part of `ahead` is prefetched.
+
+    The offsets of `right`, and `ahead` itself, are the starts of four runs. A tile of one row would add the
+    same terms in the same order, but with so few sums at once that each waited for its own last result.
+    """
+    wide = ir.VectorType(F32, LONE_WIDTH)
+    run = ir.VectorType(F32 if right[0].dtype == types.float32 else ir.HalfType(), RUN)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        (result,) = emit_row_addresses(context, builder, out, args[0], 1, I64(0), wide)
+        array, starts, stride = cgutils.unpack_tuple(builder, args[2])
+        sums = cgutils.alloca_once_value(builder, builder.load(result, align=4))
+        with cgutils.for_range(builder, args[3]) as loop:
+
+            def addresses(runs: Any, target: Any) -> list[Any]:
+                offset = builder.mul(loop.index, stride)
+                places = (builder.add(start, offset) for start in cgutils.unpack_tuple(builder, runs))
+                return [emit_address(context, builder, right[0], array, place, target) for place in places]
+
+            for address in addresses(args[4], I8):
+                emit_prefetch(builder, address)
+            row = emit_concatenation(
+                builder, [builder.load(each, align=2) for each in addresses(starts, run)]
+            )
+            row = row if row.type == wide else builder.fpext(row, wide)
+            (factor,) = emit_row_addresses(context, builder, left, args[1], 1, loop.index, F32)
+            factors = emit_broadcast(builder, builder.load(factor), LONE_WIDTH)
+            builder.store(emit_fma(builder, factors, row, builder.load(sums)), sums)
+        builder.store(builder.load(sums), result, align=4)
+
+    return types.void(out, left, right, types.int64, ahead), emit
