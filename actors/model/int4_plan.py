@@ -1,23 +1,32 @@
-"""How many bits `--quantization int4` gives each matrix: four, and more where an error costs the most."""
+"""How many bits `--quantization int4` gives each matrix: four, and more where an error costs the most.
 
-from ringmill.actors.model.config import ModelConfig
-from ringmill.actors.model.operations import Weights
-from ringmill.actors.model.quantized import Layout
+The layouts are those of llama.cpp's Q4_K with other widths, and the whole is about the size of its Q4_K_M.
+"""
 
-SPAN = 256
-MULTIPLIER_BITS = 6
+from ringmill.actors.model.gguf.blocks import Q4_K
+from ringmill.actors.model.operations import Role, Weights
+from ringmill.actors.model.quantized import WIDEST_PANEL, Layout
+
+# For each of the matrices that a role stacks. An error in the head, or in what adds to the residual, is not
+# averaged away by a later matrix.
+_BITS: dict[Role, tuple[int, ...]] = {
+    "embeddings": (4,),
+    "qkv": (4, 5, 6),
+    "attention_out": (5,),
+    "up": (4,),
+    "down": (5,),
+    "head": (6,),
+}
+# Rows that are not whole spans belong to small models, which lose the most by rounding. Q4_K_M widens them too.
+_WIDER_BITS = {4: 5, 5: 6, 6: 8}
 
 
-def int4_layouts(weights: Weights, model: ModelConfig) -> list[tuple[int, Layout]]:
+def int4_layouts(weights: Weights) -> list[tuple[int, Layout]]:
     """The matrix's runs of columns, each as its length and its layout."""
-    return [(weights.columns, _layout(4))]
-
-
-def _layout(bits: int) -> Layout:
-    return Layout(
-        bits,
-        span=SPAN,
-        has_offsets=True,
-        scale_multiplier_bits=MULTIPLIER_BITS,
-        offset_multiplier_bits=MULTIPLIER_BITS,
-    )
+    widths = _BITS[weights.role]
+    if weights.depth % Q4_K.span:
+        widths = tuple(_WIDER_BITS[bits] for bits in widths)
+    if len(widths) == 1 or any(columns % WIDEST_PANEL for columns in weights.part_columns):
+        return [(weights.columns, Q4_K._replace(bits=round(sum(widths) / len(widths))))]
+    pairs = zip(weights.part_columns, widths, strict=True)
+    return [(columns, Q4_K._replace(bits=bits)) for columns, bits in pairs]

@@ -10,12 +10,9 @@ import numpy as np
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.operations import Matrix, Norm, Role, Storage, Tensor, Weights
-from ringmill.actors.model.quantized import AnyTensor, QuantizedTensor
+from ringmill.actors.model.quantized import WIDEST_PANEL, AnyTensor, QuantizedTensor
 from ringmill.actors.model.stored import converted, widened
 from ringmill.shm.arrays import Array, Floats
-
-# No backend's panels are wider than this many columns, and a panel has one layout.
-_WIDEST_PANEL = 64
 
 
 @dataclass
@@ -174,7 +171,7 @@ def _can_be_stacked(parts: list[AnyTensor], gated: bool) -> bool:
     boundary = 0
     for before, after in itertools.pairwise(quantized):
         boundary += before.shape[0]
-        if before.layout != after.layout and boundary % _WIDEST_PANEL and not gated:
+        if before.layout != after.layout and boundary % WIDEST_PANEL and not gated:
             return False
     return True
 

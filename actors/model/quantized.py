@@ -24,6 +24,8 @@ from ringmill.shm.arrays import Array, Floats, Ints
 
 # A scale of the type "e8m0" is a byte e, which stands for 2 ** (e - 128).
 SCALE_STORAGE = STORAGE | {"e8m0": np.uint8}
+# A matrix's layout may change only at a multiple of this many rows, since a kernel takes that many at once.
+WIDEST_PANEL = 64
 # A float32 copy of a matrix is made this many rows at a time, which bounds the size of temporary arrays.
 _ROWS_AT_ONCE = 1024
 
@@ -103,7 +105,7 @@ class QuantizedTensor:
     dtype: str  # its format, such as Q4_K or AWQ
     shape: tuple[int, int]
     layout: Layout
-    stored: tuple[StoredTensor, ...]  # all that it is decoded from
+    stored: tuple[StoredTensor, ...]  # all that it is decoded from, or none if it is quantized as it loads
     decode: Callable[[int, int], Quantized]  # the rows from a start to a stop
     # GPTQ may group a row's weights in an order of its own. Then code k is that of weight order[k].
     order: Ints | None = None
@@ -122,8 +124,9 @@ class QuantizedTensor:
             rows = self.decode(start, stop)
         for factors in (rows.scales, rows.offsets):
             if factors is not None and not np.isfinite(_scale_values(factors)).all():
+                place = f" in {self.path}" if self.stored else ""
                 raise StartupError(
-                    f"In {self.path}, {self.name} contains NaN or infinity. Use an intact copy."
+                    f"{self.name}{place} has a scale that is NaN or infinite. Use an intact copy."
                 )
         return rows
 

@@ -90,7 +90,7 @@ def _size(weights: Weights, config: EngineConfig) -> int:
     elif weights.quantizable and config.quantization == "int8":
         parts = [(weights.columns, _INT8_BITS)]
     elif weights.quantizable and config.quantization == "int4":
-        parts = [(columns, layout.bits_per_weight) for columns, layout in int4_layouts(weights, config.model)]
+        parts = [(columns, layout.bits_per_weight) for columns, layout in int4_layouts(weights)]
     return math.ceil(sum(columns * bits for columns, bits in parts) * weights.depth / 8)
 
 

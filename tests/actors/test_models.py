@@ -84,6 +84,8 @@ def test_gpt2_matches_on_its_real_weights():
         ("llama", {"quantization": "int8"}, 0.01),
         ("gpt2", {"quantization": "int8"}, 0.01),
         ("qwen3-moe", {"quantization": "int8"}, 0.03),
+        ("phi3", {"quantization": "int4"}, 0.1),
+        ("qwen3-moe", {"quantization": "int4"}, 0.2),
         ("mistral", {"kv_cache_dtype": "float16"}, 1e-4),
     ],
 )
@@ -101,13 +103,7 @@ def test_low_precision_results_stay_close_and_depend_on_the_request_alone(
     ) as rig:
         alone = [rig.generate([prompt], params)[0] for prompt in prompts]
     assert list(map(fingerprint, alone)) == list(map(fingerprint, together))
-    divergences = []
-    for prompt, result in zip(prompts, together, strict=True):
-        (output,) = result.outputs
-        expected = oracle.next_logprobs(folder, prompt, output.token_ids)
-        exact = np.take_along_axis(expected, output.logprobs.top_ids.astype(np.int64), 1)
-        divergences += list(np.sum(np.exp(exact) * (exact - output.logprobs.top_logprobs), 1))
-    assert 1e-7 < np.mean(divergences) < tolerance
+    assert 1e-7 < oracle.mean_divergence(folder, together) < tolerance
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])

@@ -33,12 +33,17 @@ def load(folder, **options):
         ({"layer_types": ["linear_attention"] * 2}, "layer_types = 'linear_attention' is not supported"),
         ({"model_type": "own", "architectures": ["Own"], "auto_map": {}}, "never a model's own code"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized by GPTQ.*--quantization int8"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized by AWQ.*--quantization int8"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "by bitsandbytes.*--quantization int4"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "awq with the version 'gemv'"),
+        ({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "format 'marlin'"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"u": 1}}},
+            "with the transform_config",
+        ),
         ({"hidden_size": None}, "lacks the setting 'hidden_size'"),
         ({"num_key_value_heads": 4}, "multiple of KV heads"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
-        ({"intermediate_size": 101}, r"\[100, 72\], but config.json implies \[101, 72\]"),
+        ({"intermediate_size": 101}, r"\[100, 72\], but the model's config implies \[101, 72\]"),
     ],
 )
 def test_a_config_that_cannot_be_run_is_refused_by_name(folder, changes, message):
@@ -80,16 +85,12 @@ def test_a_bad_option_is_refused(tiny, options, message):
         ringmill.LLM(tiny, **options)
 
 
-def test_gguf_and_pickles_are_refused_with_what_to_use(folder):
+def test_pickles_are_refused_with_what_to_use(folder):
     for path in folder.glob("model*"):
         path.unlink()
     (folder / "pytorch_model.bin").write_bytes(b"")
     with pytest.raises(StartupError, match="never pickles"):
         load(folder)
-    (folder / "model.gguf").write_bytes(b"GGUF")
-    for place in (folder, folder / "model.gguf"):
-        with pytest.raises(StartupError, match=r"GGUF.*--quantization int8"):
-            load(place)
 
 
 def test_harmless_vllm_options_get_one_warning(tiny, caplog):

@@ -48,3 +48,14 @@ def assert_greedy(folder, result):
         assert output.token_ids.tolist() == expected.argmax(1).tolist()
         listed = np.take_along_axis(expected, output.logprobs.top_ids.astype(np.int64), 1)
         np.testing.assert_allclose(output.logprobs.top_logprobs, listed, atol=1e-3, rtol=0)
+
+
+def mean_divergence(folder, results):
+    """The mean KL divergence of results that list every token's logprob, from transformers."""
+    divergences = []
+    for result in results:
+        (output,) = result.outputs
+        expected = next_logprobs(folder, result.prompt_token_ids, output.token_ids)
+        exact = np.take_along_axis(expected, output.logprobs.top_ids.astype(np.int64), 1)
+        divergences += list(np.sum(np.exp(exact) * (exact - output.logprobs.top_logprobs), 1))
+    return np.mean(divergences)

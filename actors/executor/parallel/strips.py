@@ -178,6 +178,10 @@ def _larger(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
+def _smaller(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", left, right), left, right)
+
+
 def _comparison(relation: str) -> Callable[..., Any]:
     def as_bits(builder: Any, left: Any, right: Any) -> Any:
         bits = builder.bitcast(builder.fcmp_ordered(relation, left, right), ir.IntType(STRIP))
@@ -193,7 +197,9 @@ def _overload(symbol: Callable[..., Any], operation: Callable[..., Any]) -> None
     overload(symbol, jit_options={"forceinline": True, "_nrt": False})(choose)
 
 
+# Where the left is NaN, these give the right.
 maximum = _lanewise(_larger)
+minimum = _lanewise(_smaller)
 _overload(operator.add, _lanewise(ir.IRBuilder.fadd))
 _overload(operator.sub, _lanewise(ir.IRBuilder.fsub))
 _overload(operator.mul, _lanewise(ir.IRBuilder.fmul))
@@ -229,6 +235,16 @@ def where_at_least(_: Any, keys: Any, floor: Any, values: Any, otherwise: Any) -
         return builder.select(kept, args[2], emit_splat(builder, args[3]))
 
     return strip_type(strip_type, types.float32, strip_type, types.float32), emit
+
+
+@intrinsic
+def where_less(_: Any, keys: Any, limits: Any, values: Any, otherwise: Any) -> Any:
+    """`values` in the lanes where `keys` < `limits`, and `otherwise` in the rest. All four are strips."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", args[0], args[1]), args[2], args[3])
+
+    return strip_type(*[strip_type] * 4), emit
 
 
 def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:

@@ -37,7 +37,7 @@ class CpuStorage:
         """Sums are float32 in any case, so weights are widened only to make experts agree."""
         config = self._config
         if config.quantization == "int4" and experts[0].quantizable:
-            experts = [as_int4(weights, config.model) for weights in experts]
+            experts = list(map(as_int4, experts))
         if experts[0].quantized:
             return pack_quantized(experts, gated, self.packed, config.threads)
         dtypes = {weights.dtype for weights in experts}

@@ -1,0 +1,107 @@
+"""Choosing among a repository's GGUF files, and fetching one through the hub's own client."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from ringmill import StartupError
+from ringmill.loading.finding import find_model
+from support.live import ENVIRONMENT
+
+FILES = [
+    "README.md",
+    "config.json",
+    "mmproj-F16.gguf",
+    "mmproj-m-Q4_K_M.gguf",
+    "m-BF16.gguf",
+    "m.f16.gguf",
+    "m-Q4_0.gguf",
+    "m-Q4_0_4_4.gguf",
+    "m-Q4_K_M.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf",
+    "Q8_0/m-Q8_0-00002-of-00002.gguf",
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "Q8_0").mkdir()
+    for name in FILES:
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("suffix", "chosen"),
+    [
+        ("", "m-Q4_K_M.gguf"),
+        (":q4_0", "m-Q4_0.gguf"),
+        (":F16", "m.f16.gguf"),
+        (":Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        (":Q8_0", "Q8_0/m-Q8_0-00001-of-00002.gguf"),
+        (":m-BF16.gguf", "m-BF16.gguf"),
+    ],
+)
+def test_a_quantization_picks_its_file(folder, suffix, chosen):
+    assert find_model(f"{folder}{suffix}", None, print) == folder / chosen
+
+
+def test_one_that_is_not_there_is_answered_with_those_that_are(folder):
+    with pytest.raises(StartupError, match=r"has no Q4_K\. It has m.f16.gguf, m-BF16.gguf") as refusal:
+        find_model(f"{folder}:Q4_K", None, print)
+    assert "mmproj" not in str(refusal.value)
+    with pytest.raises(StartupError, match="There is no file missing.gguf"):
+        find_model("missing.gguf", None, print)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """One repository, in which a file's content is its name."""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+        self.server.fetched.append(self.path.partition("/resolve/main/")[2])
+
+    def do_HEAD(self):
+        listing = [{"type": "file", "path": name, "size": len(name), "oid": "0"} for name in FILES]
+        body = (self.path.partition("/resolve/main/")[2] or json.dumps(listing)).encode()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+
+@pytest.mark.slow
+def test_only_the_wanted_files_are_downloaded_and_then_the_hub_is_not_asked(tmp_path):
+    script = """
+from ringmill.loading.finding import find_model
+for name in ("owner/repo", "owner/repo:Q8_0"):
+    print(find_model(name, None, lambda _: None).read_text())
+"""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.fetched = []
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+
+        def find():
+            command = [sys.executable, "-c", script]
+            done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | settings)
+            assert done.stdout.split() == ["m-Q4_K_M.gguf", FILES[-2]], done.stderr
+
+        find()
+        assert list(filter(None, hub.fetched)) == ["m-Q4_K_M.gguf", *FILES[-2:]]
+        hub.fetched.clear()
+        find()
+        assert hub.fetched == []
+        hub.shutdown()
