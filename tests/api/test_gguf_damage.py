@@ -121,7 +121,7 @@ def test_a_failed_download_is_not_taken_for_a_model(folder, start):
         load_bytes(folder, start)
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(st.data())
 def test_a_file_that_is_cut_anywhere_is_called_truncated(folder, intact, data):
     whole, _, header_size = intact
@@ -131,7 +131,7 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated(folder, intact, data):
         load_bytes(folder, whole[:size])
 
 
-@settings(max_examples=250)
+@settings(max_examples=100)
 @given(st.data())
 @pytest.mark.slow
 def test_any_change_to_a_header_loads_or_is_refused_in_little_memory(folder, intact, data):

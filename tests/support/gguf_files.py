@@ -29,7 +29,9 @@ def random_blocks(kind, rows, depth, seed=0, spread=0.05):
         blocks["scale"] = random.integers(119, 122, blocks.shape)
     elif kind == Type.IQ1_M:
         blocks["words"][..., 3] = blocks["words"][..., 3] & 0x0FFF | 0x2000
-    elif kind != Type.NVFP4:
+    elif kind == Type.NVFP4:
+        blocks["scales"] &= 127
+    else:
         blocks["scale"] = random.uniform(0.5, 1, blocks.shape) * random.choice([-1, 1], blocks.shape)
         floats = [name for name in ("scale", "offset") if name in blocks.dtype.names]
         for name in floats[1:]:

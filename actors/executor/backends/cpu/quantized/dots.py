@@ -42,8 +42,11 @@ class Dots:
         """What the kernel adds to the levels, to make the bytes that are multiplied.
 
         Codes are unsigned, so it is cheapest to leave them so wherever they also fit a signed byte.
+        Levels that span more than that become signed bytes.
         """
-        return -min(levels) if max(levels) - min(levels) < 128 else 0
+        if max(levels) - min(levels) < 128:
+            return -min(levels)
+        return 0 if max(levels) < 128 else -128
 
     def emit_sums(self, builder: Any, steps: list[Any], span: range, rows: int, load: LoadWord) -> list[Any]:
         """For each row, SUMS of its activations times the weights in `steps`, which all lie in `span`."""
