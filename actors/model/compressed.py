@@ -91,7 +91,7 @@ class CompressedMatrix:
         )
 
     def _packed_integers(self) -> QuantizedTensor:
-        """compressed-tensors' W4A16 and W8A16, whose words [columns, depth * bits / 32] lie along the rows."""
+        """compressed-tensors' W4A16 and W8A16, whose words are [columns, depth * bits / 32]."""
         packed = self._part("weight_packed", ["I32"], (self._columns, None))
         bits = self._bits("weight_packed", packed.shape[1])
         scales = self._part("weight_scale", STORAGE)
@@ -126,7 +126,7 @@ class CompressedMatrix:
         return self._integers("W8A8", 8, codes, scales, zero_points, "weight_g_idx")
 
     def _float8(self) -> QuantizedTensor:
-        """No integers hold 8-bit floats exactly, so they are rounded to 8-bit ones, with a scale for every 32.
+        """No integers hold 8-bit floats exactly, so they are rounded to int8, with a scale for every 32.
 
         That adds about a twentieth to the squared error that the floats have already.
         """

@@ -17,7 +17,8 @@ _BITS: dict[Role, tuple[int, ...]] = {
     "down": (5,),
     "head": (6,),
 }
-# Rows that are not whole spans belong to small models, which lose the most by rounding. Q4_K_M widens them too.
+# Rows that are not whole spans belong to small models, which lose the most by rounding.
+# Q4_K_M widens them too.
 _WIDER_BITS = {4: 5, 5: 6, 6: 8}
 
 

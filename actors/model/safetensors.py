@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ringmill.actors.errors import StartupError
+from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.model.stored import LONGEST_READ, StoredTensor, changed_while_read
 from ringmill.shm.arrays import Array
 
@@ -67,9 +68,7 @@ def read_open_header(path: Path, descriptor: int) -> Iterator[tuple[str, StoredT
         yield from with_canonical_names(name, tensor)
 
 
-def write_safetensors(
-    file: BinaryIO, tensors: Mapping[str, StoredTensor], read: Callable[[str], Array]
-) -> None:
+def write_safetensors(file: BinaryIO, tensors: Mapping[str, AnyTensor], read: Callable[[str], Array]) -> None:
     """Write one tensor at a time, which the safetensors library cannot do.
 
     `tensors` gives only the types and shapes, and `read` gives the values.

@@ -39,7 +39,7 @@ def check_file(file: WeightFile, used: Mapping[str, AnyTensor], config: EngineCo
         prune(passed.parent, DIGESTS_KEPT)
 
 
-def find_fault(name: str, tensor: StoredTensor, values: Array, config: EngineConfig) -> str | None:
+def find_fault(name: str, tensor: AnyTensor, values: Array, config: EngineConfig) -> str | None:
     """What is wrong with these values of the tensor, if anything. They are contiguous, and may be bytes."""
     peak = _largest_magnitude(values, tensor.dtype)
     size = float(widened(peak)[0])
@@ -68,7 +68,7 @@ def _largest_magnitude(values: Array, dtype: str) -> Array:
     return np.array([peak], bits.dtype).view(STORAGE[dtype])
 
 
-def _rounded_dtype(name: str, tensor: StoredTensor, config: EngineConfig) -> str:
+def _rounded_dtype(name: str, tensor: AnyTensor, config: EngineConfig) -> str:
     """The float type whose range the tensor must fit, as CpuStorage or TorchStorage will keep it."""
     if len(tensor.shape) == 1:
         is_rounded = config.backend != "cpu" and name.endswith(".bias")

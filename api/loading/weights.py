@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.forks import keep_from_forks
 from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.model.safetensors import (
     read_header,
     shard_names,
@@ -29,7 +30,7 @@ from ringmill.shm.arrays import Array
 # A folder, or torch tensors or numpy arrays by name.
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 # By name, the dtype and shape of each tensor, and a function that reads it.
-_Named = dict[str, tuple[StoredTensor, Callable[[], Array]]]
+_Named = dict[str, tuple[AnyTensor, Callable[[], Array]]]
 
 
 def stage(model: Model, source: Source, current: BinaryIO | None) -> BinaryIO:
@@ -74,7 +75,7 @@ def _copy_tensors(model: Model, given: _Named, current: BinaryIO | None, file: B
         _write(model, given, file)
         return
     served = _served_weights(model, current)
-    kept = {name: (served.tensors[name], served.tensors[name].read) for name in lacking}
+    kept: _Named = {name: (served.tensors[name], served.tensors[name].read) for name in lacking}
     _write(model, kept | given, file)
     served.check_unchanged()
 

@@ -44,7 +44,16 @@ def test_the_kernels_compile_to_other_cpus_vectors(
     done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | settings)
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    assert {name for name, _ in kernels} >= {"linear", "attend", "rotate", "norm", "quantize", "draw", "mix"}
+    assert {name for name, _ in kernels} >= {
+        "linear",
+        "attend",
+        "rotate",
+        "norm",
+        "quantize",
+        "round_activations",
+        "draw",
+        "mix",
+    }
     assert any(multiply in code for name, code in kernels if name == "attend")
     assert any(dot in code for name, code in kernels if name == "linear")
 

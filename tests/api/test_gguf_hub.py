@@ -56,7 +56,7 @@ def test_one_that_is_not_there_is_answered_with_those_that_are(folder):
     with pytest.raises(StartupError, match=r"has no Q4_K\. It has m.f16.gguf, m-BF16.gguf") as refusal:
         find_model(f"{folder}:Q4_K", None, print)
     assert "mmproj" not in str(refusal.value)
-    with pytest.raises(StartupError, match="There is no file missing.gguf"):
+    with pytest.raises(StartupError, match=r"There is no file missing\.gguf"):
         find_model("missing.gguf", None, print)
 
 

@@ -51,7 +51,7 @@ def words(fields, bits, places):
 
 
 def random_integers(weight, bits, groups, symmetric):
-    """Codes [depth, columns], with zero points and scales [groups, columns], and the weights they stand for."""
+    """Codes [depth, columns], with zero points and scales [groups, columns], and their weights."""
     columns, depth = weight.shape
     codes = torch.randint(1 << bits, (depth, columns))
     middle = 1 << bits - 1

@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import numba
+import numpy as np
 from llvmlite import binding
 from msgspec.structs import replace
 
 from ringmill.actors.executor.backends.cpu.backend import CpuBackend
+from ringmill.actors.executor.backends.cpu.quantized import activations
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import HostRunner
 from ringmill.actors.executor.parallel import team
@@ -47,6 +49,11 @@ def compile_for(triple, cpu, folder):
         space = Workspace.create(config, table)
         runner = HostRunner(config, batch, space, None, None, CpuBackend(config, batch, space.logits, None))
         runner.load(Checkpoint.open(Path(folder)), lambda _: None)
+    # The kernels of quantized panels are compiled for each CPU in test_quantized_kernels.py.
+    rounding = activations.RoundActivations(
+        space.logits, 0, batch.slots, np.zeros(0, np.uint8), batch.size, space.logits
+    )
+    compile_only(None, activations.round_activations, rounding)
     return list(assembly.values())
 
 

@@ -63,7 +63,7 @@ def emit_broadcast(builder: Any, value: Any, lanes: int) -> Any:
 
 
 def emit_by_register(builder: Any, registers: int, operation: Callable[..., Any], *vectors: Any) -> Any:
-    """Cut each vector into `registers` parts, apply an operation to each set of parts, and join the results."""
+    """Cut each vector into `registers` parts, apply an operation part by part, and join the results."""
 
     def part(vector: Any, number: int) -> Any:
         lanes = vector.type.count // registers

@@ -203,7 +203,7 @@ def _codebook_layout(group: Any, *sizes: int) -> Layout:
 
 
 def _from_codebook(blocks: Records, number: int, scales: Array, steps: Array) -> Quantized:
-    """`scales` is [rows, blocks]. A group's multiplier is twice its entry in steps[rows, blocks, :], plus 1."""
+    """`scales` is [rows, blocks]. A group's multiplier is 2 * steps[rows, blocks, group] + 1."""
     import gguf
 
     layout = BLOCK_TYPES[number].layout

@@ -109,7 +109,7 @@ def _tensor(name: str, entry: Entry) -> AnyTensor:
 
 
 def _head_counts(metadata: dict[str, Any]) -> tuple[int, int]:
-    """Those of queries and of keys, or 0 where the file does not make sense. The config says what is wrong."""
+    """Those of queries and of keys, or 0 if they make no sense. Reading the config then says so."""
     key = f"{metadata.get('general.architecture')}.attention.head_count"
     heads = _integer(metadata, key)
     return heads, _integer(metadata, f"{key}_kv") or heads

@@ -34,12 +34,20 @@ _WORDS = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+"
 _GPT4 = _like_gpt4(_WORDS, _THREE_DIGITS)
 _GPT4O = _like_gpt4(_words_by_case(f"(?i:{_CONTRACTIONS})?"), _THREE_DIGITS, r"\r\n/")
 _TEKKEN = _like_gpt4(_words_by_case(""), _DIGIT, r"\r\n/")
-_DEEPSEEK_CODER = (
+_EAST_ASIAN = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _DIGIT)
+# Its letters are those that have a case, less these, most of which Unicode added later.
+_NOT_DEEPSEEK_LETTERS = (
+    r"\u0560\u0588\u10c7-\u10ff\u1c80-\u1c88\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab68"
+    r"\x{10570}-\x{105bc}\x{16e40}-\x{16e7f}\x{1d400}-\x{1df1e}"
+)
+_DEEPSEEK_LLM = (
     r"[\r\n]",
-    r"\s?\p{L}+",
-    r"\s?\p{P}+",
-    "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
-    _DIGIT,
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_NOT_DEEPSEEK_LETTERS}]]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _EAST_ASIAN,
+    r"\p{N}+",
 )
 
 _BY_NAMES = {
@@ -51,5 +59,6 @@ _BY_NAMES = {
     ("tekken", "pixtral"): PreTokenizer(_TEKKEN, whole_words=True, adds_bos=True),
     ("gpt-4o", "llama4"): PreTokenizer(_GPT4O),
     ("deepseek-coder",): PreTokenizer(_DEEPSEEK_CODER),
+    ("deepseek-llm",): PreTokenizer(_DEEPSEEK_LLM),
 }
 PRE_TOKENIZERS = {name: rules for names, rules in _BY_NAMES.items() for name in names}

@@ -1,14 +1,18 @@
 """Makes a tokenizer.json and its config from a GGUF file's vocabulary, so that one tokenizer serves both."""
 
+import pickle
 from enum import IntEnum
 from typing import Any
 
 import msgspec
+import xxhash
 
 from ringmill.actors.errors import StartupError
 from ringmill.loading.gguf.metadata import Metadata
-from ringmill.loading.gguf.pre_tokenizers import PRE_TOKENIZERS
+from ringmill.loading.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from ringmill.loading.tokenizer import SPACE_MARK, TokenizerFiles
+from ringmill.shm.cache import cache_root, key_of, prune, read_entry, write_entry
+from ringmill.shm.code_keys import source_key
 
 Json = dict[str, Any]
 
@@ -28,6 +32,7 @@ _END_TOKENS = {
 }
 # Finding a piece's merges takes time by the square of its length. Real ones have at most a few dozen letters.
 _LONGEST_PIECE = 256
+_DEFINITIONS_KEPT = 8
 
 
 class TokenType(IntEnum):
@@ -66,18 +71,8 @@ class GgufVocabulary:
 
     def tokenizer_files(self) -> TokenizerFiles:
         metadata = self._metadata
-        ids = self._ids_by_text()
-        if self._kind == "gpt2":
-            definition, adds_bos = self._byte_level(ids)
-        elif self._kind == "llama":
-            definition = self._sentencepiece(ids)
-            adds_bos = True
-        else:
-            raise StartupError(
-                f"{metadata.path} has a vocabulary of the kind {self._kind!r:.100}, and ringmill reads "
-                f"gpt2 and llama. {_USE_ANOTHER}"
-            )
-        definition["added_tokens"] = self._added_tokens(ids)
+        definition = self._cached_definition()
+        adds_bos = self._kind == "llama" or self._pre_tokenizer().adds_bos
         config: Json = {
             "add_bos_token": metadata.values.get("tokenizer.ggml.add_bos_token", adds_bos) is True,
             "add_eos_token": metadata.values.get("tokenizer.ggml.add_eos_token") is True,
@@ -86,17 +81,37 @@ class GgufVocabulary:
         for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
             if (token := self._id(theirs)) is not None:
                 config[f"{ours}_token"] = self._tokens[token]
-        return TokenizerFiles(metadata.path, msgspec.json.encode(definition), config)
+        return TokenizerFiles(metadata.path, definition, config)
+
+    def _cached_definition(self) -> bytes:
+        """tokenizer.json. Making it takes seconds for a large vocabulary."""
+        key = key_of(source_key(__name__), xxhash.xxh3_128_digest(pickle.dumps(self._metadata.values)))
+        entry = cache_root() / "tokenizers" / key
+        if cached := read_entry(entry):
+            return cached
+        definition = msgspec.json.encode(self._definition())
+        write_entry(entry, [definition])
+        prune(entry.parent, _DEFINITIONS_KEPT)
+        return definition
+
+    def _definition(self) -> Json:
+        if self._kind not in ("gpt2", "llama"):
+            raise StartupError(
+                f"{self._metadata.path} has a vocabulary of the kind {self._kind!r:.100}, and ringmill reads "
+                f"gpt2 and llama. {_USE_ANOTHER}"
+            )
+        ids = self._ids_by_text()
+        definition = self._byte_level(ids) if self._kind == "gpt2" else self._sentencepiece(ids)
+        return definition | {"added_tokens": self._added_tokens(ids)}
 
     def _ids_by_text(self) -> dict[str, int]:
-        """Some vocabularies repeat a token. Each id needs a name, so all but the first get one of their own."""
+        """Some vocabularies repeat a token. Each id needs a name, so the later ones get a new one."""
         ids: dict[str, int] = {}
         for token, text in enumerate(self._tokens):
             ids[f"[REPEATED{token}]" if text in ids else text] = token
         return ids
 
-    def _byte_level(self, ids: dict[str, int]) -> tuple[Json, bool]:
-        """Most of tokenizer.json, and whether such a tokenizer usually adds BOS."""
+    def _pre_tokenizer(self) -> PreTokenizer:
         metadata = self._metadata
         name = metadata.get("tokenizer.ggml.pre", str)
         if name is None or name not in PRE_TOKENIZERS:
@@ -104,8 +119,11 @@ class GgufVocabulary:
             raise StartupError(
                 f"{metadata.path} has {what}, and a guess could give wrong ids. {_USE_ANOTHER}"
             )
-        rules = PRE_TOKENIZERS[name]
-        merges = [merge.split(" ") for merge in metadata.strings("tokenizer.ggml.merges")]
+        return PRE_TOKENIZERS[name]
+
+    def _byte_level(self, ids: dict[str, int]) -> Json:
+        rules = self._pre_tokenizer()
+        merges = [merge.split(" ") for merge in self._metadata.strings("tokenizer.ggml.merges")]
         # llama.cpp passes over a merge that makes no token, where `tokenizers` would refuse the vocabulary.
         merges = [
             pair for pair in merges if len(pair) == 2 and all(map(ids.__contains__, (*pair, "".join(pair))))
@@ -115,12 +133,11 @@ class GgufVocabulary:
             for pattern in rules.patterns
         ]
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        definition = {
+        return {
             "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": rules.whole_words},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
             "decoder": to_bytes,
         }
-        return definition, rules.adds_bos
 
     def _sentencepiece(self, ids: dict[str, int]) -> Json:
         """SentencePiece joins the neighbours that make the piece with the best score.

@@ -196,7 +196,7 @@ def multiply_pages(zeros: Any, out: Rows, operands: tuple[Rows, Rows, Pages, int
 
 @intrinsic
 def multiply_lone_row(_: Any, out: Any, left: Any, right: Any, depth: Any, ahead: Any) -> Any:
-    """out[LONE_WIDTH] += left[depth] @ right[depth, LONE_WIDTH], while the same part of `ahead` is prefetched.
+    """out[LONE_WIDTH] += left[depth] @ right[depth, LONE_WIDTH], while `ahead` is prefetched.
 
     The offsets of `right`, and `ahead` itself, are the starts of four runs. A tile of one row would add the
     same terms in the same order, but with so few sums at once that each waited for its own last result.
