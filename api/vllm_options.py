@@ -66,7 +66,7 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "tokenizer_mode": ("tokenizers other than tokenizer.json", ("auto", "hf")),
 }
 # To vLLM these values of `quantization` say what a checkpoint is. Here the checkpoint says so itself.
-_CHECKPOINT_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "gguf", "gptq", "gptq_marlin")
+_CHECKPOINT_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin")
 
 
 def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Each is several tensors beside one another, such as `up_proj.qweight` and `up_pr
 shapes say most of how to read them, so the matrices of one checkpoint need not be quantized alike.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -56,17 +57,13 @@ class CompressedMatrix:
         scales = self._part("scales", STORAGE, (None, self._columns))
         zeros = self._part("qzeros", ["I32"], (scales.shape[0], self._columns // 8))
 
-        def columns_of(words: Array) -> Array:
-            nibbles = _unpacked(words, 4).reshape(len(words), -1, 8)
-            return nibbles[..., _AWQ_NIBBLES].reshape(len(words), -1).T
+        def unpack(words: StoredTensor, start: int, stop: int) -> Array:
+            nibbles = _unpacked(words.read_columns(start // 8, math.ceil(stop / 8)), 4)
+            in_order = nibbles.reshape(len(nibbles), -1, 8)[..., _AWQ_NIBBLES].reshape(nibbles.shape)
+            return in_order.T[start % 8 :][: stop - start]
 
-        def codes(start: int, stop: int) -> Array:
-            words = packed.read_columns(start // 8, math.ceil(stop / 8))
-            return columns_of(words)[start % 8 :][: stop - start]
-
-        def zero_points(start: int, stop: int) -> Array:
-            return columns_of(zeros.read())[start:stop]
-
+        codes = functools.partial(unpack, packed)
+        zero_points = functools.partial(unpack, zeros)
         return self._integers("AWQ", 4, codes, scales, zero_points, transposed=True)
 
     def _gptq(self) -> QuantizedTensor:
@@ -75,17 +72,22 @@ class CompressedMatrix:
         bits = self._bits("qweight", packed.shape[0])
         scales = self._part("scales", STORAGE, (None, self._columns))
         zeros = self._part("qzeros", ["I32"], (scales.shape[0], math.ceil(self._columns * bits / 32)))
-        # The first version of the format stores each zero point less 1.
-        correction = 1 if self._compression.method == "gptq" else 0
 
         def codes(start: int, stop: int) -> Array:
             return _unpacked(packed.read_columns(start, stop).T, bits)[:, : self._depth]
 
         def zero_points(start: int, stop: int) -> Array:
-            return np.asarray(_unpacked(zeros.read(), bits).T[start:stop] + correction & (1 << bits) - 1)
+            words = zeros.read().view(np.uint32)
+            if self._compression.method == "gptq_v2":
+                fields = _unpacked(words, bits)
+            elif 32 % bits:
+                fields = _unpacked(words, bits) + 1 & (1 << bits) - 1
+            else:
+                # The first version stores each less 1. That was taken from whole words, so a 0 has borrowed.
+                fields = _unpacked(words + 0xFFFFFFFF // ((1 << bits) - 1), bits)
+            return fields.T[start:stop]
 
-        stored_middle = (1 << bits - 1) - correction
-        is_symmetric = (_unpacked(zeros.read(), bits)[:, : self._columns] == stored_middle).all()
+        is_symmetric = (zero_points(0, self._columns) == 1 << bits - 1).all()
         return self._integers(
             "GPTQ", bits, codes, scales, None if is_symmetric else zero_points, "g_idx", transposed=True
         )
@@ -99,12 +101,13 @@ class CompressedMatrix:
         def codes(start: int, stop: int) -> Array:
             return _unpacked(packed.read_rows(start, stop), bits)[:, : self._depth]
 
-        zero_points = None
-        if self._has("weight_zero_point"):
-            zeros = self._part("weight_zero_point", ["I32"], (math.ceil(self._columns * bits / 32), None))
+        if not self._has("weight_zero_point"):
+            return self._integers(f"W{bits}A16", bits, codes, scales, None, "weight_g_idx")
+        groups = (*scales.shape, 1, 1)[1]
+        zeros = self._part("weight_zero_point", ["I32"], (math.ceil(self._columns * bits / 32), groups))
 
-            def zero_points(start: int, stop: int) -> Array:
-                return _unpacked(zeros.read().T, bits).T[start:stop]
+        def zero_points(start: int, stop: int) -> Array:
+            return _unpacked(zeros.read().T, bits).T[start:stop]
 
         return self._integers(f"W{bits}A16", bits, codes, scales, zero_points, "weight_g_idx")
 
@@ -116,12 +119,12 @@ class CompressedMatrix:
         def codes(start: int, stop: int) -> Array:
             return np.asarray(levels.read_rows(start, stop).view(np.uint8) ^ 128)
 
-        zero_points = None
-        if self._has("weight_zero_point"):
-            zeros = self._part("weight_zero_point", ["I8"], scales.shape)
+        if not self._has("weight_zero_point"):
+            return self._integers("W8A8", 8, codes, scales, None, "weight_g_idx")
+        zeros = self._part("weight_zero_point", ["I8"], scales.shape)
 
-            def zero_points(start: int, stop: int) -> Array:
-                return np.asarray(self._for_rows(zeros, start, stop).view(np.uint8) ^ 128)
+        def zero_points(start: int, stop: int) -> Array:
+            return np.asarray(self._for_rows(zeros, start, stop).view(np.uint8) ^ 128)
 
         return self._integers("W8A8", 8, codes, scales, zero_points, "weight_g_idx")
 

@@ -11,6 +11,7 @@ from ringmill.actors.model.quantized import WIDEST_PANEL, Layout
 # averaged away by a later matrix.
 _BITS: dict[Role, tuple[int, ...]] = {
     "embeddings": (4,),
+    "positions": (8,),
     "qkv": (4, 5, 6),
     "attention_out": (5,),
     "up": (4,),
@@ -19,7 +20,7 @@ _BITS: dict[Role, tuple[int, ...]] = {
 }
 # Rows that are not whole spans belong to small models, which lose the most by rounding.
 # Q4_K_M widens them too.
-_WIDER_BITS = {4: 5, 5: 6, 6: 8}
+_WIDER_BITS = {4: 5, 5: 6, 6: 8, 8: 8}
 
 
 def int4_layouts(weights: Weights) -> list[tuple[int, Layout]]:

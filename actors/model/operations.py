@@ -11,7 +11,7 @@ Tensor = TypeVar("Tensor")
 Matrix = TypeVar("Matrix")
 
 # Tied embeddings have the role of the head.
-Role: TypeAlias = Literal["embeddings", "qkv", "attention_out", "router", "up", "down", "head"]
+Role: TypeAlias = Literal["embeddings", "positions", "qkv", "attention_out", "router", "up", "down", "head"]
 
 
 @dataclass(frozen=True)

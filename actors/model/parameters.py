@@ -58,7 +58,7 @@ class Parameters(Generic[Tensor, Matrix]):
             self.head = self._table(names.head, model.vocab_size, "head")
         self.positions = None
         if names.positions:
-            self.positions = self._table(names.positions, model.max_positions, "embeddings")
+            self.positions = self._table(names.positions, model.max_positions, "positions")
         checkpoint.check_unchanged()
 
     def _layer(self, number: int) -> Layer[Tensor, Matrix]:
@@ -118,7 +118,7 @@ class Parameters(Generic[Tensor, Matrix]):
     ) -> Weights:
         """The named matrices, stacked along their columns. A single name holds them stacked already."""
         model = self._model
-        transposed = model.transposed and role not in ("embeddings", "head")
+        transposed = model.transposed and role not in ("embeddings", "positions", "head")
         counts = dict(zip(names, columns if len(names) > 1 else [sum(columns)], strict=True))
         parts = [
             self._checkpoint.find(f"{name}.weight", depth, count)
@@ -129,7 +129,7 @@ class Parameters(Generic[Tensor, Matrix]):
         quantized = tuple(part for part in parts if isinstance(part, QuantizedTensor))
         agree = len({part.dtype for part in parts}) == 1
         dtype = parts[0].dtype if agree and not quantized else "float32"
-        if role == "router" or not _can_be_stacked(parts, gated=role == "up"):
+        if role == "router" or not _can_be_stacked(parts, gated=role == "up" and model.gated):
             self.dequantized += quantized
             quantized = ()
 

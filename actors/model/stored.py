@@ -2,8 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,6 +16,7 @@ STORAGE = {"bfloat16": np.uint16, "float16": np.float16, "float32": np.float32}
 _ANY_STORAGE = STORAGE | {"I32": np.int32, "I8": np.int8, "U8": np.uint8, "F8_E4M3": np.uint8}
 
 LONGEST_READ = 1 << 30  # Systems cut short or refuse a read of 2 GiB.
+_BYTES_AT_ONCE = 1 << 20
 
 
 class StoredTensor(NamedTuple):
@@ -43,10 +42,11 @@ class StoredTensor(NamedTuple):
 
     def read(self) -> Array:
         """A copy, so that no file stays mapped."""
-        data = np.empty(self.size, np.uint8)
-        with self._opened() as descriptor:
-            self._fill(data, descriptor, self.offset)
-        values = data.view(_ANY_STORAGE[self.dtype]).reshape(self.shape)
+        if self.descriptor is not None:
+            values = self._read_from(self.descriptor)
+        else:
+            with self.path.open("rb") as file:
+                values = self._read_from(file.fileno())
         if self.interleaved:
             pairs = values.reshape(-1, self.interleaved // 2, 2, *self.shape[1:])
             values = pairs.swapaxes(1, 2).reshape(self.shape)
@@ -60,30 +60,22 @@ class StoredTensor(NamedTuple):
         return self.rows(first, end).read()[start - first : stop - first]
 
     def read_columns(self, start: int, stop: int) -> Array:
-        """The same as `read()[:, start:stop]`, without reading the rest."""
-        rows, columns = self.shape
-        values = np.empty((rows, stop - start), _ANY_STORAGE[self.dtype])
-        with self._opened() as descriptor:
-            for row, data in enumerate(values.view(np.uint8)):
-                self._fill(data, descriptor, self.offset + (row * columns + start) * values.itemsize)
-        return values
+        """The same as `read()[:, start:stop]`, with only a little of the rest in memory at once."""
+        rows = self.shape[0]
+        at_once = math.ceil(rows * _BYTES_AT_ONCE / self.size)
+        slabs = (self.rows(first, min(rows, first + at_once)) for first in range(0, rows, at_once))
+        return np.concatenate([slab.read()[:, start:stop].copy() for slab in slabs])
 
-    @contextmanager
-    def _opened(self) -> Iterator[int]:
-        if self.descriptor is not None:
-            yield self.descriptor
-        else:
-            with self.path.open("rb") as file:
-                yield file.fileno()
-
-    def _fill(self, data: Array, descriptor: int, offset: int) -> None:
+    def _read_from(self, descriptor: int) -> Array:
         """It leaves the descriptor's position alone, since other processes share that."""
+        data = np.empty(self.size, np.uint8)
         done = 0
         while done < len(data):
-            count = os.preadv(descriptor, [data[done : done + LONGEST_READ].data], offset + done)
+            count = os.preadv(descriptor, [data[done : done + LONGEST_READ].data], self.offset + done)
             if count == 0:
                 raise changed_while_read(self.path)
             done += count
+        return data.view(_ANY_STORAGE[self.dtype]).reshape(self.shape)
 
 
 def changed_while_read(path: Path | str) -> StartupError:

@@ -39,8 +39,7 @@ def find_model(model: str, revision: str | None, progress: Progress) -> Path:
     if _is_a_path(name):
         raise StartupError(f"There is no {'file' if path.suffix.lower() == '.gguf' else 'folder'} {name}.")
     with _hub_errors(name):
-        cached = _cached(name, quantization or None, revision)
-        return cached or _downloaded(name, quantization or None, revision, progress)
+        return _on_the_hub(name, quantization or None, revision, progress)
 
 
 def find_tokenizer(name: str, progress: Progress) -> Path:
@@ -81,28 +80,51 @@ def _gguf_models_in(folder: Path) -> list[str]:
     return models_among(str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*")))
 
 
-def _cached(repository: str, quantization: str | None, revision: str | None) -> Path | None:
-    """The model in the hub's local cache, if all of it is there. The network is not asked."""
+def _on_the_hub(repository: str, quantization: str | None, revision: str | None, progress: Progress) -> Path:
+    """The network is not asked if the hub's local cache surely has the model."""
+    import huggingface_hub
+
+    snapshot = _cached_snapshot(repository, revision)
+    if cached := _complete_model_in(snapshot, quantization):
+        return cached
+    try:
+        files = huggingface_hub.list_repo_files(repository, revision=revision)
+    except Exception:
+        # With no network, whatever was downloaded is all that there is to choose from.
+        if not snapshot.is_dir():
+            raise
+        return _in_folder(snapshot, quantization)
+    return _downloaded(repository, files, quantization, revision, progress)
+
+
+def _cached_snapshot(repository: str, revision: str | None) -> Path:
+    """Where the hub's client keeps the revision's files. The folder may not exist."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
     cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
-    reference = cache / "refs" / (revision or "main")
-    folder = cache / "snapshots" / (reference.read_text() if reference.is_file() else revision or "main")
-    if quantization is None and _has_whole_safetensors(folder):
-        return folder
+    revision = revision or "main"
+    reference = cache / "refs" / revision
+    commit = reference.read_text() if reference.is_file() else revision
+    return cache / "snapshots" / commit
+
+
+def _complete_model_in(snapshot: Path, quantization: str | None) -> Path | None:
+    if quantization is None and _has_whole_safetensors(snapshot):
+        return snapshot
     # With no quantization named, a config.json may mean that the repository has safetensors too.
-    if quantization or not (folder / "config.json").exists():
-        chosen = with_quantization(_gguf_models_in(folder), quantization or USUAL_QUANTIZATION)
-        if chosen and all(path.exists() for path in split_paths(folder / chosen)):
-            return folder / chosen
+    if quantization or not (snapshot / "config.json").exists():
+        chosen = with_quantization(_gguf_models_in(snapshot), quantization or USUAL_QUANTIZATION)
+        if chosen and all(path.exists() for path in split_paths(snapshot / chosen)):
+            return snapshot / chosen
     return None
 
 
-def _downloaded(repository: str, quantization: str | None, revision: str | None, progress: Progress) -> Path:
+def _downloaded(
+    repository: str, files: list[str], quantization: str | None, revision: str | None, progress: Progress
+) -> Path:
     import huggingface_hub
 
-    files = huggingface_hub.list_repo_files(repository, revision=revision)
     models = models_among(files)
     if quantization or (models and SINGLE_FILE not in files and INDEX_FILE not in files):
         paths = []

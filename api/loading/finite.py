@@ -73,7 +73,7 @@ def _rounded_dtype(name: str, tensor: AnyTensor, config: EngineConfig) -> str:
     if len(tensor.shape) == 1:
         is_rounded = config.backend != "cpu" and name.endswith(".bias")
     else:
-        # Quantized matrices have float32 scales. A router is never quantized.
+        # A quantized matrix checks its own scales. A router is never quantized.
         is_rounded = not config.quantization or name.endswith(f".{config.model.names.router}.weight")
     return config.dtype if is_rounded and config.dtype in STORAGE else "float32"
 

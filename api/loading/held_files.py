@@ -19,9 +19,9 @@ class HeldFiles:
     A file that is deleted or replaced lives on behind its descriptor. Only a write into it loses the weights.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, place: Path) -> None:
         self.files: list[WeightFile] = []
-        self._folder = folder
+        self._place = place
         self._opened: list[FileIO] = []
         # The tools load a model without an engine to close it.
         self.close = weakref.finalize(self, _close_all, self._opened)
@@ -35,7 +35,7 @@ class HeldFiles:
         return self.files[-1]
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint.from_open_files(str(self._folder), self.files)
+        return Checkpoint.from_open_files(str(self._place), self.files)
 
     def find_change(self) -> str | None:
         """Say which file has lost its weights, if any has. It may read them all, so call it in a thread."""

@@ -52,7 +52,7 @@ class Inventory:
         for weights in self._matrices:
             if weights.role in ("up", "down") and weights.layer in experts.layers:
                 total += _size(weights, config) * experts.chosen / experts.count
-            elif weights.role != "embeddings":
+            elif weights.role not in ("embeddings", "positions"):
                 total += _size(weights, config)
         return int(total)
 

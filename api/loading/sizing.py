@@ -32,7 +32,7 @@ _GPU_STEP_TOKENS = 4096
 
 def fit_config(
     name: str,
-    folder: Path,
+    path: Path,
     model: ModelConfig,
     inventory: Inventory,
     eos_ids: list[int],
@@ -50,7 +50,7 @@ def fit_config(
         """All but the number of blocks, which depends on the memory that the rest takes."""
         return EngineConfig(
             model_name=name,
-            folder=str(folder),
+            folder=str(path),
             model=model,
             eos_ids=eos_ids,
             device=device,

@@ -86,7 +86,8 @@ class _Gguf:
         if unknown := names - set(ROPE_TENSORS):
             raise StartupError(
                 f"{self._metadata.path} has the tensor {min(unknown)!r:.100}, which is no part of its "
-                "architecture as ringmill runs it."
+                "architecture as ringmill runs it. If the file is one of Ollama's, with the vision tower "
+                "inside, use one from llama.cpp's converter."
             )
 
     @cached_property

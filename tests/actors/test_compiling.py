@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from support.rig import open_rig
 pytestmark = pytest.mark.slow
 
 PARAMS = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=3)
-AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx2,+fma,+f16c"
+AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+avx2,+fma,+f16c"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
@@ -55,6 +56,8 @@ def test_the_kernels_compile_to_other_cpus_vectors(
         "mix",
     }
     assert any(multiply in code for name, code in kernels if name == "attend")
+    if "avx512vnni" in features:
+        assert any(re.search("vpdpbusd.*zmm", code) for name, code in kernels if name == "emit_multiply")
     assert any(dot in code for name, code in kernels if name == "linear")
 
 

@@ -21,6 +21,8 @@ from ringmill.actors.executor.backends.cpu.quantized.dots import (
 )
 from ringmill.actors.executor.backends.cpu.quantized.panels import packed_panels, panel_bytes
 from ringmill.actors.executor.backends.cpu.quantized.products import (
+    ARGUMENTS,
+    Dequantize,
     Product,
     emit_dequantize,
     emit_multiply,
@@ -98,11 +100,9 @@ def random_rows(layout, random):
 
 
 def call(emitter, layout, dots, **arguments):
-    values = [arguments.get(name, 0) for name in Product._fields]
-    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(values))(
-        panel_kernel(emitter, layout, dots).address
-    )
-    function(*(value.ctypes.data if isinstance(value, np.ndarray) else value for value in values))
+    values = ARGUMENTS[emitter](**arguments)
+    words = np.array([value.ctypes.data if isinstance(value, np.ndarray) else value for value in values])
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(panel_kernel(emitter, layout, dots).address)(words.ctypes.data)
 
 
 def records_of(x):
@@ -162,7 +162,7 @@ def test_a_panel_gives_back_its_weights(name):
     panel, weights = check_products(layout, host_dots())
     found = np.zeros((DEPTH // 32, 32, STRIP), np.float32)
     for block, out in enumerate(found):
-        call(emit_dequantize, layout, host_dots(), panel=panel, blocks=len(found), rows=block, sums=out)
+        call(emit_dequantize, layout, host_dots(), panel=panel, blocks=len(found), block=block, weights=out)
     np.testing.assert_allclose(found.reshape(DEPTH, STRIP).T, weights, rtol=1e-6, atol=1e-4)
 
 
@@ -187,12 +187,13 @@ def test_the_kernels_compile_to_each_cpus_dot_product(triple, cpu, dots, instruc
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, opt=1)
-    for name in ("Q5_K", "IQ4_XS"):
+    for name in ("Q6_K", "IQ4_XS"):
         module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(Product._fields))
         function = ir.Function(module, signature, "multiply")
         builder = ir.IRBuilder(function.append_basic_block())
         emit_multiply(builder, LAYOUTS[name], dots, Product(*function.args))
+        emit_dequantize(builder, LAYOUTS[name], dots, Dequantize(*function.args[:4]))
         builder.ret_void()
         parsed = binding.parse_assembly(str(module))
         parsed.verify()

@@ -156,6 +156,18 @@ def test_sampling_defaults_and_end_tokens_come_from_the_file(tmp_path):
     assert model.config.eos_ids == [9, 11, 2], "<|im_end|> ends a turn though no setting names it"
 
 
+def test_gemmas_windows_may_be_listed_by_layer_as_ollama_does(tmp_path):
+    def edit(writer):
+        writer.add_sliding_window_pattern([True, False])
+
+    path = write_gguf(save_checkpoint(tmp_path, "gemma3"), tmp_path / "model.gguf", edit=edit)
+    assert load(path).config.model.windows == (18, 0)
+
+
+def test_tokens_that_only_pad_the_vocabulary_spell_nothing(quantized):
+    assert load(quantized / "model.gguf").tokenizer.spellings == load(quantized).tokenizer.spellings
+
+
 def test_a_file_that_is_quantized_is_not_quantized_again(quantized):
     with pytest.raises(StartupError, match="quantized already"):
         load(quantized / "model.gguf", quantization="int4")

@@ -95,6 +95,12 @@ def test_a_header_that_is_wrong_is_refused_with_the_cause(folder, intact, name, 
         (lambda writer: writer.add_string("general.architecture", "clip"), "is a vision projector"),
         (lambda writer: writer.add_final_logit_softcapping(30), "final_logit_softcapping = 30.0"),
         (lambda writer: writer.add_causal_attention(False), "is_causal = False"),
+        (lambda writer: writer.add_rope_freq_base(1), "rope_theta is 1.0"),
+        (lambda writer: writer.add_rope_scaling_factor(1e30), "factor is 1e.30"),
+        (
+            lambda writer: writer.add_rope_scaling_attn_factors(2),
+            "attn_factor is 2.0, which is not supported",
+        ),
         (lambda writer: writer.add_rope_freq_base(float("nan")), "rope_theta is nan"),
         (
             lambda writer: writer.add_tensor("output.bias", np.ones(4, "f")),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -17,6 +18,8 @@ FILES = [
     "README.md",
     "config.json",
     "mmproj-F16.gguf",
+    "imatrix.gguf",
+    "mtp-F16.gguf",
     "mmproj-m-Q4_K_M.gguf",
     "m-BF16.gguf",
     "m.f16.gguf",
@@ -55,7 +58,7 @@ def test_a_quantization_picks_its_file(folder, suffix, chosen):
 def test_one_that_is_not_there_is_answered_with_those_that_are(folder):
     with pytest.raises(StartupError, match=r"has no Q4_K\. It has m.f16.gguf, m-BF16.gguf") as refusal:
         find_model(f"{folder}:Q4_K", None, print)
-    assert "mmproj" not in str(refusal.value)
+    assert not re.search("mmproj|imatrix|mtp", str(refusal.value).partition("It has")[2].partition("Name")[0])
     with pytest.raises(StartupError, match=r"There is no file missing\.gguf"):
         find_model("missing.gguf", None, print)
 
@@ -105,3 +108,8 @@ for name in ("owner/repo", "owner/repo:Q8_0"):
         find()
         assert hub.fetched == []
         hub.shutdown()
+    # As `hf download` leaves it, the cache might belong to a repository that has safetensors too.
+    (snapshot,) = tmp_path.glob("*/snapshots/*")
+    (snapshot / "config.json").touch()
+    settings["HF_HUB_OFFLINE"] = "1"
+    find()

@@ -56,6 +56,8 @@ def random_integers(weight, bits, groups, symmetric):
     codes = torch.randint(1 << bits, (depth, columns))
     middle = 1 << bits - 1
     zeros = middle + torch.randint(-2, 3, (depth // GROUP, columns)) * (not symmetric)
+    if not symmetric:
+        zeros[0, 1] = 0  # In GPTQ's first version this borrows from its neighbour.
     scales = ((1 + torch.rand(zeros.shape)) * 0.06 / middle).half()
     return codes, zeros, scales, ((codes - zeros[groups]) * scales[groups].float()).T
 

@@ -14,12 +14,13 @@ from llvmlite import binding
 from msgspec.structs import replace
 
 from ringmill.actors.executor.backends.cpu.backend import CpuBackend
-from ringmill.actors.executor.backends.cpu.quantized import activations
+from ringmill.actors.executor.backends.cpu.quantized import activations, dots, products
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import HostRunner
 from ringmill.actors.executor.parallel import team
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.gguf.blocks import Q4_K
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.shm.table import Table
@@ -31,14 +32,16 @@ def compile_for(triple, cpu, folder):
     machine = binding.Target.from_triple(triple).create_target_machine(cpu, opt=2)
     assembly = {}
 
-    def compile_only(program, kernel, arguments, *_, **__):
-        function, _ = team._compile(kernel, numba.typeof(arguments))
+    def add_assembly(name, function):
         if function not in assembly:
             portable = re.sub(r"^target .*", "", function.inspect_llvm(), flags=re.M)
             module = binding.parse_assembly(portable)
             module.triple = triple
             module.data_layout = str(machine.target_data)
-            assembly[function] = kernel.__name__, machine.emit_assembly(module)
+            assembly[function] = name, machine.emit_assembly(module)
+
+    def compile_only(program, kernel, arguments, *_, **__):
+        add_assembly(kernel.__name__, team._compile(kernel, numba.typeof(arguments))[0])
 
     team.Program.add = compile_only
     CpuBackend.begin = lambda *_: None
@@ -49,7 +52,9 @@ def compile_for(triple, cpu, folder):
         space = Workspace.create(config, table)
         runner = HostRunner(config, batch, space, None, None, CpuBackend(config, batch, space.logits, None))
         runner.load(Checkpoint.open(Path(folder)), lambda _: None)
-    # The kernels of quantized panels are compiled for each CPU in test_quantized_kernels.py.
+    if "x86" in triple:  # numba cannot build Arm's instructions here, so test_quantized_kernels.py does.
+        for emitter in (products.emit_multiply, products.emit_dequantize):
+            add_assembly(emitter.__name__, products.panel_kernel(emitter, Q4_K, dots.host_dots()))
     rounding = activations.RoundActivations(
         space.logits, 0, batch.slots, np.zeros(0, np.uint8), batch.size, space.logits
     )

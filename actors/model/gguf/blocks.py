@@ -12,6 +12,8 @@ from ringmill.actors.model.quantized import Layout, Quantized
 from ringmill.actors.model.stored import from_float8
 from ringmill.shm.arrays import Array, Records
 
+Decoder = Callable[[Records], Quantized]
+
 
 class BlockType(NamedTuple):
     """One of GGUF's quantized types."""
@@ -20,7 +22,7 @@ class BlockType(NamedTuple):
     weights: int  # in a block
     record: np.dtype[Any]
     layout: Layout
-    decoder: Callable[[Records], Quantized]
+    decoder: Decoder
 
     def decode(self, data: Array) -> Quantized:
         """From the bytes [rows, bytes in a row]."""
@@ -30,8 +32,6 @@ class BlockType(NamedTuple):
 
 # By the number that a file gives them.
 BLOCK_TYPES: dict[int, BlockType] = {}
-
-Decoder = Callable[[Records], Quantized]
 
 
 def block_type(
@@ -202,12 +202,13 @@ def _codebook_layout(group: Any, *sizes: int) -> Layout:
     return Layout(4, table=table, span=256, scale_type="float32", group=group, scale_multiplier_bits=5)
 
 
-def _from_codebook(blocks: Records, number: int, scales: Array, steps: Array) -> Quantized:
+def _from_codebook(blocks: Records, name: str, scales: Array, steps: Array) -> Quantized:
     """`scales` is [rows, blocks]. A group's multiplier is 2 * steps[rows, blocks, group] + 1."""
     import gguf
 
-    layout = BLOCK_TYPES[number].layout
-    weights = gguf.dequantize(blocks.view(np.uint8), gguf.GGMLQuantizationType(number))
+    kind = gguf.GGMLQuantizationType[name]
+    layout = BLOCK_TYPES[kind.value].layout
+    weights = gguf.dequantize(blocks.view(np.uint8), kind)
     multipliers = (2 * steps + 1).astype(np.uint8)
     levels = weights.reshape(*multipliers.shape, layout.group) / (scales[..., None] * multipliers)[..., None]
     # Where a scale is 0 the levels are NaN, and any code will do.
@@ -222,34 +223,34 @@ def _scales(blocks: Records, divisor: int) -> Array:
 
 @block_type(16, "IQ2_XXS", 256, _codebook_layout(32, 8, 25, 43), scale="f2", words="(8,2)u4")
 def _iq2_xxs(blocks: Records) -> Quantized:
-    return _from_codebook(blocks, 16, _scales(blocks, 8), blocks["words"][..., 1] >> 28)
+    return _from_codebook(blocks, "IQ2_XXS", _scales(blocks, 8), blocks["words"][..., 1] >> 28)
 
 
 @block_type(17, "IQ2_XS", 256, _codebook_layout(16, 8, 25, 43), scale="f2", codes="64u1", steps="8u1")
 def _iq2_xs(blocks: Records) -> Quantized:
-    return _from_codebook(blocks, 17, _scales(blocks, 8), split(blocks["steps"], 4, 1))
+    return _from_codebook(blocks, "IQ2_XS", _scales(blocks, 8), split(blocks["steps"], 4, 1))
 
 
 @block_type(22, "IQ2_S", 256, _codebook_layout(16, 8, 25, 43), scale="f2", codes="72u1", steps="8u1")
 def _iq2_s(blocks: Records) -> Quantized:
-    return _from_codebook(blocks, 22, _scales(blocks, 8), split(blocks["steps"], 4, 1))
+    return _from_codebook(blocks, "IQ2_S", _scales(blocks, 8), split(blocks["steps"], 4, 1))
 
 
 @block_type(
     18, "IQ3_XXS", 256, _codebook_layout(32, *range(4, 60, 8), 62), scale="f2", codes="64u1", words="8u4"
 )
 def _iq3_xxs(blocks: Records) -> Quantized:
-    return _from_codebook(blocks, 18, _scales(blocks, 4), blocks["words"] >> 28)
+    return _from_codebook(blocks, "IQ3_XXS", _scales(blocks, 4), blocks["words"] >> 28)
 
 
 @block_type(21, "IQ3_S", 256, _codebook_layout(32, *range(1, 16, 2)), scale="f2", codes="104u1", steps="4u1")
 def _iq3_s(blocks: Records) -> Quantized:
-    return _from_codebook(blocks, 21, _scales(blocks, 1), split(blocks["steps"], 4, 1))
+    return _from_codebook(blocks, "IQ3_S", _scales(blocks, 1), split(blocks["steps"], 4, 1))
 
 
 @block_type(19, "IQ1_S", 256, _codebook_layout(32, 1, 7, 9), scale="f2", codes="32u1", words="8u2")
 def _iq1_s(blocks: Records) -> Quantized:
-    return _from_codebook(blocks, 19, _scales(blocks, 8), blocks["words"] >> 12 & 7)
+    return _from_codebook(blocks, "IQ1_S", _scales(blocks, 8), blocks["words"] >> 12 & 7)
 
 
 @block_type(29, "IQ1_M", 256, _codebook_layout(16, 1, 7, 9), codes="48u1", words="4u2")
@@ -258,4 +259,4 @@ def _iq1_m(blocks: Records) -> Quantized:
     words = blocks["words"]
     steps = words[..., None] >> np.arange(0, 12, 3) & 7
     scales = (words >> 12 << np.arange(0, 16, 4)).sum(-1).astype(np.uint16).view(np.float16)
-    return _from_codebook(blocks, 29, scales.astype(np.float32) / 8, steps.reshape(*blocks.shape, -1))
+    return _from_codebook(blocks, "IQ1_M", scales.astype(np.float32) / 8, steps.reshape(*blocks.shape, -1))

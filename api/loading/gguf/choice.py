@@ -9,8 +9,9 @@ from ringmill.actors.errors import StartupError
 USUAL_QUANTIZATION = "Q4_K_M"
 
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.I)
-# A vision projector is a GGUF file too, and macOS puts a ._ file beside each that it copies.
-_NOT_A_MODEL = re.compile(r"mmproj|^\._", re.I)
+# Vision projectors, drafters and importance matrices are GGUF files too, and macOS puts a ._ file beside each
+# that it copies. A model that was made with an importance matrix may say so, but names a quantization too.
+_NOT_A_MODEL = re.compile(r"mmproj|^(mtp|eagle3|draft)-|^(?!.*q\d).*imatrix|^\._", re.I)
 _MOST_LISTED = 30
 
 

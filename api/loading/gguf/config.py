@@ -3,7 +3,6 @@
 Where the converter drops a setting, the value is the one that llama.cpp assumes.
 """
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -57,6 +56,12 @@ _YARN_NUMBERS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
+# With the values at which each changes nothing. Only longrope takes the first.
+_ROPE_SETTINGS_NOT_RUN = {
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1, -1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+}
 _LAYERS_OF_GEMMA_27B = 62
 
 
@@ -81,6 +86,7 @@ def gguf_settings(metadata: Metadata, tensors: Mapping[str, AnyTensor]) -> Setti
     settings["head_dim"] = settings["head_dim"] or settings["hidden_size"] // heads or 1
     settings |= _rope_settings(metadata, prefix, tensors, settings["head_dim"])
     settings |= _own_settings(metadata, architecture, settings)
+    _check_sizes(settings, metadata, len(tensors))
     return {name: value for name, value in settings.items() if value is not None or name == "sliding_window"}
 
 
@@ -138,9 +144,10 @@ def _architecture(metadata: Metadata) -> str:
 
 
 def _check_sizes(settings: Settings, metadata: Metadata, tensor_count: int) -> None:
-    """Lists are made of some of these sizes before any tensor's shape is compared with them."""
-    for name, value in settings.items():
-        if type(value) in (int, float) and not 0 < value < (1 << 31 if type(value) is int else math.inf):
+    """Lists and tables are made of some of these numbers before any tensor's shape is compared with them."""
+    for name, value in (settings | settings.get("rope_scaling", {})).items():
+        least = 1 if name in ("rope_theta", "rope_local_base_freq") else 0
+        if type(value) in (int, float) and not least < value < 1 << 31:
             raise metadata.fault(f"{name} is {value:,}, which makes no sense")
     for name in ("num_hidden_layers", "num_local_experts"):
         if (settings[name] or 0) > tensor_count:
@@ -177,8 +184,10 @@ def _rope_settings(
         if kind == "yarn":
             scaling |= {name: metadata.number(prefix + key) for name, key in _YARN_NUMBERS.items()}
             scaling["truncate"] = metadata.get(f"{prefix}rope.scaling.yarn_truncate", bool)
-    if not all(0 < value < math.inf for value in scaling.values() if type(value) is float):
-        raise metadata.fault("the rope's scaling is not a positive number")
+    for key, neutral in _ROPE_SETTINGS_NOT_RUN.items():
+        value = metadata.number(prefix + key)
+        if value not in (None, *neutral) and value != scaling.get("attention_factor"):
+            raise metadata.fault(f"the setting {prefix}{key} is {value}, which is not supported")
     # The share is multiplied by the head's size and rounded down, so half a value more makes that exact.
     share = None if rotated == head_dim else (rotated + 0.5) / head_dim
     return {"rope_scaling": scaling, "partial_rotary_factor": share}
@@ -187,8 +196,6 @@ def _rope_settings(
 def _own_settings(metadata: Metadata, architecture: str, settings: Settings) -> Settings:
     """What only some architectures have. A feature that one of them has in llama.cpp alone is refused."""
     window = metadata.get(f"{architecture}.attention.sliding_window", int) or None
-    if window and not 0 < window < 1 << 31:
-        raise metadata.fault(f"the sliding window is {window:,}, which makes no sense")
     if settings["num_local_experts"] and architecture != "qwen3moe":
         raise metadata.fault(f"the architecture {architecture} has experts, and Mixtral is not supported")
     match architecture:
@@ -202,10 +209,19 @@ def _own_settings(metadata: Metadata, architecture: str, settings: Settings) -> 
             scalar = settings["head_dim"]
             if settings["num_hidden_layers"] == _LAYERS_OF_GEMMA_27B:
                 scalar = settings["hidden_size"] // settings["num_attention_heads"]
-            return {
+            return _gemma_layers(metadata, settings) | {
                 "query_pre_attn_scalar": scalar,
                 "sliding_window": window,
-                "sliding_window_pattern": metadata.get("gemma3.attention.sliding_window_pattern", int),
-                "rope_local_base_freq": metadata.number("gemma3.rope.freq_base_swa"),
             }
     return {}
+
+
+def _gemma_layers(metadata: Metadata, settings: Settings) -> Settings:
+    """Which have the window, and their rope. Ollama's converter has its own ways of saying both."""
+    theta = metadata.number("gemma3.rope.freq_base_swa")
+    found: Settings = {"rope_local_base_freq": theta or metadata.number("gemma3.rope.local.freq_base")}
+    key = "gemma3.attention.sliding_window_pattern"
+    if not isinstance(metadata.values.get(key), np.ndarray):
+        return found | {"sliding_window_pattern": metadata.get(key, int)}
+    slides = metadata.numbers(key, settings["num_hidden_layers"])
+    return found | {"layer_types": ["sliding_attention" if each else "full_attention" for each in slides]}

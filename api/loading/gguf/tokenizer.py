@@ -105,10 +105,11 @@ class GgufVocabulary:
         return definition | {"added_tokens": self._added_tokens(ids)}
 
     def _ids_by_text(self) -> dict[str, int]:
-        """Some vocabularies repeat a token. Each id needs a name, so the later ones get a new one."""
+        """It leaves out the converter's padding, and the repeats of a token. Those then spell nothing."""
         ids: dict[str, int] = {}
         for token, text in enumerate(self._tokens):
-            ids[f"[REPEATED{token}]" if text in ids else text] = token
+            if text != f"[PAD{token}]":
+                ids.setdefault(text, token)
         return ids
 
     def _pre_tokenizer(self) -> PreTokenizer:

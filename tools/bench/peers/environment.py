@@ -51,7 +51,7 @@ def set_up() -> None:
     venv.create(home(), with_pip=True, symlinks=True)
     torch = f"torch=={version('torch').partition('+')[0]}"
     for packages in (
-        [torch, *_EXPORTER_NEEDS, "openvino-genai", "ctranslate2", "gguf"],
+        [torch, *_EXPORTER_NEEDS, "openvino-genai", "ctranslate2", "gguf", "accelerate"],
         ["--no-deps", "optimum-intel"],  # Its own list brings torchvision, and minutes of backtracking.
         ["llama-cpp-python"],  # It is compiled here, for this CPU.
     ):

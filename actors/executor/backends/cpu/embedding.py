@@ -6,7 +6,7 @@ import numpy as np
 
 from ringmill.actors.executor.backends.cpu.matrices import GROUP
 from ringmill.actors.executor.backends.cpu.quantized.panels import BLOCK
-from ringmill.actors.executor.backends.cpu.quantized.products import Product, call_panel_kernel
+from ringmill.actors.executor.backends.cpu.quantized.products import Dequantize, call_panel_kernel
 from ringmill.actors.executor.backends.cpu.rowwise import rows_of
 from ringmill.actors.executor.parallel.memory import address_of
 from ringmill.actors.executor.parallel.strips import STRIP, load_from, store
@@ -60,7 +60,7 @@ def embed_quantized(jobs: Job[Embed], piece: int, thread: int) -> None:
         address = address_of(matrix.data, matrix.starts[panel])
         for block in range(matrix.blocks):
             call_panel_kernel(
-                matrix.dequantize, Product(address, matrix.blocks, 0, 0, block, address_of(weights, 0), 0)
+                matrix.dequantize, Dequantize(address, matrix.blocks, block, address_of(weights, 0))
             )
             for k in range(block * BLOCK, min(job.width, (block + 1) * BLOCK)):
                 place = matrix.order[k] if len(matrix.order) else k

@@ -50,6 +50,15 @@ class Product(NamedTuple):
     ahead: Any  # a panel to prefetch meanwhile
 
 
+class Dequantize(NamedTuple):
+    """The arguments with which a panel gives the weights of one block."""
+
+    panel: Any
+    blocks: Any
+    block: Any
+    weights: Any  # [BLOCK, STRIP] float32
+
+
 def emit_multiply(builder: Any, layout: Layout, dots: Dots, arguments: Product) -> None:
     """sums[rows, STRIP] += activations[rows, depth] @ panel[depth, STRIP].
 
@@ -117,13 +126,15 @@ def _emit_prefetches(builder: Any, layout: Layout, ahead: Any, block: Any, block
             emit_prefetch(builder, builder.gep(first, [I32(line)]))
 
 
-def emit_dequantize(builder: Any, layout: Layout, dots: Dots, arguments: Product) -> None:
-    """sums[BLOCK, STRIP] = the weights of the block whose number is `rows`."""
-    panel, out = (builder.inttoptr(address, I8.as_pointer()) for address in (arguments.panel, arguments.sums))
+def emit_dequantize(builder: Any, layout: Layout, dots: Dots, arguments: Dequantize) -> None:
+    """weights[BLOCK, STRIP] = those of one block."""
+    panel, out = (
+        builder.inttoptr(address, I8.as_pointer()) for address in (arguments.panel, arguments.weights)
+    )
     reader = PanelReader(builder, layout, dots, panel, arguments.blocks)
     widen = builder.sext if reader.byte_range.start < 0 else builder.zext
     for number in range(BLOCK // layout.group):
-        group = reader.group(arguments.rows, number)
+        group = reader.group(arguments.block, number)
         for k in range(layout.group):
             step = group.steps[k // STEP]
             terms = emit_shuffle(builder, step, step, range(k % STEP, BYTES.count, STEP))
@@ -132,34 +143,37 @@ def emit_dequantize(builder: Any, layout: Layout, dots: Dots, arguments: Product
             emit_store(builder, out, (number * layout.group + k) * _STRIP_BYTES, weights)
 
 
-Emitter = Callable[[Any, Layout, Dots, Product], None]
+Emitter = Callable[[Any, Layout, Dots, Any], None]
+ARGUMENTS: dict[Emitter, Any] = {emit_multiply: Product, emit_dequantize: Dequantize}
 
 
 @functools.cache
 def panel_kernel(emitter: Emitter, layout: Layout, dots: Dots) -> Any:
-    """A C function of a Product's fields. Its `address` is for `call_panel_kernel`."""
+    """A C function of the address of its arguments. Its own `address` is for `call_panel_kernel`."""
+    kind = ARGUMENTS[emitter]
 
     @intrinsic
     def body(_: Any, arguments: Any) -> Any:
         def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-            emitter(builder, layout, dots, Product(*cgutils.unpack_tuple(builder, args[0])))
+            emitter(builder, layout, dots, kind(*cgutils.unpack_tuple(builder, args[0])))
 
         return types.void(arguments), emit
 
-    def kernel(panel: int, blocks: int, records: int, stride: int, rows: int, sums: int, ahead: int) -> None:
-        body((panel, blocks, records, stride, rows, sums, ahead))
+    def kernel(arguments: Any) -> None:
+        body(arguments[0])
 
-    return callback(kernel, types.void(*[types.int64] * len(Product._fields)))
+    return callback(kernel, types.void(types.CPointer(types.UniTuple(types.int64, len(kind._fields)))))
 
 
 @intrinsic
 def call_panel_kernel(_: Any, address: Any, arguments: Any) -> Any:
-    """`arguments` is a Product."""
+    """`arguments` is a Product or a Dequantize."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         pairs = zip(cgutils.unpack_tuple(builder, args[1]), arguments, strict=True)
         values = [context.cast(builder, value, kind, types.int64) for value, kind in pairs]
-        function = ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()
-        builder.call(builder.inttoptr(args[0], function), values)
+        stored = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, values))
+        function = ir.FunctionType(ir.VoidType(), [stored.type]).as_pointer()
+        builder.call(builder.inttoptr(args[0], function), [stored])
 
     return types.void(types.int64, arguments), emit
