@@ -1,6 +1,6 @@
 """Each CPU's way to multiply bytes, and add four products into each 32-bit lane.
 
-All give the same exact sums. They differ in which weights they can take, and in their number of registers.
+All give the same exact sums. They differ in whether the weights that they take are signed.
 """
 
 import platform
@@ -48,8 +48,10 @@ class Dots:
             return -min(levels)
         return 0 if max(levels) < 128 else -128
 
-    def emit_sums(self, builder: Any, steps: list[Any], span: range, rows: int, load: LoadWord) -> list[Any]:
-        """For each row, SUMS of its activations times the weights in `steps`, which all lie in `span`."""
+    def emit_sums(
+        self, builder: Any, steps: list[Any], byte_range: range, rows: int, load: LoadWord
+    ) -> list[Any]:
+        """For each row, SUMS of its activations times the weights in `steps`, which all lie in the range."""
         sums = [SUMS(None)] * rows
         for number, weights in enumerate(steps):
             for row in range(rows):
@@ -106,9 +108,11 @@ class AvxDots(Dots):
 
     register_bytes: int = 32
 
-    def emit_sums(self, builder: Any, steps: list[Any], span: range, rows: int, load: LoadWord) -> list[Any]:
-        is_signed = span.start < 0
-        at_once = 1 if is_signed else 0x7FFF // (2 * LARGEST_LEVEL * span[-1])
+    def emit_sums(
+        self, builder: Any, steps: list[Any], byte_range: range, rows: int, load: LoadWord
+    ) -> list[Any]:
+        is_signed = byte_range.start < 0
+        at_once = 1 if is_signed else 0x7FFF // (2 * LARGEST_LEVEL * byte_range[-1])
         sums = [SUMS(None)] * rows
         for first in range(0, len(steps), at_once):
             pairs = [SHORTS(None)] * rows
@@ -149,8 +153,10 @@ class VnniDots(AvxDots):
     def bias(self, levels: Sequence[int]) -> int:
         return -min(levels)
 
-    def emit_sums(self, builder: Any, steps: list[Any], span: range, rows: int, load: LoadWord) -> list[Any]:
-        return Dots.emit_sums(self, builder, steps, span, rows, load)
+    def emit_sums(
+        self, builder: Any, steps: list[Any], byte_range: range, rows: int, load: LoadWord
+    ) -> list[Any]:
+        return Dots.emit_sums(self, builder, steps, byte_range, rows, load)
 
     def _emit_add(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
         # Newer versions of LLVM declare these operands as bytes, and still accept them as words.

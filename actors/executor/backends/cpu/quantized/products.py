@@ -35,7 +35,7 @@ _STRIP_BYTES = 4 * STRIP
 _CACHE_LINE_BYTES = 64
 # With AVX2, four rows' sums take half of the registers. Three are as fast, and six are a tenth slower.
 _TILE_ROWS = 4
-_STREAMS = 4
+_STREAMS = 4  # the places in the next panel that are prefetched at once
 
 
 class Product(NamedTuple):
@@ -95,7 +95,14 @@ def emit_multiply(builder: Any, layout: Layout, dots: Dots, arguments: Product) 
 
 
 def _emit_tile(
-    builder: Any, dots: Dots, group: Group, number: int, span: range, records: Any, out: Any, height: int
+    builder: Any,
+    dots: Dots,
+    group: Group,
+    number: int,
+    byte_range: range,
+    records: Any,
+    out: Any,
+    height: int,
 ) -> None:
     """out[height, STRIP] += the product of one group."""
     terms = STEP * len(group.steps)
@@ -106,7 +113,7 @@ def _emit_tile(
     def factor(row: int, field: int) -> Any:
         return emit_splat(builder, emit_load(builder, records, row * RECORD_BYTES + field, F32))
 
-    for row, sums in enumerate(dots.emit_sums(builder, group.steps, span, height, load)):
+    for row, sums in enumerate(dots.emit_sums(builder, group.steps, byte_range, height, load)):
         total = emit_load(builder, out, row * _STRIP_BYTES, VECTOR)
         scales = builder.fmul(group.scales, factor(row, SCALE))
         total = emit_fma(builder, builder.sitofp(sums, VECTOR), scales, total)
