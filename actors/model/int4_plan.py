@@ -4,12 +4,12 @@ The layouts are those of llama.cpp's Q4_K with other widths, and the whole is ab
 """
 
 from ringmill.actors.model.gguf.blocks import Q4_K
-from ringmill.actors.model.operations import Role, Weights
+from ringmill.actors.model.operations import MatrixRole, Weights
 from ringmill.actors.model.quantized import WIDEST_PANEL, Layout
 
 # For each of the matrices that a role stacks. An error in the head, or in what adds to the residual, is not
 # averaged away by a later matrix.
-_BITS: dict[Role, tuple[int, ...]] = {
+_BITS: dict[MatrixRole, tuple[int, ...]] = {
     "embeddings": (4,),
     "positions": (8,),
     "qkv": (4, 5, 6),

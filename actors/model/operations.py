@@ -11,7 +11,9 @@ Tensor = TypeVar("Tensor")
 Matrix = TypeVar("Matrix")
 
 # Tied embeddings have the role of the head.
-Role: TypeAlias = Literal["embeddings", "positions", "qkv", "attention_out", "router", "up", "down", "head"]
+MatrixRole: TypeAlias = Literal[
+    "embeddings", "positions", "qkv", "attention_out", "router", "up", "down", "head"
+]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Weights:
     dtype: str
     read: Callable[[], Array]  # [columns, depth], in STORAGE[dtype]
     bias: Floats | None
-    role: Role
+    role: MatrixRole
     part_columns: tuple[int, ...]  # of the matrices that it stacks, such as those of queries, keys and values
     layer: int = 0
     # What it is stored as, if a backend can compute with that as it is. `read` gives the same as float32.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
-from ringmill.actors.model.operations import Matrix, Norm, Role, Storage, Tensor, Weights
+from ringmill.actors.model.operations import Matrix, MatrixRole, Norm, Storage, Tensor, Weights
 from ringmill.actors.model.quantized import WIDEST_PANEL, AnyTensor, QuantizedTensor
 from ringmill.actors.model.stored import converted, widened
 from ringmill.shm.arrays import Array, Floats
@@ -79,7 +79,7 @@ class Parameters(Generic[Tensor, Matrix]):
         up_columns = [inner, inner] if model.gated else [inner]
 
         def matrix(
-            role: Role,
+            role: MatrixRole,
             prefixes: list[str],
             parts: Sequence[str],
             columns: list[int],
@@ -109,12 +109,12 @@ class Parameters(Generic[Tensor, Matrix]):
             after_mlp=self._norm(layer, names.after_mlp),
         )
 
-    def _table(self, name: str, rows: int, role: Role) -> Matrix:
+    def _table(self, name: str, rows: int, role: MatrixRole) -> Matrix:
         """A matrix [rows, hidden_size] with no bias."""
         return self._storage.matrix([self._weights(role, [name], [rows], self._model.hidden_size, False)])
 
     def _weights(
-        self, role: Role, names: list[str], columns: list[int], depth: int, biased: bool, layer: int = 0
+        self, role: MatrixRole, names: list[str], columns: list[int], depth: int, biased: bool, layer: int = 0
     ) -> Weights:
         """The named matrices, stacked along their columns. A single name holds them stacked already."""
         model = self._model

@@ -59,7 +59,7 @@ def test_inspect_gives_the_promised_keys(server):
 def test_each_mistake_gets_one_line(tiny, server, monkeypatch):
     monkeypatch.setitem(ENVIRONMENT, "HF_HUB_OFFLINE", "1")
     for arguments, message in [
-        (["serve", "nobody/no-such-model", "--port", 0], "nobody/no-such-model is not a folder here"),
+        (["serve", "nobody/no-such-model", "--port", 0], "nobody/no-such-model is not a file or a folder"),
         (["serve", "./nowhere", "--port", 0], "no folder ./nowhere"),
         (["serve", tiny, "--port", server.port], f"port {server.port}: Address already in use"),
         (["serve", tiny, "--port", 0, "--enable-lora"], "LoRA"),
