@@ -16,23 +16,24 @@ from ringmill.tools.bench.workloads import Workload
 
 _PIECE = 1 << 20
 _PIECES = 256  # Together they are a GiB of float32, which no cache holds.
-_STREAMS = 4  # A core fetches faster from several places than from one.
+_STREAMS = (1, 4)  # Some cores fetch faster from several places than from one, and some slower.
 _CHAINS = 6  # `_multiply` has this many independent sums, so that none waits for its last result.
 _STEPS = 1 << 17
 
 
 class _Probe(NamedTuple):
-    """The arrays of the two kernels that measure the machine."""
+    """The arguments of the two kernels that measure the machine."""
 
     values: Floats
     out: Floats  # [threads, STRIP]. Storing a result keeps the compiler from removing the work.
+    streams: int  # the places in a piece that are read at once
 
 
 def _read(jobs: Job[_Probe], piece: int, thread: int) -> None:
     """Sum one piece of values [_PIECES * _PIECE], as fast as memory allows."""
     values = jobs[0].values
     sums = splat(0.0)
-    share = _PIECE // _STREAMS
+    share = _PIECE // jobs[0].streams
     for offset in range(piece * _PIECE, piece * _PIECE + share, STRIP):
         for at in range(offset, offset + _PIECE, share):
             for line in range(0, STRIP, 16):
@@ -60,11 +61,11 @@ def _multiply(jobs: Job[_Probe], piece: int, thread: int) -> None:
     store(jobs[0].out[thread], 0, a + b + c + d + e + f)
 
 
-def _best_seconds(kernel: Callable[[Job[_Probe], int, int], None], values: Floats) -> float:
+def _best_seconds(kernel: Callable[[Job[_Probe], int, int], None], values: Floats, streams: int = 1) -> float:
     team = Team(machine.usable_cores(), np.zeros(64, np.int64))
     program = Program()
     times = []
-    program.add(kernel, _Probe(values, zeros((team.size, STRIP))), np.array([_PIECES]))
+    program.add(kernel, _Probe(values, zeros((team.size, STRIP)), streams), np.array([_PIECES]))
     for _ in range(12):
         began = time.perf_counter()
         team.run(program)
@@ -76,7 +77,7 @@ def _best_seconds(kernel: Callable[[Job[_Probe], int, int], None], values: Float
 def measure_bandwidth() -> float:
     values = zeros((_PIECES * _PIECE,), huge=True)
     values[:] = 1
-    return values.nbytes / _best_seconds(_read, values)
+    return values.nbytes / min(_best_seconds(_read, values, streams) for streams in _STREAMS)
 
 
 class Limits(NamedTuple):

@@ -38,10 +38,10 @@ def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return emit_call(builder, f"llvm.fma.v{left.type.count}f32", left.type, left, right, addend)
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """Start to bring the line at `address` into the second-level cache."""
+def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
+    """Start to bring the line at `address` into the cache of that level."""
     for_reading = I32(0)
-    locality = I32(2)
+    locality = I32(4 - level)  # LLVM counts from the other end.
     as_data = I32(1)
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)
 

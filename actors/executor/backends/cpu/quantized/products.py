@@ -13,7 +13,8 @@ from numba.core import cgutils
 
 from ringmill.actors.executor.backends.cpu.quantized.activations import HALF_SUMS, RECORD_BYTES, SCALE, SUM
 from ringmill.actors.executor.backends.cpu.quantized.dots import BYTES, SUMS, Dots
-from ringmill.actors.executor.backends.cpu.quantized.panels import BLOCK, STEP, block_bytes
+from ringmill.actors.executor.backends.cpu.quantized.panels import BLOCK, STEP
+from ringmill.actors.executor.backends.cpu.quantized.prefetching import emit_prefetches
 from ringmill.actors.executor.backends.cpu.quantized.unpacking import Group, PanelReader
 from ringmill.actors.executor.parallel.emitters import (
     F32,
@@ -23,19 +24,16 @@ from ringmill.actors.executor.parallel.emitters import (
     emit_fence,
     emit_fma,
     emit_load,
-    emit_prefetch,
     emit_shuffle,
     emit_store,
 )
-from ringmill.actors.executor.parallel.strips import STRIP, VECTOR, ceil_div, emit_splat
+from ringmill.actors.executor.parallel.strips import STRIP, VECTOR, emit_splat
 from ringmill.actors.model.quantized import Layout
 from ringmill.shm.compiled import callback, intrinsic
 
 _STRIP_BYTES = 4 * STRIP
-_CACHE_LINE_BYTES = 64
 # With AVX2, four rows' sums take half of the registers. Three are as fast, and six are a tenth slower.
 _TILE_ROWS = 4
-_STREAMS = 4  # the places in the next panel that are prefetched at once
 
 
 class Product(NamedTuple):
@@ -47,7 +45,7 @@ class Product(NamedTuple):
     stride: Any  # the bytes from a block's records to the next block's
     rows: Any
     sums: Any  # [rows, STRIP] float32, which are added to
-    ahead: Any  # a panel to prefetch meanwhile
+    ahead: Any  # the panel that is likely to come next
 
 
 class Dequantize(NamedTuple):
@@ -74,7 +72,7 @@ def emit_multiply(builder: Any, layout: Layout, dots: Dots, arguments: Product) 
     def emit_pass(*tilings: tuple[Any, Any, int]) -> None:
         """Each tiling is a first row, an end, and the height of the tiles that cover the rows between."""
         with cgutils.for_range(builder, arguments.blocks) as blocks:
-            _emit_prefetches(builder, layout, ahead, blocks.index, arguments.blocks)
+            emit_prefetches(builder, layout, panel, ahead, blocks.index, arguments.blocks)
             first_record = builder.gep(records, [builder.mul(blocks.index, arguments.stride)])
             for number in range(BLOCK // layout.group):
                 group = reader.group(blocks.index, number)
@@ -121,16 +119,6 @@ def _emit_tile(
             field = SUM if terms == BLOCK else HALF_SUMS + 4 * number
             total = emit_fma(builder, group.offsets, factor(row, field), total)
         emit_store(builder, out, row * _STRIP_BYTES, total)
-
-
-def _emit_prefetches(builder: Any, layout: Layout, ahead: Any, block: Any, blocks: Any) -> None:
-    """Prefetch a block's share of the next panel. A core reads faster from several places than from one."""
-    share = ceil_div(block_bytes(layout) + ceil_div(BLOCK * STRIP * layout.span_bytes, layout.span), _STREAMS)
-    for stream in range(_STREAMS):
-        place = builder.add(builder.mul(blocks, I64(stream)), block)
-        first = builder.gep(ahead, [builder.mul(place, I64(share))])
-        for line in range(0, share, _CACHE_LINE_BYTES):
-            emit_prefetch(builder, builder.gep(first, [I32(line)]))
 
 
 def emit_dequantize(builder: Any, layout: Layout, dots: Dots, arguments: Dequantize) -> None:
