@@ -14,6 +14,7 @@ Matrix = TypeVar("Matrix")
 MatrixRole: TypeAlias = Literal[
     "embeddings", "positions", "qkv", "attention_out", "router", "up", "down", "head"
 ]
+TABLE_ROLES = ("embeddings", "positions", "head")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Weights:
     def quantizable(self) -> bool:
         """A router is not: it is small, and rounding it changes the choice of experts."""
         return self.role != "router"
+
+    @property
+    def is_a_table(self) -> bool:
+        """Whether its rows may be looked up by id, as a tied head's are."""
+        return self.role in TABLE_ROLES
 
 
 @dataclass(frozen=True)

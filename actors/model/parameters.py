@@ -9,7 +9,7 @@ import numpy as np
 
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
-from ringmill.actors.model.operations import Matrix, MatrixRole, Norm, Storage, Tensor, Weights
+from ringmill.actors.model.operations import TABLE_ROLES, Matrix, MatrixRole, Norm, Storage, Tensor, Weights
 from ringmill.actors.model.quantized import WIDEST_PANEL, AnyTensor, QuantizedTensor
 from ringmill.actors.model.stored import converted, widened
 from ringmill.shm.arrays import Array, Floats
@@ -118,7 +118,7 @@ class Parameters(Generic[Tensor, Matrix]):
     ) -> Weights:
         """The named matrices, stacked along their columns. A single name holds them stacked already."""
         model = self._model
-        transposed = model.transposed and role not in ("embeddings", "positions", "head")
+        transposed = model.transposed and role not in TABLE_ROLES
         counts = dict(zip(names, columns if len(names) > 1 else [sum(columns)], strict=True))
         parts = [
             self._checkpoint.find(f"{name}.weight", depth, count)

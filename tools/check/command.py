@@ -47,6 +47,8 @@ class _Tolerance(NamedTuple):
 
 _EXACT = _Tolerance(operation=2e-5, logprob=1e-3)
 _ROUNDED = _Tolerance(operation=3e-2, logprob=0.25)  # with 16-bit or 8-bit numbers
+# The reference has the unrounded weights, and rounding these small matrices to int4 moves a result by 6%.
+_INT4 = _Tolerance(operation=0.12, logprob=0.5)
 
 
 class Finding(NamedTuple):
@@ -92,6 +94,8 @@ def _findings(folders: list[Path], config: EngineConfig, options: dict[str, Any]
     computes_in_float32 = config.dtype == "float32" or config.backend == "cpu"
     rounds = bool(config.quantization) or not computes_in_float32 or config.kv_cache_dtype != "float32"
     tolerance = _ROUNDED if rounds else _EXACT
+    if config.quantization == "int4":
+        tolerance = _INT4
     by_model = [operation_errors(folder, config) for folder in folders]
     for name in dict.fromkeys(name for errors in by_model for name in errors):
         yield Finding(name, max(errors.get(name, 0) for errors in by_model), tolerance.operation)
