@@ -10,7 +10,7 @@ from ringmill.actors.model.quantized import WIDEST_PANEL, Layout
 _CACHE_LINE_BYTES = 64
 # Zen 3 reads faster from several places at once than from one, and Zen 5 slower.
 _STREAMS = 4
-_LEAD_BYTES = 6 << 10
+_LEAD_BYTES = 3 << 10
 # Zen 5 gains a twentieth if lines come straight to its first-level cache. On other CPUs, that is untried.
 _CACHE_LEVEL = 1 if CPU_NAME == "znver5" else 2
 
