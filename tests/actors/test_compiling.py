@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from ringmill import LLM, SamplingParams
+from ringmill.actors.executor.parallel.strips import FEATURES
 from ringmill.shm.cache import cache_root, read_entry, write_entry
 from ringmill.shm.compiled import COMPILING, announce_compiling, compiled
 from support import oracle
@@ -36,6 +37,8 @@ AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+avx2,+fma,+f16c"
 def test_the_kernels_compile_to_other_cpus_vectors(
     checkpoint, tmp_path, triple, cpu, features, multiply, dot
 ):
+    if "+avx512vnni" in features and "+avx512vnni" in FEATURES:
+        pytest.skip("On this CPU, the other tests compile these kernels and also run them.")
     settings = {
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": features,

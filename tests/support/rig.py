@@ -83,5 +83,6 @@ class Rig:
 
 @contextmanager
 def open_rig(folder, **options):
+    """It has one thread unless told otherwise: with more workers than cores, threads mostly wait in turn."""
     with ExitStack() as resources:
-        yield Rig(folder, {"kv_cache_memory_bytes": "64MiB"} | options, resources)
+        yield Rig(folder, {"kv_cache_memory_bytes": "64MiB", "threads": 1} | options, resources)
