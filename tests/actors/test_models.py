@@ -97,7 +97,7 @@ def test_low_precision_results_stay_close_and_depend_on_the_request_alone(
     folder = checkpoint(variant)
     prompts = oracle.random_prompts(RAGGED)
     params = greedy_with_all_logprobs(12)
-    with open_rig(folder, max_logprobs=-1, **options) as rig:
+    with open_rig(folder, max_logprobs=-1, threads=2, **options) as rig:
         together = rig.generate(prompts, params)
     with open_rig(
         folder, max_logprobs=-1, max_num_batched_tokens=11, block_size=5, threads=3, **options

@@ -85,7 +85,7 @@ def test_a_mixture_of_types_stays_close_and_depends_on_the_request_alone(tmp_pat
     path = write_gguf(folder, tmp_path / "model.gguf", mixed)
     prompts = oracle.random_prompts([1, 2, 17, 70, 130])
     options = {"max_logprobs": -1, "max_model_len": 150, "max_num_seqs": 8}
-    with open_rig(path, enable_prefix_caching=False, **options) as rig:
+    with open_rig(path, enable_prefix_caching=False, threads=2, **options) as rig:
         together = rig.generate(prompts, PARAMS)
         alone = [rig.generate([prompt], PARAMS)[0] for prompt in prompts]
         kv_bytes = 150 * rig.engine.model.config.kv_bytes_per_token

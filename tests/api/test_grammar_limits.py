@@ -47,7 +47,7 @@ def finish(rig, *requests):
 
 @pytest.fixture(scope="module")
 def rig(tiny):
-    with open_rig(tiny, **LIMITS) as rig:
+    with open_rig(tiny, threads=2, **LIMITS) as rig:
         yield rig
 
 
@@ -73,7 +73,7 @@ def test_a_grammar_that_cannot_be_compiled_is_refused_and_not_tried_again(rig, s
 
 
 def test_slow_grammars_hold_up_no_quick_one_and_end_when_their_callers_leave(tiny):
-    with open_rig(tiny, grammar_timeout=1000, max_grammar_memory_mib=2048) as rig:
+    with open_rig(tiny, threads=2, grammar_timeout=1000, max_grammar_memory_mib=2048) as rig:
         slow = [rig.submit([[5]], params(grammars.endless_to_compile(number))) for number in range(6)]
         twin = rig.submit([[5]], params(grammars.endless_to_compile(0)))
         assert rig.generate([[5]], params({"regex": "ab"}))[0].outputs[0].text == "ab"
@@ -88,7 +88,7 @@ def test_slow_grammars_hold_up_no_quick_one_and_end_when_their_callers_leave(tin
 
 
 def test_grammars_take_turns_at_a_bounded_number_of_processes_with_bounded_memory(tiny):
-    with open_rig(tiny, max_grammars=2, max_grammar_memory_mib=32, grammar_timeout=1000) as rig:
+    with open_rig(tiny, threads=2, max_grammars=2, max_grammar_memory_mib=32, grammar_timeout=1000) as rig:
         greedy = rig.submit([[5]], params(grammars.endless_to_compile()))
         requests = [rig.submit([[5]], params({"regex": f"{number}"})) for number in range(8)]
         counts = []
@@ -122,7 +122,7 @@ def test_a_bad_branch_fails_only_the_request_that_takes_it(rig, tokenizer, struc
 
 @pytest.mark.parametrize(("requests", "n"), [(1, 24), (6, 4)])
 def test_slow_masks_fail_their_own_requests_however_they_are_spread(tiny, requests, n):
-    with open_rig(tiny, mask_budget_ms=5) as rig:
+    with open_rig(tiny, threads=2, mask_budget_ms=5) as rig:
         (expected,) = rig.generate([[5]], params(PLAIN))
         ambiguous = params(grammars.AMBIGUOUS, n=n, min_tokens=400, max_tokens=400)
         slow = [rig.submit([[5]], ambiguous) for _ in range(requests)]
@@ -155,7 +155,7 @@ def test_the_free_time_of_a_step_does_not_grow_with_its_masks():
 
 def test_many_masks_that_would_each_be_free_fail_together(tiny, monkeypatch):
     monkeypatch.setattr(ringmill.startup, "_ORDINARY_MASK_SECONDS", 10)  # as if the vocabulary were huge
-    with open_rig(tiny, mask_budget_ms=5) as rig:
+    with open_rig(tiny, threads=2, mask_budget_ms=5) as rig:
         request = rig.submit([[5]], params(grammars.AMBIGUOUS, n=24, min_tokens=400, max_tokens=400))
         finish(rig, request)
     assert "--mask-budget-ms" in str(request.error)
@@ -165,7 +165,7 @@ def test_unused_grammars_are_kept_only_while_they_fit_in_the_memory_of_one(tiny)
     def heavy(number):
         return params({"regex": "[01][01](y|x" + "(a|b)*" * (30_000 + number) + "c)"}, max_tokens=1)
 
-    with open_rig(tiny, max_grammar_memory_mib=150) as rig:
+    with open_rig(tiny, threads=2, max_grammar_memory_mib=150) as rig:
         for number in range(8):
             rig.generate([[5]], heavy(number))
         rig.step_until(lambda: len(keepers()) < 8)

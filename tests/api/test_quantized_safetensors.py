@@ -176,7 +176,7 @@ def test_a_format_decodes_to_the_weights_that_it_stands_for(original, tmp_path, 
 def test_the_engine_stays_close_and_depends_on_the_request_alone(original, tmp_path, name, caplog):
     quantized, plain, _ = save_both(original, tmp_path, name)
     prompts = oracle.random_prompts([1, 9, 40])
-    with open_rig(quantized, max_logprobs=-1, enable_prefix_caching=False, max_num_seqs=4) as rig:
+    with open_rig(quantized, max_logprobs=-1, enable_prefix_caching=False, max_num_seqs=4, threads=2) as rig:
         together = rig.generate(prompts, PARAMS)
         alone = [rig.generate([prompt], PARAMS)[0] for prompt in prompts]
     assert list(map(fingerprint, together)) == list(map(fingerprint, alone))

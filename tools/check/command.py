@@ -77,7 +77,7 @@ def run_check(model: str | None, given: dict[str, Any]) -> int:
             else:
                 verdict = "FAILED"
                 failures += 1
-            print(f"{verdict:8}{name:32}error {error:.1e}, allowed {allowed:.0e}", flush=True)
+            print(f"{verdict:8}{name:32}error {error:.1e}, allowed {allowed:.1e}", flush=True)
         if config.backend == "triton" and config.device == "cpu":
             print("In Triton's interpreter:", describe_step_time(folders[0], config, options, 2))
         elif model:
