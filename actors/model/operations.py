@@ -14,6 +14,7 @@ Matrix = TypeVar("Matrix")
 MatrixRole: TypeAlias = Literal[
     "embeddings", "positions", "qkv", "attention_out", "router", "up", "down", "head"
 ]
+# The matrices whose rows may be looked up by a token or a position.
 TABLE_ROLES = ("embeddings", "positions", "head")
 
 
@@ -36,11 +37,6 @@ class Weights:
     def quantizable(self) -> bool:
         """A router is not: it is small, and rounding it changes the choice of experts."""
         return self.role != "router"
-
-    @property
-    def is_a_table(self) -> bool:
-        """Whether its rows may be looked up by id, as a tied head's are."""
-        return self.role in TABLE_ROLES
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,8 @@ def test_gpt2_matches_on_its_real_weights():
         ("llama", {"quantization": "int8"}, 0.01),
         ("gpt2", {"quantization": "int8"}, 0.01),
         ("qwen3-moe", {"quantization": "int8"}, 0.03),
-        ("phi3", {"quantization": "int4", "max_model_len": 200}, 0.1),  # within its short rope
+        # With a context over 256, longrope would use its long factors and transformers its short ones.
+        ("phi3", {"quantization": "int4", "max_model_len": 200}, 0.1),
         ("gpt2", {"quantization": "int4"}, 0.1),  # Its positions are a table too.
         ("qwen3-moe", {"quantization": "int4"}, 0.2),
         ("mistral", {"kv_cache_dtype": "float16"}, 1e-4),

@@ -83,6 +83,6 @@ class Rig:
 
 @contextmanager
 def open_rig(folder, **options):
-    """It has one thread unless told otherwise: with more workers than cores, threads mostly wait in turn."""
+    """One thread by default: pytest's workers fill the cores, so a second thread would mostly wait."""
     with ExitStack() as resources:
         yield Rig(folder, {"kv_cache_memory_bytes": "64MiB", "threads": 1} | options, resources)

@@ -12,6 +12,8 @@ I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 
+_CACHE_LINE_BYTES = 64
+
 
 def emit_address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, target: Any) -> Any:
     """The address of a flat offset into an array, as a pointer to `target`."""
@@ -41,9 +43,15 @@ def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
 def emit_prefetch(builder: Any, address: Any, level: int = 2) -> None:
     """Start to bring the line at `address` into the cache of that level."""
     for_reading = I32(0)
-    locality = I32(4 - level)  # LLVM counts from the other end.
+    locality = I32(4 - level)  # LLVM's locality is 3 for the first level, and 2 for the second.
     as_data = I32(1)
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, as_data)
+
+
+def emit_prefetch_bytes(builder: Any, first: Any, size: int, level: int = 2) -> None:
+    """Prefetch `size` bytes from the address `first` on, a line at a time."""
+    for line in range(0, size, _CACHE_LINE_BYTES):
+        emit_prefetch(builder, builder.gep(first, [I32(line)]), level)
 
 
 def emit_fence(builder: Any) -> None:

@@ -14,13 +14,13 @@ from numba.core import cgutils
 from ringmill.actors.executor.parallel.emitters import (
     F32,
     I8,
-    I32,
     I64,
     emit_address,
     emit_broadcast,
     emit_concatenation,
     emit_fma,
     emit_prefetch,
+    emit_prefetch_bytes,
 )
 from ringmill.actors.executor.parallel.strips import (
     RUN,
@@ -40,7 +40,6 @@ TILE_ROWS = 6
 UNROLL = 4
 # A lone row is multiplied by this many columns at once: four runs.
 LONE_WIDTH = 4 * RUN
-_CACHE_LINE_BYTES = 64
 
 
 class Rows(NamedTuple):
@@ -110,8 +109,7 @@ def prefetch_strips(_: Any, array: Any, offset: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         first = emit_address(context, builder, array, args[0], args[1], I8)
-        for line in range(0, size, _CACHE_LINE_BYTES):
-            emit_prefetch(builder, builder.gep(first, [I32(line)]))
+        emit_prefetch_bytes(builder, first, size)
 
     return types.void(array, types.int64), emit
 

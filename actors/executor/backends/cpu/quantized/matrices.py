@@ -17,7 +17,7 @@ from ringmill.actors.executor.backends.cpu.quantized.products import (
     panel_kernel,
 )
 from ringmill.actors.executor.parallel.strips import STRIP, ceil_div
-from ringmill.actors.model.operations import Weights
+from ringmill.actors.model.operations import TABLE_ROLES, Weights
 from ringmill.actors.model.quantized import Layout, Quantized, QuantizedTensor
 from ringmill.shm.arrays import Bytes, Floats, Ints, Longs
 
@@ -94,12 +94,13 @@ def pack_quantized(
     if not packed.from_cache:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, runs))
+    is_a_table = first.role in TABLE_ROLES
     order = first.quantized[0].order
     return QuantizedMatrix(
         data=data,
         starts=starts,
         kernels=kernels,
-        dequantize=panel_kernel(emit_dequantize, runs[0].layout, dots).address if first.is_a_table else 0,
+        dequantize=panel_kernel(emit_dequantize, runs[0].layout, dots).address if is_a_table else 0,
         blocks=ceil_div(first.depth, BLOCK),
         order=np.zeros(0, np.int32) if order is None else order,
         bias=panel_biases(first, parts),

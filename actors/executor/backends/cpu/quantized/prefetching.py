@@ -3,15 +3,15 @@
 from typing import Any
 
 from ringmill.actors.executor.backends.cpu.quantized.panels import BLOCK, block_bytes
-from ringmill.actors.executor.parallel.emitters import I32, I64, emit_prefetch
+from ringmill.actors.executor.parallel.emitters import I64, emit_prefetch_bytes
 from ringmill.actors.executor.parallel.strips import CPU_NAME, STRIP, ceil_div
 from ringmill.actors.model.quantized import WIDEST_PANEL, Layout
 
-_CACHE_LINE_BYTES = 64
-# Zen 3 reads faster from several places at once than from one, and Zen 5 slower.
+# Narrow panels are tuned on Zen 3, which reads faster from several places at once than from one.
 _STREAMS = 4
+# Wide panels are tuned on Zen 5, which reads fastest from one place. Its prefetches run this far ahead.
 _LEAD_BYTES = 3 << 10
-# Zen 5 gains a twentieth if lines come straight to its first-level cache. On other CPUs, that is untried.
+# Zen 5 is about 5% faster if lines come straight to its first-level cache. Other CPUs are untried.
 _CACHE_LEVEL = 1 if CPU_NAME == "znver5" else 2
 
 
@@ -26,7 +26,8 @@ def emit_prefetches(
         share = ceil_div(size, _STREAMS)
         for stream in range(_STREAMS):
             place = builder.add(builder.mul(blocks, I64(stream)), block)
-            _emit_lines(builder, builder.gep(following, [builder.mul(place, I64(share))]), share)
+            first = builder.gep(following, [builder.mul(place, I64(share))])
+            emit_prefetch_bytes(builder, first, share, _CACHE_LEVEL)
         return
     # One stream stays a little ahead of the blocks, which lie after all the scales. When it passes the end
     # of this panel, it goes on into the following one, and reaches that one's first blocks in time.
@@ -35,9 +36,4 @@ def emit_prefetches(
     past_the_end = builder.sub(place, builder.mul(blocks, I64(size)))
     is_inside = builder.icmp_signed("<", past_the_end, I64(0))
     first = builder.select(is_inside, builder.gep(panel, [place]), builder.gep(following, [past_the_end]))
-    _emit_lines(builder, first, size)
-
-
-def _emit_lines(builder: Any, first: Any, size: int) -> None:
-    for line in range(0, size, _CACHE_LINE_BYTES):
-        emit_prefetch(builder, builder.gep(first, [I32(line)]), _CACHE_LEVEL)
+    emit_prefetch_bytes(builder, first, size, _CACHE_LEVEL)
