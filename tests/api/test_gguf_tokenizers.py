@@ -19,7 +19,7 @@ from ringmill.loading.gguf.metadata import Metadata
 from ringmill.loading.gguf.pre_tokenizers import PRE_TOKENIZERS
 from ringmill.loading.gguf.tokenizer import GgufVocabulary
 from ringmill.loading.tokenizer import Tokenizer
-from support.checkpoints import CORPUS, SMOL
+from support.checkpoints import BOS, CORPUS, SMOL, byte_fallback_tokenizer
 from support.gguf_files import add_vocabulary, finish
 
 PIECES = [
@@ -38,11 +38,15 @@ PIECES = [
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
 
 
-def read_back(path, fill, size):
-    writer = gguf.GGUFWriter(path, "llama")
+def vocabulary(path, fill, architecture="llama"):
+    writer = gguf.GGUFWriter(path, architecture)
     fill(writer)
     finish(writer)
-    return Tokenizer(GgufVocabulary(Metadata(path, read_gguf_header(path).metadata)).tokenizer_files(), size)
+    return GgufVocabulary(Metadata(path, read_gguf_header(path).metadata))
+
+
+def read_back(path, fill, size, architecture="llama"):
+    return Tokenizer(vocabulary(path, fill, architecture).tokenizer_files(), size)
 
 
 def assert_agree(ours, encode, texts=TEXTS):
@@ -86,6 +90,7 @@ def test_a_byte_level_vocabulary_gives_its_own_tokenizers_ids(tmp_path, pre, mak
     ("pre", "words"),
     [
         ("llama-bpe", ["We", "'LL", " ", "123", "45", " getURL", " ?\n", "/a"]),
+        ("lfm2", ["We", "'LL", " ", "123", "45", " getURL", " ?\n", "/a"]),
         ("gpt-4o", ["We'LL", " ", "123", "45", " get", "URL", " ?\n/", "a"]),
         ("tekken", ["We", "'LL", " ", *"12345", " get", "URL", " ?\n/", "a"]),
     ],
@@ -94,6 +99,62 @@ def test_a_pre_tokenizer_cuts_digits_contractions_and_capitals_in_its_own_way(pr
     (pattern,) = PRE_TOKENIZERS[pre].patterns
     split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     assert [word for word, _ in split.pre_tokenize_str("".join(words))] == words
+
+
+def test_qwen35_keeps_combining_marks_in_their_words_as_transformers_does():
+    theirs = transformers.Qwen3_5Tokenizer().backend_tokenizer.pre_tokenizer[0]
+    (pattern,) = PRE_TOKENIZERS["qwen35"].patterns
+    ours = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    text = "We'LL 12 getURL ?\n/ नमस्ते दुनिया cafe\u0301s ?!\u0301 ที่นี่"
+    assert ours.pre_tokenize_str(text) == theirs.pre_tokenize_str(text)
+
+
+def test_smollm3_takes_a_whole_word_that_no_merge_makes(tmp_path):
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "aa": 2, "ab": 3}, [("a", "a")]))
+
+    def fill(writer):
+        add_vocabulary(writer, theirs.to_str(), 4, "smaug-bpe")
+
+    for architecture, ids in (("smollm3", [3]), ("llama", [0, 1])):
+        ours = read_back(tmp_path / "v.gguf", fill, 4, architecture)
+        assert ours.encode(["ab"], add_special_tokens=True) == [ids]
+
+
+def test_gemma4s_vocabulary_gives_transformers_ids_and_always_begins_with_bos(tmp_path):
+    model = json.loads(byte_fallback_tokenizer().to_str())["model"]
+    merges = [*map(tuple, model["merges"]), ("\n", "\n"), ("▁", "▁")]
+    pieces = [*model["vocab"], "\n", "\n\n", "▁▁"]
+    theirs = transformers.GemmaTokenizer({piece: id for id, piece in enumerate(pieces)}, merges)
+
+    def fill(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(pieces)
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+        writer.add_bos_token_id(BOS)
+        writer.add_add_bos_token(False)
+
+    ours = read_back(tmp_path / "v.gguf", fill, len(pieces), "gemma4")
+    assert_agree(ours, lambda text: theirs.encode(text, add_special_tokens=False))
+    assert ours.encode([""], add_special_tokens=True) == [[BOS]]
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end|>", "<|endoftext|>"], ["<|call|>"]),
+        (["<|return|>", "<|call|>", "<|endoftext|>"], ["<|end|>", "<|start|>"]),
+        (["<eos>", "<turn|>", "<|tool_response>"], ["<tool_call|>", "<channel|>"]),
+    ],
+    ids=["phi", "gpt-oss", "gemma4"],
+)
+def test_a_turn_ends_at_the_familys_own_tokens(tmp_path, ends, others):
+    tokens = others + ends
+
+    def fill(writer):
+        writer.add_token_list(tokens)
+        writer.add_token_types([gguf.TokenType.CONTROL] * len(tokens))
+
+    assert [tokens[token] for token in vocabulary(tmp_path / "v.gguf", fill).end_ids()] == ends
 
 
 @pytest.mark.parametrize("space_first", [True, False], ids=["as-llama", "as-gemma"])

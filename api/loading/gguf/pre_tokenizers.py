@@ -21,8 +21,8 @@ _THREE_DIGITS = r"\p{N}{1,3}"
 _GPT2 = rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 
 
-def _like_gpt4(words: str, digits: str, after_marks: str = r"\r\n") -> tuple[str]:
-    return (rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|{_SPACES}",)
+def _like_gpt4(words: str, digits: str, after_marks: str = r"\r\n", letters: str = r"\p{L}") -> tuple[str]:
+    return (rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[{after_marks}]*|\s*[\r\n]+|{_SPACES}",)
 
 
 def _words_by_case(ending: str) -> str:
@@ -34,6 +34,8 @@ _WORDS = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+"
 _GPT4 = _like_gpt4(_WORDS, _THREE_DIGITS)
 _GPT4O = _like_gpt4(_words_by_case(f"(?i:{_CONTRACTIONS})?"), _THREE_DIGITS, r"\r\n/")
 _TEKKEN = _like_gpt4(_words_by_case(""), _DIGIT, r"\r\n/")
+_WITH_ACCENTS = r"\p{L}\p{M}"  # A combining accent or vowel sign stays in its word.
+_QWEN35 = _like_gpt4(rf"(?i:{_CONTRACTIONS})|{_LEAD}[{_WITH_ACCENTS}]+", _DIGIT, letters=_WITH_ACCENTS)
 _EAST_ASIAN = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _DIGIT)
 # Its letters are those that have a case, less these, most of which Unicode added later.
@@ -51,11 +53,14 @@ _DEEPSEEK_LLM = (
 )
 
 _BY_NAMES = {
-    ("gpt-2", "phi-2", "mpt", "olmo", "trillion"): PreTokenizer((_GPT2,)),
+    ("gpt-2", "phi-2", "mpt", "olmo", "trillion", "granite-docling"): PreTokenizer((_GPT2,)),
     ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((_DIGIT, _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(_GPT4, whole_words=True, adds_bos=True),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"): PreTokenizer(
+        _GPT4, whole_words=True, adds_bos=True
+    ),
     ("dbrx", "smaug-bpe"): PreTokenizer(_GPT4),
     ("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"): PreTokenizer(_like_gpt4(_WORDS, _DIGIT)),
+    ("qwen35",): PreTokenizer(_QWEN35),
     ("tekken", "pixtral"): PreTokenizer(_TEKKEN, whole_words=True, adds_bos=True),
     ("gpt-4o", "llama4"): PreTokenizer(_GPT4O),
     ("deepseek-coder",): PreTokenizer(_DEEPSEEK_CODER),

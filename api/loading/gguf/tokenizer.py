@@ -1,6 +1,7 @@
 """Makes a tokenizer.json and its config from a GGUF file's vocabulary, so that one tokenizer serves both."""
 
 import pickle
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -29,7 +30,11 @@ _END_TOKENS = {
     "<end_of_turn>",
     "<eos>",
     "<|EOT|>",
+    "<turn|>",
+    "<|tool_response>",  # Gemma 4 opens the tool's answer itself, after its calls.
 }
+# In gpt-oss these end a turn. Its <|end|> only closes one message of several, such as the thought.
+_HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}
 # Finding a piece's merges takes time by the square of its length. Real ones have at most a few dozen letters.
 _LONGEST_PIECE = 256
 _DEFINITIONS_KEPT = 8
@@ -61,20 +66,20 @@ class GgufVocabulary:
             self._types = metadata.numbers("tokenizer.ggml.token_type", len(self._tokens))
 
     def end_ids(self) -> list[int]:
-        named = [self._id(name) for name in ("eos", "eot", "eom")]
-        by_text = [
-            token
-            for token, text in enumerate(self._tokens)
-            if text in _END_TOKENS and self._types[token] != TokenType.NORMAL
-        ]
-        return list(dict.fromkeys(token for token in named + by_text if token is not None))
+        markers = {
+            token: text for token, text in enumerate(self._tokens) if self._types[token] != TokenType.NORMAL
+        }
+        is_harmony = _HARMONY_END_TOKENS.issubset(markers.values())
+        texts = _END_TOKENS | _HARMONY_END_TOKENS if is_harmony else _END_TOKENS
+        named = [token for name in ("eos", "eot", "eom") if (token := self._id(name)) is not None]
+        ends = dict.fromkeys(named + [token for token, text in markers.items() if text in texts])
+        return [token for token in ends if not (is_harmony and self._tokens[token] == "<|end|>")]
 
     def tokenizer_files(self) -> TokenizerFiles:
         metadata = self._metadata
         definition = self._cached_definition()
-        adds_bos = self._kind == "llama" or self._pre_tokenizer().adds_bos
         config: Json = {
-            "add_bos_token": metadata.values.get("tokenizer.ggml.add_bos_token", adds_bos) is True,
+            "add_bos_token": self._adds_bos(),
             "add_eos_token": metadata.values.get("tokenizer.ggml.add_eos_token") is True,
             "chat_template": self._templates(),
         }
@@ -82,6 +87,12 @@ class GgufVocabulary:
             if (token := self._id(theirs)) is not None:
                 config[f"{ours}_token"] = self._tokens[token]
         return TokenizerFiles(metadata.path, definition, config)
+
+    def _adds_bos(self) -> bool:
+        if self._kind == "gemma4":
+            return True  # Its first files say otherwise, and the model writes nonsense without one.
+        usual = self._kind == "llama" or self._pre_tokenizer().adds_bos
+        return self._metadata.values.get("tokenizer.ggml.add_bos_token", usual) is True
 
     def _cached_definition(self) -> bytes:
         """tokenizer.json. Making it takes seconds for a large vocabulary."""
@@ -95,14 +106,14 @@ class GgufVocabulary:
         return definition
 
     def _definition(self) -> Json:
-        if self._kind not in ("gpt2", "llama"):
+        makers = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
+        if self._kind not in makers:
             raise StartupError(
                 f"{self._metadata.path} has a vocabulary of the kind {self._kind!r:.100}, and ringmill reads "
-                f"gpt2 and llama. {_USE_ANOTHER}"
+                f"{', '.join(makers)}. {_USE_ANOTHER}"
             )
         ids = self._ids_by_text()
-        definition = self._byte_level(ids) if self._kind == "gpt2" else self._sentencepiece(ids)
-        return definition | {"added_tokens": self._added_tokens(ids)}
+        return makers[self._kind](ids) | {"added_tokens": self._added_tokens(ids)}
 
     def _ids_by_text(self) -> dict[str, int]:
         """It leaves out the converter's padding, and the repeats of a token. Those then spell nothing."""
@@ -122,20 +133,24 @@ class GgufVocabulary:
             )
         return PRE_TOKENIZERS[name]
 
-    def _byte_level(self, ids: dict[str, int]) -> Json:
-        rules = self._pre_tokenizer()
+    def _merges(self, ids: dict[str, int]) -> list[list[str]]:
         merges = [merge.split(" ") for merge in self._metadata.strings("tokenizer.ggml.merges")]
         # llama.cpp passes over a merge that makes no token, where `tokenizers` would refuse the vocabulary.
-        merges = [
+        return [
             pair for pair in merges if len(pair) == 2 and all(map(ids.__contains__, (*pair, "".join(pair))))
         ]
+
+    def _byte_level(self, ids: dict[str, int]) -> Json:
+        rules = self._pre_tokenizer()
+        # SmolLM3 takes whole words as Llama 3 does. The converter's name for its rules does not say so.
+        whole_words = rules.whole_words or self._metadata.get("general.architecture", str) == "smollm3"
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
             for pattern in rules.patterns
         ]
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         return {
-            "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": rules.whole_words},
+            "model": {"type": "BPE", "vocab": ids, "merges": self._merges(ids), "ignore_merges": whole_words},
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
             "decoder": to_bytes,
         }
@@ -153,20 +168,12 @@ class GgufVocabulary:
                 merges += [
                     (text[:cut], text[cut:]) for cut in cuts if text[:cut] in ids and text[cut:] in ids
                 ]
-        normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
-        decoders: list[Json] = [
-            {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-        ]
-        if self._metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False:
-            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        return {
-            "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "decoder": {"type": "Sequence", "decoders": decoders},
-        }
+        space_first = self._metadata.get("tokenizer.ggml.add_space_prefix", bool) is not False
+        return _with_byte_fallback(ids, merges, space_first)
+
+    def _gemma4(self, ids: dict[str, int]) -> Json:
+        """Its pieces are spelled as SentencePiece's are, but the file lists their merges."""
+        return _with_byte_fallback(ids, self._merges(ids), space_first=False)
 
     def _added_tokens(self, ids: dict[str, int]) -> list[Json]:
         """Those that are found in a text before it is cut into words."""
@@ -198,3 +205,21 @@ class GgufVocabulary:
         if token is None and self._kind == "llama":
             token = {"unknown": 0, "bos": 1, "eos": 2}.get(name)  # SentencePiece's own defaults
         return token if token is not None and 0 <= token < len(self._tokens) else None
+
+
+def _with_byte_fallback(ids: dict[str, int], merges: Sequence[Sequence[str]], space_first: bool) -> Json:
+    """A tokenizer that merges the characters of a whole text, and spells those that it lacks in bytes."""
+    normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
+    decoders: list[Json] = [
+        {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    if space_first:
+        normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
