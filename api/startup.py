@@ -93,7 +93,7 @@ def open_shared_memory(model: Model, resources: ExitStack) -> tuple[Segment, dic
         config.max_model_len,
         config.block_size,
         model.tokenizer.vocabulary,
-        model.tokenizer.files.definition,
+        model.tokenizer.definition,
         facts,
     )
     resources.callback(segment.close)

@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ringmill.actors.errors import RequestError, StartupError
+from ringmill.loading.chat_templates import read_chat_templates
 from ringmill.loading.files import read_text
 from ringmill.loading.tokenizer import Tokenizer
 
@@ -21,6 +22,8 @@ Message = Mapping[str, Any]
 
 # To continue a message, this is put at its end, and the prompt is cut where it comes out.
 _CONTINUE_HERE = "\N{INVISIBLE SEPARATOR}ringmill continues here\N{INVISIBLE SEPARATOR}"
+# Clients send a message's thought under any of these names, and templates read one of the first two.
+_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template"}
 
 
@@ -29,9 +32,9 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[nodes.Node]:
+    def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _refuse(message: str) -> NoReturn:
@@ -61,11 +64,11 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
         self._special_tokens = tokenizer.special_tokens
         try:
-            sources = _find_sources(tokenizer, override)
-            self._templates = {name: _environment().from_string(source) for name, source in sources.items()}
+            self.sources = _find_sources(tokenizer, override)
+            self._templates = {name: _environment().from_string(text) for name, text in self.sources.items()}
         except (OSError, UnicodeError, jinja2.TemplateError) as error:
             raise StartupError(f"The chat template cannot be used: {error}") from None
-        self.source = sources.get("default")
+        self.source = self.sources.get("default")
 
     def render(
         self,
@@ -92,7 +95,7 @@ class ChatTemplate:
 
         plain = [_plain_message(message, number) for number, message in enumerate(messages)]
         if continue_final_message:
-            plain[-1]["content"] += _CONTINUE_HERE
+            plain[-1]["content"] += f"{_CONTINUE_HERE} "
         variables = {**self._special_tokens, "documents": None, **(chat_template_kwargs or {})}
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
@@ -107,19 +110,16 @@ class ChatTemplate:
             return text
         if _CONTINUE_HERE not in text:
             raise RequestError("The chat template leaves out the final message, so it cannot be continued.")
-        return text.rpartition(_CONTINUE_HERE)[0]
+        prompt, _, rest = text.rpartition(_CONTINUE_HERE)
+        # A template that trimmed the space after the mark would have trimmed the message's own too.
+        return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
 def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
     if override is not None:
         literal = "{" in override and not os.path.isfile(override)
         return {"default": override if literal else read_text(Path(override).expanduser())}
-    if tokenizer.files.template_file:
-        return {"default": read_text(tokenizer.files.template_file)}
-    found = tokenizer.config.get("chat_template") or []
-    if isinstance(found, str):
-        return {"default": found}
-    return {entry["name"]: entry["template"] for entry in found}
+    return read_chat_templates(tokenizer.files)
 
 
 def _plain_message(message: Message, number: int) -> dict[str, Any]:
@@ -134,8 +134,9 @@ def _plain_message(message: Message, number: int) -> dict[str, Any]:
     if not isinstance(content, str):
         raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
     plain["content"] = content
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
+    if thoughts := [plain[name] for name in _THOUGHT_FIELDS if name in plain]:
+        plain.setdefault("reasoning_content", thoughts[0])
+        plain.setdefault("thinking", thoughts[0])
     try:
         if calls := plain.pop("tool_calls", None):
             plain["tool_calls"] = [

@@ -1,5 +1,6 @@
 """Finds a model's files, on the disk or on the Hugging Face hub."""
 
+import glob
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from pathlib import Path
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.gguf.tensors import split_paths
 from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, shard_names
+from ringmill.loading.adapters import ADAPTER_FILE, refuse_a_lone_adapter
+from ringmill.loading.chat_templates import TEMPLATE_FILES
 from ringmill.loading.config import read_model_config
 from ringmill.loading.gguf.choice import USUAL_QUANTIZATION, choose, models_among, with_quantization
 
@@ -17,9 +20,10 @@ _TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "added_tokens.json",
+    *TEMPLATE_FILES,
 ]
-_SMALL_FILES = ["config.json", "generation_config.json", INDEX_FILE, *_TOKENIZER_FILES]
+_SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_FILE, *_TOKENIZER_FILES]
 
 
 def find_model(model: str, revision: str | None, progress: Progress) -> Path:
@@ -67,7 +71,7 @@ def _is_a_path(name: str) -> bool:
 
 
 def _in_folder(folder: Path, quantization: str | None) -> Path:
-    if quantization is None and any(folder.glob("*.safetensors")):
+    if quantization is None and (any(folder.glob("*.safetensors")) or (folder / INDEX_FILE).exists()):
         return folder
     models = _gguf_models_in(folder)
     if quantization is None and not models:
@@ -133,11 +137,30 @@ def _downloaded(
             paths.append(huggingface_hub.hf_hub_download(repository, part.as_posix(), revision=revision))
         return Path(paths[0])
     progress(f"Downloading {repository}")
+    return _downloaded_safetensors(repository, files, revision)
+
+
+def _downloaded_safetensors(repository: str, files: list[str], revision: str | None) -> Path:
+    """Of the weights it fetches only those that will be loaded. Many repositories hold a second copy."""
+    import huggingface_hub
+
+    def download(names: list[str], revision: str | None) -> Path:
+        patterns = list(map(glob.escape, names))
+        return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+
     # The small files come first, so that a refusal costs no big download.
-    folder = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=_SMALL_FILES)
-    read_model_config(Path(folder))
-    weights = [SINGLE_FILE, "model-*.safetensors"]
-    return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=weights))
+    folder = download(_SMALL_FILES, revision)
+    commit = folder.name  # The branch may move on meanwhile.
+    refuse_a_lone_adapter(folder, repository)
+    read_model_config(folder)
+    download([SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE], commit)
+    shards = shard_names(folder)
+    if missing := set(shards) - set(files):
+        raise StartupError(
+            f"The index of {repository} names {min(missing)!r:.200}, which the repository lacks. "
+            "Its upload may be unfinished: try another --revision."
+        )
+    return download(shards, commit)
 
 
 def _has_whole_safetensors(folder: Path) -> bool:

@@ -17,7 +17,7 @@ from ringmill.loading.finite import check_file
 from ringmill.loading.held_files import HeldFiles
 from ringmill.loading.inventory import Inventory
 from ringmill.loading.sizing import fit_config
-from ringmill.loading.source import open_source
+from ringmill.loading.source import open_source, text_settings
 from ringmill.loading.tokenizer import Tokenizer, TokenizerFiles
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
@@ -84,9 +84,10 @@ class Model:
 
 
 def _eos_ids(settings: Settings, generation: Settings, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-    found = _ids(generation.get("eos_token_id"))
-    if not found:
-        found = _ids(settings.get("eos_token_id")) + _ids(tokenizer.eos_id)
+    """All that any file names, since a fine-tune often changes the EOS in only one of them."""
+    configs = (generation, settings, text_settings(settings))
+    found = [token for config in configs for token in _ids(config.get("eos_token_id"))]
+    found += tokenizer.end_ids
     return [token for token in dict.fromkeys(found) if 0 <= token < vocab_size]
 
 
@@ -100,6 +101,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
         SamplingParams(**given)
     except RequestError as error:
         raise StartupError(
-            f"In the model's generation_config.json or GGUF header, {error} Use --generation-config vllm."
+            f"In the model's generation_config.json, config.json or GGUF header, {error} "
+            "Use --generation-config vllm."
         ) from None
     return _NEUTRAL | given

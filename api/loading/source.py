@@ -8,12 +8,14 @@ from ringmill.actors.errors import StartupError
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.gguf.header import read_gguf_header
+from ringmill.loading.adapters import refuse_a_lone_adapter, warn_of_an_adapter
 from ringmill.loading.config import read_model_config
 from ringmill.loading.families import Settings
 from ringmill.loading.files import read_json
 from ringmill.loading.gguf.config import ROPE_TENSORS, gguf_model_config, gguf_settings
 from ringmill.loading.gguf.metadata import Metadata
 from ringmill.loading.gguf.tokenizer import GgufVocabulary
+from ringmill.loading.tied_head import with_saved_head
 from ringmill.loading.tokenizer import TokenizerFiles
 
 # generation_config.json's sampling settings that are floats, with their keys in a GGUF file.
@@ -45,17 +47,30 @@ def open_source(path: Path) -> Source:
     return _Folder(path) if path.is_dir() else _Gguf(path)
 
 
+def text_settings(settings: Settings) -> Settings:
+    """What the config.json of a multimodal model says of its text. Another model has nothing there."""
+    text = settings.get("text_config")
+    return text if isinstance(text, dict) else {}
+
+
 class _Folder:
     """A model as transformers saves it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.model = read_model_config(folder)
+        refuse_a_lone_adapter(folder, str(folder))
+        warn_of_an_adapter(folder)
+        declared = read_model_config(folder)
         self.settings = read_json(folder / "config.json")
         self.checkpoint = Checkpoint.open(folder)
+        self.model = with_saved_head(declared, self.checkpoint)
 
     def generation(self) -> Settings:
-        return read_json(self._folder / "generation_config.json")
+        path = self._folder / "generation_config.json"
+        if path.exists():
+            return read_json(path)
+        outer = {name: value for name, value in self.settings.items() if value is not None}
+        return text_settings(self.settings) | outer
 
     def tokenizer_files(self) -> TokenizerFiles:
         return TokenizerFiles.read(self._folder)

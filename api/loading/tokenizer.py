@@ -12,6 +12,7 @@ import numpy as np
 import tokenizers
 
 from ringmill.actors.errors import StartupError
+from ringmill.loading.added_tokens import ListedTokens, named_tokens, text_of
 from ringmill.loading.files import decode_text, read_json
 from ringmill.shm.arrays import Ints
 from ringmill.shm.table import Vocabulary
@@ -26,17 +27,26 @@ class TokenizerFiles(NamedTuple):
     path: Path  # of the definition, for messages
     definition: bytes  # tokenizer.json
     config: dict[str, Any]  # tokenizer_config.json
-    template_file: Path | None = None  # It overrides any template in the config.
+    folder: Path | None = None  # that they were read from, where there may be chat templates too
+    listed: ListedTokens = ListedTokens()
+    own_eos: str = ""  # tokenizer_config.json's, which a stale special_tokens_map.json may have overridden
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         path = folder / "tokenizer.json"
-        template = folder / "chat_template.jinja"
         try:
-            return cls(path, path.read_bytes(), config, template if template.exists() else None)
+            definition = path.read_bytes()
         except OSError as error:
-            raise StartupError(f"{path} is missing or cannot be read: {error}") from None
+            raise StartupError(
+                f"{path} is missing or cannot be read: {error}. transformers writes one with "
+                "AutoTokenizer's save_pretrained, or --tokenizer takes one from elsewhere."
+            ) from None
+        config = read_json(folder / "tokenizer_config.json")
+        own_eos = named_tokens(config).get("eos_token", "")
+        # To transformers, a config that lists the added tokens has taken the place of the older files.
+        if "added_tokens_decoder" not in config:
+            config |= read_json(folder / "special_tokens_map.json")
+        return cls(path, definition, config, folder, ListedTokens.read(folder, config), text_of(own_eos))
 
 
 class Tokenizer:
@@ -52,13 +62,20 @@ class Tokenizer:
             raise StartupError(f"The tokenizer in {files.path} cannot be read: {error}") from None
         self._inner.no_truncation()
         self._inner.no_padding()
+        if getattr(self._inner.model, "dropout", None):  # It is for training, and makes ids random.
+            self._inner.model.dropout = None
+        self._inner.encode_special_tokens = self.config.get("split_special_tokens") is True
+        has_changed = files.listed.add_to(self._inner, vocab_size)
+        # tokenizer.json with the tokens that the other files add, so that grammars know of them too.
+        self.definition: bytes = self._inner.to_str().encode() if has_changed else files.definition
         self.special_tokens: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in self.config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
+            name: text for name, text in files.listed.defaults.items() if self._has(text)
         }
+        self.special_tokens |= {name: text_of(token) for name, token in named_tokens(self.config).items()}
         self.bos_id = self._inner.token_to_id(self.special_tokens.get("bos_token", ""))
         self.eos_id = self._inner.token_to_id(self.special_tokens.get("eos_token", ""))
+        own_eos_id = self._inner.token_to_id(files.own_eos)
+        self.end_ids: list[int] = [id for id in (self.eos_id, own_eos_id) if id is not None]
         decoders = _decoder_steps(self._inner)
         self._drops_first_space = "Strip" in decoders or "Metaspace" in decoders
         self.spellings, special = self._spell_all(vocab_size, decoders)
@@ -71,7 +88,8 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool) -> list[list[int]]:
         """It releases the interpreter lock, so it can run in a thread."""
         # Where tokenizer_config.json says whether to add BOS, that overrides tokenizer.json's own template.
-        by_template = add_special_tokens and self.config.get("add_bos_token") is None
+        says_whether = self.config.get("add_bos_token") is not None and self.bos_id is not None
+        by_template = add_special_tokens and not says_whether
         encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=by_template)
         encoded = [encoding.ids for encoding in encodings]
         if not add_special_tokens:
@@ -98,6 +116,9 @@ class Tokenizer:
     def piece(self, token: int) -> str:
         """The token's name in tokenizer.json."""
         return self._inner.id_to_token(token) or ""
+
+    def _has(self, piece: str) -> bool:
+        return self._inner.token_to_id(piece) is not None
 
     def _spell_all(self, vocab_size: int, decoders: set[str]) -> tuple[list[bytes], Any]:
         """The bytes of every token, and whether each is special."""

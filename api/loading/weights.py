@@ -25,12 +25,15 @@ from ringmill.actors.model.weight_files import stamp_of
 from ringmill.loading.config import read_model_config
 from ringmill.loading.finite import find_fault
 from ringmill.loading.model import Model
+from ringmill.loading.tied_head import have_equal_values
 from ringmill.shm.arrays import Array
 
 # A folder, or torch tensors or numpy arrays by name.
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 # By name, the dtype and shape of each tensor, and a function that reads it.
 _Named = dict[str, tuple[AnyTensor, Callable[[], Array]]]
+# The fields of ModelConfig that `with_saved_head` may have changed. The tensors are checked in their place.
+_SETTLED_BY_TENSORS = ("tied_embeddings", "names")
 
 
 def stage(model: Model, source: Source, current: BinaryIO | None) -> BinaryIO:
@@ -100,15 +103,24 @@ def _write(model: Model, whole: _Named, file: BinaryIO) -> None:
 
 
 def _from_folder(model: Model, folder: Path) -> _Named:
-    checkpoint = Checkpoint.open(folder)
+    served = model.config.model
+    tensors = dict(Checkpoint.open(folder).tensors)
+    is_tied = served.tied_embeddings
+    if (folder / "config.json").exists():
+        declared = read_model_config(folder)
+        is_tied = declared.tied_embeddings
+        for name, value in asdict(declared).items():
+            if name not in _SETTLED_BY_TENSORS and value != getattr(served, name):
+                raise ValueError(f"By its config.json, {folder} differs from the served model in {name}.")
+    embeddings, head = _table_names(model)
+    if is_tied and (table := tensors.get(embeddings) or tensors.get(head)):
+        # The table that was saved stands for both, even if the served model has a head of its own.
+        for name in model.tensors.keys() & {embeddings, head}:
+            tensors.setdefault(name, table)
+    checkpoint = Checkpoint(str(folder), tensors)
     for name, tensor in model.tensors.items():
         checkpoint.find(name, *tensor.shape)
-    if (folder / "config.json").exists():
-        served = asdict(model.config.model)
-        for name, value in asdict(read_model_config(folder)).items():
-            if value != served[name]:
-                raise ValueError(f"By its config.json, {folder} differs from the served model in {name}.")
-    return {name: (tensor, tensor.read) for name, tensor in checkpoint.tensors.items()}
+    return {name: (tensor, tensor.read) for name, tensor in tensors.items()}
 
 
 def _from_tensors(source: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> _Named:
@@ -138,19 +150,42 @@ def _pieces(name: str, tensor: Any) -> Iterator[tuple[str, tuple[StoredTensor, C
 
 
 def _checked(model: Model, given: _Named) -> _Named:
-    names = model.config.model.names
-    tensors = model.tensors
-    if model.config.model.tied_embeddings and (head := given.pop(f"{names.head}.weight", None)):
-        given.setdefault(f"{names.embeddings}.weight", head)
+    embeddings, head_name = _table_names(model)
+    head = given.pop(head_name, None) if model.config.model.tied_embeddings else None
+    if head:
+        given.setdefault(embeddings, head)
     given = {name: pair for name, pair in given.items() if name not in model.unused_tensors}
     if not given:
         raise ValueError("No tensor was given.")
+    tensors = model.tensors
     for name, (tensor, _) in given.items():
         if name not in tensors:
             hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name[:200], tensors, n=1))
             raise ValueError(f"The model has no tensor {name:.200}.{hint}")
-        if tensor.shape != tensors[name].shape:
-            raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(tensors[name].shape)}.")
-        if tensor.dtype not in STORAGE:
-            raise ValueError(f"{name} is {tensor.dtype}. Use {', '.join(STORAGE)}.")
+        _check_form(name, tensor, tensors[name])
+    if head and head is not given[embeddings]:
+        _check_form(head_name, head[0], tensors[embeddings])
+        if not have_equal_values(_flat_values(*head), _flat_values(*given[embeddings])):
+            raise ValueError(
+                f"{head_name} differs from {embeddings}, and the served model has one table for both. "
+                "Start the engine on a model whose head is not tied."
+            )
     return given
+
+
+def _table_names(model: Model) -> tuple[str, str]:
+    """Those of the embeddings and the output head."""
+    names = model.config.model.names
+    return f"{names.embeddings}.weight", f"{names.head}.weight"
+
+
+def _check_form(name: str, tensor: AnyTensor, served: AnyTensor) -> None:
+    if tensor.shape != served.shape:
+        raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(served.shape)}.")
+    if tensor.dtype not in STORAGE:
+        raise ValueError(f"{name} is {tensor.dtype}. Use {', '.join(STORAGE)}.")
+
+
+def _flat_values(tensor: AnyTensor, read: Callable[[], Array]) -> Array:
+    """A torch tensor is read as bytes."""
+    return np.ascontiguousarray(read()).reshape(-1).view(STORAGE[tensor.dtype])

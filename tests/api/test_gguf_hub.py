@@ -1,18 +1,12 @@
 """Choosing among a repository's GGUF files, and fetching one through the hub's own client."""
 
-import hashlib
-import json
 import re
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from ringmill import StartupError
 from ringmill.loading.finding import find_model
-from support.live import ENVIRONMENT
+from support.hub import open_hub
 
 FILES = [
     "README.md",
@@ -63,24 +57,6 @@ def test_one_that_is_not_there_is_answered_with_those_that_are(folder):
         find_model("missing.gguf", None, print)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """One repository, in which a file's content is its name."""
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-        self.server.fetched.append(self.path.partition("/resolve/main/")[2])
-
-    def do_HEAD(self):
-        listing = [{"type": "file", "path": name, "size": len(name), "oid": "0"} for name in FILES]
-        body = (self.path.partition("/resolve/main/")[2] or json.dumps(listing)).encode()
-        self.send_response(200)
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-
 @pytest.mark.slow
 def test_only_the_wanted_files_are_downloaded_and_then_the_hub_is_not_asked(tmp_path):
     script = """
@@ -88,28 +64,14 @@ from ringmill.loading.finding import find_model
 for name in ("owner/repo", "owner/repo:Q8_0"):
     print(find_model(name, None, lambda _: None).read_text())
 """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.fetched = []
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        settings = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HUB_CACHE": str(tmp_path),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
-
-        def find():
-            command = [sys.executable, "-c", script]
-            done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | settings)
-            assert done.stdout.split() == ["m-Q4_K_M.gguf", FILES[-2]], done.stderr
-
-        find()
+    expected = ["m-Q4_K_M.gguf", FILES[-2]]
+    with open_hub({"owner/repo": {name: name.encode() for name in FILES}}, tmp_path) as hub:
+        assert hub.run(script) == expected
         assert list(filter(None, hub.fetched)) == ["m-Q4_K_M.gguf", *FILES[-2:]]
         hub.fetched.clear()
-        find()
+        assert hub.run(script) == expected
         assert hub.fetched == []
-        hub.shutdown()
     # As `hf download` leaves it, the cache might belong to a repository that has safetensors too.
     (snapshot,) = tmp_path.glob("*/snapshots/*")
     (snapshot / "config.json").touch()
-    settings["HF_HUB_OFFLINE"] = "1"
-    find()
+    assert hub.run(script, HF_HUB_OFFLINE="1") == expected

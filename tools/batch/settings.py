@@ -138,7 +138,8 @@ def _option_values(model: Model) -> dict[str, str]:
 def _template_digest(model: Model, template: ChatTemplate) -> str:
     # A model may have a list of named templates, of which `source` is only the default one.
     named = model.tokenizer.config.get("chat_template")
-    return _digest_of([template.source, named if isinstance(named, list) else None])
+    for_tools = template.sources.get("tool_use")
+    return _digest_of([template.source, named if isinstance(named, list) else for_tools])
 
 
 def _digest_of_file(path: Path) -> str:

@@ -1,0 +1,174 @@
+"""Configs and weights as people save them, against transformers."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save, save_file
+
+from ringmill import RequestError, SamplingParams, StartupError
+from ringmill.actors.model.stored import StoredTensor
+from ringmill.loading.source import open_source
+from ringmill.loading.weights import stage
+from ringmill.options import EngineOptions
+from ringmill.startup import load_model
+from support import oracle
+from support.checkpoints import EOS, SPECIAL, edit_json
+from support.hub import open_hub
+from support.rig import open_rig
+
+EMBEDDINGS = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+INDEX = "model.safetensors.index.json"
+GREEDY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=5)
+
+
+def load(folder):
+    return load_model(str(folder), EngineOptions.checked({"kv_cache_memory_bytes": "64MiB"}), print)
+
+
+def assert_equal_to_transformers(folder):
+    with open_rig(folder) as rig:
+        oracle.assert_greedy(folder, *rig.generate(oracle.random_prompts([12]), GREEDY))
+        return rig.engine.model
+
+
+@pytest.fixture(scope="module")
+def weights(tiny):
+    """Those of a model whose config ties its head, so that they have none."""
+    return {name: tensor for path in tiny.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+@pytest.fixture
+def save_folder(tiny, weights, tmp_path_factory):
+    def save(tensors=weights, **config):
+        folder = tmp_path_factory.mktemp("folder")
+        shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+        edit_json(folder / "config.json", **config)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def tables(weights):
+    """The weights with each of the ways to save a head."""
+    table = weights[EMBEDDINGS]
+    other = table.clone()
+    other[-1] *= 3  # Only the last row differs.
+    rest = {name: tensor for name, tensor in weights.items() if name != EMBEDDINGS}
+    return {
+        "no head": weights,
+        "a copy": weights | {HEAD: table},
+        "a wider copy": weights | {HEAD: table.float()},
+        "only a head": rest | {HEAD: table.flip(0)},
+        "one row differs": weights | {HEAD: other},
+        "its own head": weights | {HEAD: table.flip(0)},
+    }
+
+
+@pytest.mark.parametrize("case", ["a copy", "a wider copy", "only a head", "one row differs", "its own head"])
+def test_a_head_is_tied_where_transformers_ties_it(save_folder, tables, case):
+    folder = save_folder(tables[case])
+    model = assert_equal_to_transformers(folder)
+    theirs = oracle.reference(folder)
+    is_tied = theirs.lm_head.weight is theirs.model.embed_tokens.weight
+    assert len(model.tensors.keys() & {EMBEDDINGS, HEAD}) == (1 if is_tied else 2)
+
+
+def test_a_copy_is_compared_again_only_once_its_file_has_changed(save_folder, tables, monkeypatch):
+    folder = save_folder(tables["a copy"])
+    assert open_source(folder).model.tied_embeddings
+    with monkeypatch.context() as patch:
+        patch.delattr(StoredTensor, "read")
+        assert open_source(folder).model.tied_embeddings
+    (folder / "model.safetensors").write_bytes(save(tables["its own head"]))
+    assert not open_source(folder).model.tied_embeddings
+
+
+def staged_tables(model, source):
+    """The embeddings and the head that an update would serve."""
+    with stage(model, source, None) as file:
+        tensors = load_file(f"/proc/self/fd/{file.fileno()}")
+    assert tensors.keys() == model.tensors.keys()
+    embeddings = tensors.get(EMBEDDINGS, tensors.get(HEAD))
+    return embeddings.tolist(), tensors.get(HEAD, embeddings).tolist()
+
+
+@pytest.mark.parametrize("served", ["a copy", "only a head", "one row differs"])
+def test_an_update_gives_the_trainers_tables_or_is_refused(save_folder, tables, served):
+    model = load(save_folder(tables[served]))
+    for case in ("no head", "a wider copy", "only a head", "its own head"):
+        folder = save_folder(tables[case])
+        theirs = oracle.reference(folder)
+        expected = theirs.model.embed_tokens.weight.tolist(), theirs.lm_head.weight.tolist()
+        for source in (folder, theirs.state_dict()):
+            if case == "its own head" and served != "one row differs":
+                with pytest.raises(RequestError, match=r"differs from .* one table for both"):
+                    staged_tables(model, source)
+            else:
+                assert staged_tables(model, source) == expected, case
+
+
+def test_the_eos_of_every_file_ends_a_turn(save_folder):
+    folder = save_folder(eos_token_id=7, text_config={"eos_token_id": [8, 9]})
+    edit_json(folder / "generation_config.json", eos_token_id=[6, 7])
+    (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": SPECIAL[0]}))
+    with open_rig(folder) as rig:
+        for token in (6, 7, 8, 9, EOS, 0, 10):
+            (result,) = rig.generate([[5]], SamplingParams(max_tokens=2, logit_bias={token: 100}))
+            assert result.outputs[0].finish_reason == ("length" if token == 10 else "stop"), token
+
+
+def test_without_a_generation_config_the_defaults_are_those_of_config_json(save_folder):
+    folder = save_folder(temperature=0.5, top_k=3, do_sample=True)
+    assert load(folder).sampling_defaults["top_k"] == 0
+    (folder / "generation_config.json").unlink()
+    theirs = oracle.reference(folder).generation_config
+    ours = load(folder).sampling_defaults
+    assert (ours["temperature"], ours["top_k"]) == (theirs.temperature, theirs.top_k) == (0.5, 3)
+
+
+def test_an_adapter_is_never_passed_over_in_silence(save_folder, caplog):
+    folder = save_folder()
+    (folder / "adapter_config.json").write_text("{}")
+    open_source(folder)
+    assert "is not applied" in caplog.text
+    (folder / "config.json").unlink()
+    with pytest.raises(StartupError, match="an adapter and not a whole model"):
+        open_source(folder)
+
+
+@pytest.mark.slow
+def test_the_download_follows_the_index(tiny, weights, tmp_path):
+    small = {path.name: path.read_bytes() for path in tiny.glob("*.json") if path.name != INDEX}
+    small |= {"additional_chat_templates/tool_use.jinja": b"for tools", "added_tokens.json": b"{}"}
+    names = ["model.safetensors-00001-of-00002.safetensors", "parts [bf16]/2.safetensors"]
+    places = {name: names[number % 2] for number, name in enumerate(weights)}
+    shards = {file: save({name: weights[name] for name in places if places[name] == file}) for file in names}
+    sharded = shards | {INDEX: json.dumps({"weight_map": places}).encode()}
+    whole = {"model.safetensors": save(weights)}
+    unused = dict.fromkeys(
+        ["consolidated.safetensors", "original/model.safetensors", "model-old.safetensors"], b""
+    )
+    repositories = {
+        "owner/sharded": small | sharded | unused,
+        "owner/both": small | sharded | whole,
+        "owner/unfinished": small | {INDEX: sharded[INDEX], names[0]: shards[names[0]]},
+    }
+    script = f"""
+from ringmill import StartupError
+from ringmill.loading.finding import find_model
+from ringmill.loading.source import open_source
+for name in {list(repositories)}:
+    try:
+        print(len(open_source(find_model(name, None, lambda _: None)).checkpoint.tensors))
+    except StartupError as error:
+        print(error)
+"""
+    with open_hub(repositories, tmp_path) as hub:
+        *counts, refusal = hub.run(script)
+    assert counts == [str(len(weights))] * 2
+    assert f"names '{names[1]}', which the repository lacks" in refusal
+    assert sorted(filter(None, hub.fetched)) == sorted([*small, *sharded, *small, *whole, *small, INDEX])
