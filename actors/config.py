@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.config import LayerConfig, ModelConfig
 from ringmill.actors.model.weight_files import WeightFile
 
 MAX_BEAM_WIDTH = 512
@@ -37,10 +37,27 @@ class EngineConfig(msgspec.Struct, frozen=True):
     max_logprobs: int
     logits_processors: list[str]
     weight_files: tuple[WeightFile, ...] = ()  # as they were at the start
+    # The KV blocks of the layers with a window. With 0, those layers are in `blocks` with all the others.
+    window_blocks: int = 0
+    states: int = 0  # of recurrent layers: one for each running sequence, and the rest for snapshots
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.model.kv_values_per_token * (4 if self.kv_cache_dtype == "float32" else 2)
+        """In all the layers, with a window or without."""
+        return self.model.kv_values_per_token * self.kv_value_bytes
+
+    @property
+    def kv_value_bytes(self) -> int:
+        return 4 if self.kv_cache_dtype == "float32" else 2
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.model.state_values
+
+    @property
+    def window_span(self) -> int:
+        """The most window blocks that a sequence holds between chunks: see scheduler/windows.py."""
+        return math.ceil(max(self.model.windows) / self.block_size) + 3
 
     @property
     def slots(self) -> int:
@@ -57,6 +74,10 @@ class EngineConfig(msgspec.Struct, frozen=True):
         shared = prompt_length // self.block_size
         for_one_beam = math.ceil((max_length - 1) / self.block_size)  # The last token is never computed.
         return shared + width * (for_one_beam - shared)
+
+    def in_window_blocks(self, layer: LayerConfig) -> bool:
+        """Whether this layer's keys and values are in the window blocks."""
+        return layer.window > 0 and self.window_blocks > 0
 
 
 class MemoryProfile(msgspec.Struct, frozen=True):

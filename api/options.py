@@ -35,6 +35,7 @@ class EngineOptions:
     block_size: int = _option(16, "Tokens in a KV block.")
     kv_cache_memory_bytes: int | str | None = _option(None, "KV memory, in bytes or like 2GiB.")
     kv_cache_dtype: str = _option("auto", "The KV memory's precision.", "auto", "float32", "float16")
+    state_memory_bytes: int | str | None = _option(None, "Memory for recurrent states and their snapshots.")
     gpu_memory_utilization: float = _option(0.9, "The share of a GPU's memory to take.")
     enforce_eager: bool = _option(False, "Do without CUDA graphs.")
     enable_prefix_caching: bool = _option(True, "Reuse the KV blocks of earlier prompts.")

@@ -25,6 +25,9 @@ ACTOR = record(
     spans="i8",  # how many it has recorded
 )
 
+# The scheduler hands out three kinds of memory. Each has the counters _total, _used and _cached.
+POOLS = ("blocks", "window_blocks", "states")
+
 COUNTERS = record(
     # Written by the scheduler.
     steps="i8",
@@ -36,6 +39,12 @@ COUNTERS = record(
     blocks_total="i8",
     blocks_used="i8",
     blocks_cached="i8",
+    window_blocks_total="i8",
+    window_blocks_used="i8",
+    window_blocks_cached="i8",
+    states_total="i8",
+    states_used="i8",
+    states_cached="i8",  # These are the snapshots.
     # Written by the front.
     restarts="i8",
     requests_queued="i8",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringmill.shm.counters import Counters
+from ringmill.shm.counters import POOLS, Counters
 from ringmill.shm.records import GRAMMAR, LOGPROBS, NOTICE, OUTPUT, PLAN, RESULT, SUBMISSION, TOKEN
 from ringmill.shm.segment import ArraySpec, Segment
 from ringmill.shm.table import Table, Vocabulary
@@ -86,10 +86,12 @@ def clear_after_actors(segment: Segment) -> None:
         cursors[STALLED] = 0
     table = Table.view(segment)
     table.state[:] = 0
-    table.held[:] = 0
+    for column in (table.held, table.window_start, table.window_end):
+        column[:] = 0
     counters = Counters.view(segment)
     counters.team[:] = 0
     counters.actors["ready"][1:] = 0  # The first actor is the front, which lives on.
     counters.actors["pid"][1:] = 0
-    counters.totals["blocks_used"] = 0
-    counters.totals["blocks_cached"] = 0
+    for pool in POOLS:
+        counters.totals[f"{pool}_used"] = 0
+        counters.totals[f"{pool}_cached"] = 0

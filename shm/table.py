@@ -120,6 +120,10 @@ class Table(NamedTuple):
     known: Ints
     held: Ints  # how many entries of `blocks` are in use
     blocks: Ints  # [slots, blocks in max_model_len]: each sequence's block table
+    # The block table of the layers with a window. Only the entries from its start to its end are in use.
+    window_blocks: Ints
+    window_start: Ints
+    window_end: Ints
     score: Floats  # a beam's score
     started_at: Array
     last_token_at: Array
@@ -141,6 +145,7 @@ class Table(NamedTuple):
         specs["arena"] = ArraySpec("i4", (arena_words,))
         specs["tokens"] = ArraySpec("i4", (slots, max_model_len))
         specs["blocks"] = ArraySpec("i4", (slots, math.ceil(max_model_len / block_size)))
+        specs["window_blocks"] = specs["blocks"]
         return {f"table.{name}": spec for name, spec in specs.items()}
 
     @classmethod

@@ -5,9 +5,28 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
-from ringmill.shm.arrays import Ints, Longs, Records
-from ringmill.shm.compiled import compiled
+from ringmill.shm.arrays import Ints, Longs, Record, Records
+from ringmill.shm.compiled import compiled, helper
+from ringmill.shm.records import record
 from ringmill.shm.table import Table
+
+# One sequence's consecutive entries, and what they do to its recurrent state. See PLAN for the states.
+CHUNK = record(
+    first="i4",
+    end="i4",
+    state="i4",
+    state_from="i4",
+    snapshot="i4",
+    snapshot_entry="i4",  # the entry after which the snapshot is taken; -1 for none
+)
+
+
+class BlockUse(NamedTuple):
+    """Where a step finds one kind of KV block, and which of them it copies first."""
+
+    tables: Ints  # the table's own: [slots, blocks]
+    copy_count: Longs
+    copies: Ints  # [copy_count, 3]: from block, to block, positions
 
 
 class Batch(NamedTuple):
@@ -20,9 +39,10 @@ class Batch(NamedTuple):
     token_ids: Ints  # [size]
     positions: Ints  # [size]
     slots: Ints  # [size]
-    block_tables: Ints  # the table's own: [slots, blocks]
-    copy_count: Longs
-    copies: Ints  # [copy_count, 3]: from block, to block, positions
+    blocks: BlockUse
+    window_blocks: BlockUse
+    chunk_count: Longs
+    chunks: Records  # [chunk_count]
     sampled_entries: Ints  # the entries whose logits give a new token
     prompt_entries: Ints  # the entries whose logits give the logprob of the prompt's next token
 
@@ -31,31 +51,56 @@ class Batch(NamedTuple):
         def column(*shape: int) -> Ints:
             return np.zeros((config.max_step_tokens, *shape), np.int32)
 
+        def count() -> Longs:
+            return np.zeros(1, np.int64)
+
         return cls(
-            size=np.zeros(1, np.int64),
+            size=count(),
             token_ids=column(),
             positions=column(),
             slots=column(),
-            block_tables=table.blocks,
-            copy_count=np.zeros(1, np.int64),
-            copies=column(3),
+            blocks=BlockUse(table.blocks, count(), column(3)),
+            window_blocks=BlockUse(table.window_blocks, count(), column(3)),
+            chunk_count=count(),
+            chunks=np.zeros(config.max_step_tokens, CHUNK),
             sampled_entries=column(),
             prompt_entries=column(),
         )
 
 
+@helper
+def _add_copy(blocks: BlockUse, source: int, row: Record, block_size: int) -> None:
+    index, done = divmod(row.start, block_size)
+    copy = blocks.copies[blocks.copy_count[0]]
+    copy[0] = source
+    copy[1] = blocks.tables[row.slot, index]
+    copy[2] = done
+    blocks.copy_count[0] += 1
+
+
+@helper
+def _describe_chunk(chunk: Record, row: Record, first: int) -> None:
+    chunk.first = first
+    chunk.end = first + row.count
+    chunk.state = row.state
+    chunk.state_from = row.state_from
+    chunk.snapshot = row.snapshot
+    chunk.snapshot_entry = first + row.snapshot_at - row.start - 1 if row.snapshot >= 0 else -1
+
+
 @compiled
 def fill(batch: Batch, plan: Records, tokens: Ints, block_size: int) -> tuple[int, int]:
     """Fill the batch from a step's plan. Returns how many sampled entries and prompt entries it has."""
-    size = copies = sampled_count = prompt_count = 0
-    for row in plan:
+    size = sampled_count = prompt_count = 0
+    batch.blocks.copy_count[0] = 0
+    batch.window_blocks.copy_count[0] = 0
+    for number in range(len(plan)):
+        row = plan[number]
         if row.copy_from >= 0:
-            index, done = divmod(row.start, block_size)
-            copy = batch.copies[copies]
-            copy[0] = row.copy_from
-            copy[1] = batch.block_tables[row.slot, index]
-            copy[2] = done
-            copies += 1
+            _add_copy(batch.blocks, row.copy_from, row, block_size)
+        if row.copy_window_from >= 0:
+            _add_copy(batch.window_blocks, row.copy_window_from, row, block_size)
+        _describe_chunk(batch.chunks[number], row, size)
         for position in range(row.start, row.start + row.count):
             batch.token_ids[size] = tokens[row.slot, position]
             batch.positions[size] = position
@@ -68,5 +113,5 @@ def fill(batch: Batch, plan: Records, tokens: Ints, block_size: int) -> tuple[in
             batch.sampled_entries[sampled_count] = size - 1
             sampled_count += 1
     batch.size[0] = size
-    batch.copy_count[0] = copies
+    batch.chunk_count[0] = len(plan)
     return sampled_count, prompt_count

@@ -47,7 +47,7 @@ def open_runner(
         cpu_backend = CpuBackend(config, batch, space.logits, team)
         return HostRunner(config, batch, space, team, fill_masks, cpu_backend)
     if config.backend == "torch":
-        from ringmill.actors.executor.backends.reference import TorchBackend
+        from ringmill.actors.executor.backends.reference.backend import TorchBackend
 
         torch_backend = TorchBackend(config, batch, space.logits, team)
         return HostRunner(config, batch, space, team, fill_masks, torch_backend)

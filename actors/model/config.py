@@ -4,27 +4,67 @@ from typing import Any, Literal
 
 import msgspec
 
+from ringmill.actors.model.names import Names
 
-class Names(msgspec.Struct, frozen=True):
-    """Where a checkpoint keeps each part, without `.weight` or `.bias`. A part with no name is absent."""
 
-    embeddings: str = "model.embed_tokens"
-    positions: str = ""
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    layer: str = "model.layers"
-    # The rest lie within a layer. Matrices that we stack have a name each, or one name if stored stacked.
-    before_attention: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    head_norms: tuple[str, ...] = ()
-    attention_out: str = "self_attn.o_proj"
-    after_attention: str = ""
-    before_mlp: str = "post_attention_layernorm"
-    after_mlp: str = ""
-    router: str = "mlp.gate"
-    mlp: str = "mlp."  # It comes before the next two, with "experts.N." after it for an expert's.
-    up: tuple[str, ...] = ("gate_proj", "up_proj")
-    down: str = "down_proj"
+class LayerConfig(msgspec.Struct, frozen=True):
+    """What may differ from one layer to the next.
+
+    A layer's mixer is the part that lets a position see earlier ones. The fields from `kv_heads` on are
+    those of attention.
+    """
+
+    mixer: Literal["attention", "convolution", "delta_rule"]
+    intermediate_size: int  # of its MLP, or 0 if it has only experts
+    has_experts: bool
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int  # how much of a head is rotated
+    rope: dict[str, Any]
+    window: int = 0  # how many positions it sees; 0 for all
+    keys_from: int | None = None  # the layer whose keys and values it reads, if it makes none
+    values_are_keys: bool = False  # one projection gives both
+
+    @property
+    def kv_values(self) -> int:
+        """How many keys and values it keeps for each position."""
+        makes_keys = self.mixer == "attention" and self.keys_from is None
+        return 2 * self.kv_heads * self.head_dim if makes_keys else 0
+
+
+class Convolution(msgspec.Struct, frozen=True):
+    """The causal convolution of each channel by itself, which both recurrent mixers have."""
+
+    taps: int = 0  # how many positions it sees
+    biased: bool = False  # and so are the projections around it
+
+
+class DeltaRule(msgspec.Struct, frozen=True):
+    """The gated delta rule. Each value head has a state [key_dim, value_dim]."""
+
+    key_heads: int = 0
+    value_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    tiled: bool = False  # value head h has key head h % key_heads; otherwise neighbours share one
+    decay_is_logarithm: bool = True  # a head's rate of decay r is stored as log(r); otherwise as -r
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Its queries, keys and values, which go through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.values
+
+    @property
+    def key_head_of(self) -> list[int]:
+        """By value head."""
+        heads = range(self.value_heads)
+        if self.tiled:
+            return [head % self.key_heads for head in heads]
+        return [head * self.key_heads // self.value_heads for head in heads]
 
 
 class Experts(msgspec.Struct, frozen=True):
@@ -34,13 +74,16 @@ class Experts(msgspec.Struct, frozen=True):
     chosen: int = 0  # how many each position goes through
     size: int = 0  # the intermediate size of one
     normalised: bool = False  # the chosen ones' weights add up to 1
-    layers: tuple[int, ...] = ()  # those with experts in place of a dense MLP
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # of the router's logits
+    scale: float = 1.0  # multiplies the weights
+    biased: bool = False  # and so is the router
+    interleaved: bool = False  # they are stored as gpt-oss has them; see interleaved_experts.py
 
 
 class Compression(msgspec.Struct, frozen=True):
     """What config.json says of quantized safetensors, beyond what the tensors' names and shapes tell."""
 
-    method: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8"]
+    method: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "mxfp4"]
     blocks: tuple[tuple[int, int], ...]  # how many rows, and weights in each, may share a scale
 
 
@@ -49,35 +92,67 @@ class ModelConfig(msgspec.Struct, frozen=True):
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    layers: int
+    layers: tuple[LayerConfig, ...]
     heads: int
-    kv_heads: int
-    head_dim: int
     max_positions: int
     norm_epsilon: float
     tied_embeddings: bool
     query_scale: float
-    rotary_dim: int  # how much of a head is rotated
-    ropes: tuple[dict[str, Any], dict[str, Any]]  # for layers without a window, and with one
-    windows: tuple[int, ...]  # how many positions each layer sees; 0 for all
-    activation: Literal["silu", "gelu"]
+    activation: Literal["silu", "gelu", "clamped_silu"]
+    # With clamped_silu, the MLP computes gate * sigmoid(slope * gate) * (up + 1), with both cut to the limit.
+    activation_slope: float = 1.0
+    activation_limit: float = 0.0
     gated: bool = True  # the MLP computes activation(gate) * up
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     centred_norm: bool = False  # LayerNorm, with a bias, in place of RMSNorm
-    norm_offset: float = 0.0  # added to every norm's weights
+    norm_offset: float = 0.0  # added to every norm's weights, but for the delta rule's
     norm_across_heads: bool = False  # queries and keys are normed whole, and not head by head
+    normed_values: bool = False  # head by head, with no weights
+    gated_attention: bool = False  # each head's query is followed by the gate of its output
+    # Queries are multiplied by 1 + query_growth * log(1 + position // query_growth_period).
+    query_growth: float = 0.0
+    query_growth_period: int = 1
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies what a mixer or an MLP adds to the residual
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # logits become cap * tanh(logit / cap); 0 for no cap
+    layer_input_size: int = 0  # the width of the embedding that each layer has for itself
     transposed: bool = False  # a layer's matrices are stored [depth, columns]
+    convolution: Convolution = Convolution()
+    delta_rule: DeltaRule = DeltaRule()
     experts: Experts = Experts()
     names: Names = Names()
     compression: Compression | None = None
 
     @property
+    def attention_layers(self) -> list[LayerConfig]:
+        return [layer for layer in self.layers if layer.mixer == "attention"]
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return tuple(layer.window for layer in self.layers)
+
+    @property
     def kv_values_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim
+        return sum(layer.kv_values for layer in self.layers)
+
+    @property
+    def windowed_kv_values_per_token(self) -> int:
+        """Those of `kv_values_per_token` that are needed only until the window has passed."""
+        return sum(layer.kv_values for layer in self.layers if layer.window)
+
+    @property
+    def state_values(self) -> int:
+        """The size of all that the recurrent layers remember of one sequence."""
+        delta = self.delta_rule
+        total = 0
+        for layer in self.layers:
+            total += (self.convolution.taps - 1) * self.convolved_channels(layer)
+            if layer.mixer == "delta_rule":
+                total += delta.key_dim * delta.values
+        return total
 
     @property
     def parameters(self) -> int:
@@ -88,10 +163,34 @@ class ModelConfig(msgspec.Struct, frozen=True):
         """How many parameters are used for one position."""
         return self._count_parameters(self.experts.chosen)
 
+    def convolved_channels(self, layer: LayerConfig) -> int:
+        if layer.mixer == "attention":
+            return 0
+        return self.hidden_size if layer.mixer == "convolution" else self.delta_rule.channels
+
+    def mixer_columns(self, layer: LayerConfig) -> list[int]:
+        """The widths of the projections that a layer's mixer takes."""
+        if layer.mixer == "convolution":
+            return [self.hidden_size] * 3
+        if layer.mixer == "delta_rule":
+            return [self.delta_rule.channels, self.delta_rule.values]
+        queries = self.mixer_width(layer) * (2 if self.gated_attention else 1)
+        keys = layer.kv_heads * layer.head_dim
+        if layer.keys_from is not None:
+            return [queries]
+        return [queries, keys] if layer.values_are_keys else [queries, keys, keys]
+
+    def mixer_width(self, layer: LayerConfig) -> int:
+        """The width of what a layer's mixer gives."""
+        if layer.mixer == "attention":
+            return self.heads * layer.head_dim
+        return self.hidden_size if layer.mixer == "convolution" else self.delta_rule.values
+
     def _count_parameters(self, experts: int) -> int:
-        sparse = len(self.experts.layers)
-        inner = (self.layers - sparse) * self.intermediate_size + sparse * experts * self.experts.size
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
+        """Those of the large matrices, each of which has `hidden_size` as one of its sides."""
         mlp_matrices = 3 if self.gated else 2
-        return self.hidden_size * (self.layers * attention + mlp_matrices * inner + embeddings)
+        other_sides = self.vocab_size * (1 if self.tied_embeddings else 2)
+        for layer in self.layers:
+            inner = layer.intermediate_size + (experts * self.experts.size if layer.has_experts else 0)
+            other_sides += sum(self.mixer_columns(layer)) + self.mixer_width(layer) + mlp_matrices * inner
+        return self.hidden_size * other_sides

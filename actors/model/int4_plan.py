@@ -12,10 +12,11 @@ from ringmill.actors.model.quantized import WIDEST_PANEL, Layout
 _BITS: dict[MatrixRole, tuple[int, ...]] = {
     "embeddings": (4,),
     "positions": (8,),
-    "qkv": (4, 5, 6),
-    "attention_out": (5,),
+    "mixer_in": (4, 5, 6),
+    "mixer_out": (5,),
     "up": (4,),
     "down": (5,),
+    "layer_input": (6,),
     "head": (6,),
 }
 # Rows that are not whole spans belong to small models, which lose the most by rounding.
@@ -25,7 +26,7 @@ _WIDER_BITS = {4: 5, 5: 6, 6: 8, 8: 8}
 
 def int4_layouts(weights: Weights) -> list[tuple[int, Layout]]:
     """The matrix's runs of columns, each as its length and its layout."""
-    widths = _BITS[weights.role]
+    widths = _BITS[weights.role][: len(weights.part_columns)]
     if weights.depth % Q4_K.span:
         widths = tuple(_WIDER_BITS[bits] for bits in widths)
     if len(widths) == 1 or any(columns % WIDEST_PANEL for columns in weights.part_columns):

@@ -1,38 +1,37 @@
-"""Takes a decoder's parameters out of a checkpoint, and hands them to a backend's storage."""
+"""Which tensors a decoder has, and in what shapes."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Generic
 
 import numpy as np
 
 from ringmill.actors.model.checkpoint import Checkpoint
-from ringmill.actors.model.config import ModelConfig
-from ringmill.actors.model.operations import TABLE_ROLES, Matrix, MatrixRole, Norm, Storage, Tensor, Weights
-from ringmill.actors.model.quantized import WIDEST_PANEL, AnyTensor, QuantizedTensor
-from ringmill.actors.model.stored import converted, widened
-from ringmill.shm.arrays import Array, Floats
-
-
-@dataclass
-class Layer(Generic[Tensor, Matrix]):
-    """One decoder layer's parameters. The `before_` and `after_` fields are its norms."""
-
-    before_attention: Norm[Tensor] | None
-    qkv: Matrix
-    head_norms: list[Tensor]
-    attention_out: Matrix
-    after_attention: Norm[Tensor] | None
-    before_mlp: Norm[Tensor] | None
-    router: Matrix | None
-    up: Matrix
-    down: Matrix
-    after_mlp: Norm[Tensor] | None
+from ringmill.actors.model.config import LayerConfig, ModelConfig
+from ringmill.actors.model.interleaved_experts import interleaved_experts
+from ringmill.actors.model.loader import Loader
+from ringmill.actors.model.operations import MatrixRole, Storage, Weights
+from ringmill.actors.model.parts import (
+    Attention,
+    BranchNorms,
+    Delta,
+    Filter,
+    Layer,
+    LayerInput,
+    LayerInputs,
+    Matrix,
+    Mixture,
+    Mlp,
+    Norm,
+    Tensor,
+)
+from ringmill.shm.arrays import Floats
 
 
 class Parameters(Generic[Tensor, Matrix]):
-    """All of a model's parameters. Making one checks that the checkpoint has each in the right shape."""
+    """All of a model's parameters. Making one checks that the checkpoint has each in the right shape.
+
+    Below, `at` is what the names of one layer's tensors begin with.
+    """
 
     def __init__(
         self,
@@ -41,143 +40,173 @@ class Parameters(Generic[Tensor, Matrix]):
         storage: Storage[Tensor, Matrix],
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._model = model
+        self.model = model
         self._checkpoint = checkpoint
         self._storage = storage
-        names = model.names
-        self.dequantized: list[QuantizedTensor] = []  # those that every backend gets as floats
+        names = self._names = model.names
+        load = self._load = Loader(model, checkpoint, storage)
         self.layers: list[Layer[Tensor, Matrix]] = []
-        for number in range(model.layers):
-            progress(f"Loading weights: layer {number + 1} of {model.layers}")
-            self.layers.append(self._layer(number))
-        self.final_norm = self._norm("", names.final_norm)
+        for number, layer in enumerate(model.layers):
+            progress(f"Loading weights: layer {number + 1} of {len(model.layers)}")
+            self.layers.append(self._layer(f"{names.layer}.{number}.", layer))
+        self.final_norm = load.norm(names.final_norm, model.hidden_size, model.logit_scale)
         if model.tied_embeddings:
-            self.embeddings = self.head = self._table(names.embeddings, model.vocab_size, "head")
+            self.embeddings = self.head = self._projection("head", names.embeddings, model.vocab_size)
         else:
-            self.embeddings = self._table(names.embeddings, model.vocab_size, "embeddings")
-            self.head = self._table(names.head, model.vocab_size, "head")
+            self.embeddings = self._projection("embeddings", names.embeddings, model.vocab_size)
+            self.head = self._projection("head", names.head, model.vocab_size)
         self.positions = None
         if names.positions:
-            self.positions = self._table(names.positions, model.max_positions, "positions")
+            self.positions = self._projection("positions", names.positions, model.max_positions)
+        self.layer_inputs = self._layer_inputs() if model.layer_input_size else None
+        self.dequantized = load.dequantized
         checkpoint.check_unchanged()
 
-    def _layer(self, number: int) -> Layer[Tensor, Matrix]:
-        model = self._model
-        names = self._model.names
-        storage = self._storage
-        layer = f"{names.layer}.{number}."
+    def _layer(self, at: str, layer: LayerConfig) -> Layer[Tensor, Matrix]:
+        model = self.model
+        names = self._names
         hidden = model.hidden_size
-        queries = model.heads * model.head_dim
-        keys = model.kv_heads * model.head_dim
-        norm_widths = (queries, keys) if model.norm_across_heads else (model.head_dim, model.head_dim)
-        mlps = [layer + names.mlp]
-        inner = model.intermediate_size
-        sparse = number in model.experts.layers
-        if sparse:
-            mlps = [f"{layer}{names.mlp}experts.{expert}." for expert in range(model.experts.count)]
-            inner = model.experts.size
-        up_columns = [inner, inner] if model.gated else [inner]
-
-        def matrix(
-            role: MatrixRole,
-            prefixes: list[str],
-            parts: Sequence[str],
-            columns: list[int],
-            depth: int,
-            biased: bool,
-        ) -> Matrix:
-            """One expert for each prefix, with its `parts` stacked along the columns."""
-            stacks = ([prefix + part for part in parts] for prefix in prefixes)
-            experts = [self._weights(role, stack, columns, depth, biased, number) for stack in stacks]
-            return storage.matrix(self._agreeing(experts), gated=role == "up" and model.gated)
-
+        columns = model.mixer_columns(layer)
+        if layer.mixer == "attention":
+            inputs, input_bias = names.qkv[: len(columns)], model.qkv_bias
+            output, output_bias = names.attention_out, model.out_bias
+        else:
+            inputs, output = names.recurrent_in, names.recurrent_out
+            input_bias = output_bias = model.convolution.biased
+        load = self._load
         return Layer(
-            before_attention=self._norm(layer, names.before_attention),
-            qkv=matrix("qkv", [layer], names.qkv, [queries, keys, keys], hidden, model.qkv_bias),
-            head_norms=[
-                storage.vector(self._vector(f"{layer}{name}.weight", width, model.norm_offset))
-                for name, width in zip(names.head_norms, norm_widths, strict=False)
-            ],
-            attention_out=matrix(
-                "attention_out", [layer], [names.attention_out], [hidden], queries, model.out_bias
+            before_mixer=self._norm(at, names.before_attention),
+            mixer_in=load.matrix("mixer_in", [at + name for name in inputs], columns, hidden, input_bias),
+            mixer=self._mixer(at, layer),
+            mixer_out=load.matrix(
+                "mixer_out", [at + output], [hidden], model.mixer_width(layer), output_bias
             ),
-            after_attention=self._norm(layer, names.after_attention),
-            before_mlp=self._norm(layer, names.before_mlp),
-            router=self._table(layer + names.router, model.experts.count, "router") if sparse else None,
-            up=matrix("up", mlps, names.up, up_columns, hidden, model.mlp_bias),
-            down=matrix("down", mlps, [names.down], [hidden], inner, model.mlp_bias),
-            after_mlp=self._norm(layer, names.after_mlp),
+            after_mixer=self._norm(at, names.after_attention),
+            before_mlp=self._norm(at, names.before_mlp),
+            mlp=self._mlp(at, layer.intermediate_size) if layer.intermediate_size else None,
+            mixture=self._mixture(at) if layer.has_experts else None,
+            branch_norms=self._branch_norms(at) if layer.has_experts and names.branch_norms else None,
+            after_mlp=self._norm(at, names.after_mlp),
+            own_input=self._own_input(at) if model.layer_input_size else None,
+            scale=float(load.floats(at + names.layer_scale, 1)[0]) if names.layer_scale else 1.0,
         )
 
-    def _table(self, name: str, rows: int, role: MatrixRole) -> Matrix:
-        """A matrix [rows, hidden_size] with no bias."""
-        return self._storage.matrix([self._weights(role, [name], [rows], self._model.hidden_size, False)])
+    def _mixer(
+        self, at: str, layer: LayerConfig
+    ) -> Attention[Tensor] | Filter[Tensor] | Delta[Tensor, Matrix]:
+        if layer.mixer == "attention":
+            return self._attention(at, layer)
+        return self._filter(at, layer) if layer.mixer == "convolution" else self._delta(at, layer)
 
-    def _weights(
-        self, role: MatrixRole, names: list[str], columns: list[int], depth: int, biased: bool, layer: int = 0
-    ) -> Weights:
-        """The named matrices, stacked along their columns. A single name holds them stacked already."""
-        model = self._model
-        transposed = model.transposed and role not in TABLE_ROLES
-        counts = dict(zip(names, columns if len(names) > 1 else [sum(columns)], strict=True))
-        parts = [
-            self._checkpoint.find(f"{name}.weight", depth, count)
-            if transposed
-            else self._checkpoint.find_matrix(name, (count, depth), model.compression)
-            for name, count in counts.items()
+    def _attention(self, at: str, layer: LayerConfig) -> Attention[Tensor]:
+        model = self.model
+        columns = model.mixer_columns(layer)
+        widths = columns if model.norm_across_heads else [layer.head_dim] * len(columns)
+        head_norms = [
+            self._load.norm(at + name, width).weight
+            for name, width in zip(self._names.head_norms, widths, strict=False)
         ]
-        quantized = tuple(part for part in parts if isinstance(part, QuantizedTensor))
-        agree = len({part.dtype for part in parts}) == 1
-        dtype = parts[0].dtype if agree and not quantized else "float32"
-        if role == "router" or not _can_be_stacked(parts, gated=role == "up" and model.gated):
-            self.dequantized += quantized
-            quantized = ()
+        return Attention(head_norms, self._vector(at, self._names.sinks, model.heads))
 
-        def read() -> Array:
-            arrays = [converted(part.read().T if transposed else part.read(), dtype) for part in parts]
-            return np.ascontiguousarray(arrays[0]) if len(arrays) == 1 else np.concatenate(arrays)
+    def _filter(self, at: str, layer: LayerConfig) -> Filter[Tensor]:
+        name = at + self._names.convolution
+        convolution = self.model.convolution
+        channels = self.model.convolved_channels(layer)
+        weights = self._load.floats(f"{name}.weight", channels, 1, convolution.taps)
+        bias = self._load.vector(f"{name}.bias", channels) if convolution.biased else None
+        return Filter(self._storage.vector(weights[:, 0].T.flatten()), bias)
 
-        bias = None
-        if biased:
-            bias = np.concatenate([self._vector(f"{name}.bias", count) for name, count in counts.items()])
-        return Weights(sum(columns), depth, dtype, read, bias, role, tuple(columns), layer, quantized)
+    def _delta(self, at: str, layer: LayerConfig) -> Delta[Tensor, Matrix]:
+        names = self._names
+        load = self._load
+        rule = self.model.delta_rule
+        heads = rule.value_heads
+        decay = load.floats(at + names.decay, heads)
+        gates = [at + name for name in names.delta_gates]
+        return Delta(
+            filter=self._filter(at, layer),
+            gates=load.matrix("gates", gates, [heads, heads], self.model.hidden_size),
+            time_step_bias=load.vector(at + names.time_step_bias, heads),
+            decay_rates=self._storage.vector(np.exp(decay) if rule.decay_is_logarithm else -decay),
+            norm=load.vector(f"{at}{names.delta_norm}.weight", rule.value_dim),
+        )
 
-    def _agreeing(self, experts: list[Weights]) -> list[Weights]:
-        """Experts share their activations, so either all of them stay quantized or none does."""
-        parts = [part for weights in experts for part in weights.quantized]
-        if all(weights.quantized for weights in experts) and _have_one_order(parts):
-            return experts
-        self.dequantized += parts
-        return [replace(weights, quantized=()) for weights in experts]
+    def _mlp(self, at: str, inner: int) -> Mlp[Matrix]:
+        model = self.model
+        names = self._names
+        hidden = model.hidden_size
+        up = [at + name for name in names.up]
+        return Mlp(
+            up=self._load.matrix(
+                "up", up, [inner, inner] if model.gated else [inner], hidden, model.mlp_bias
+            ),
+            down=self._load.matrix("down", [at + names.down], [hidden], inner, model.mlp_bias),
+            gate=self._projection("gates", at + names.mlp_gate, 1) if names.mlp_gate else None,
+        )
 
-    def _norm(self, layer: str, name: str) -> Norm[Tensor] | None:
-        if not name:
-            return None
-        model = self._model
-        vector = self._storage.vector
-        weight = vector(self._vector(f"{layer}{name}.weight", model.hidden_size, model.norm_offset))
-        bias = vector(self._vector(f"{layer}{name}.bias", model.hidden_size)) if model.centred_norm else None
-        return Norm(weight, bias)
+    def _mixture(self, at: str) -> Mixture[Tensor, Matrix]:
+        names = self._names
+        experts = self.model.experts
+        hidden = self.model.hidden_size
+        return Mixture(
+            router=self._load.matrix("router", [at + names.router], [experts.count], hidden, experts.biased),
+            up=self._experts(at, "up", names.expert_up, [experts.size, experts.size], hidden),
+            down=self._experts(at, "down", [names.expert_down], [hidden], experts.size),
+            choice_bias=self._vector(at, names.choice_bias, experts.count),
+            scales=self._vector(at, names.expert_scales, experts.count),
+        )
 
-    def _vector(self, name: str, width: int, offset: float = 0) -> Floats:
-        return widened(self._checkpoint.find(name, width).read()) + np.float32(offset)
+    def _experts(
+        self, at: str, role: MatrixRole, parts: Sequence[str], columns: list[int], depth: int
+    ) -> Matrix:
+        experts = self.model.experts
+        at += self._names.experts
+        if experts.interleaved:
+            name = f"{at}.{parts[0]}"
+            each = interleaved_experts(self._checkpoint, role, name, experts.count, columns, depth)
+        else:
+            stacks = ([f"{at}.{expert}.{part}" for part in parts] for expert in range(experts.count))
+            each = [self._load.weights(role, stack, columns, depth, experts.biased) for stack in stacks]
+        return self._load.experts(each)
 
+    def _branch_norms(self, at: str) -> BranchNorms[Tensor]:
+        hidden = self.model.hidden_size
+        after_dense, before_experts, after_experts = (
+            self._load.norm(at + name, hidden) for name in self._names.branch_norms
+        )
+        router_weight = self._load.floats(at + self._names.router_norm, hidden) * np.float32(hidden**-0.5)
+        before_router = Norm(self._storage.vector(router_weight), None)
+        return BranchNorms(after_dense, before_router, before_experts, after_experts)
 
-def _can_be_stacked(parts: list[AnyTensor], gated: bool) -> bool:
-    """Whether the parts can make one quantized matrix. Gates begin a panel of their own in any case."""
-    quantized = [part for part in parts if isinstance(part, QuantizedTensor)]
-    if len(quantized) < len(parts):
-        return False
-    boundary = 0
-    for before, after in itertools.pairwise(quantized):
-        boundary += before.shape[0]
-        if before.layout != after.layout and boundary % WIDEST_PANEL and not gated:
-            return False
-    return True
+    def _layer_inputs(self) -> LayerInputs[Tensor, Matrix]:
+        model = self.model
+        table, projection, norm = self._names.layer_inputs
+        width = len(model.layers) * model.layer_input_size
+        return LayerInputs(
+            table=self._load.matrix("embeddings", [table], [model.vocab_size], width),
+            projection=self._projection("layer_input", projection, width),
+            norm=self._load.norm(norm, model.layer_input_size),
+        )
 
+    def _own_input(self, at: str) -> LayerInput[Tensor, Matrix]:
+        hidden = self.model.hidden_size
+        size = self.model.layer_input_size
+        gate, projection, norm = (at + name for name in self._names.layer_input)
+        return LayerInput(
+            gate=self._projection("layer_input", gate, size),
+            projection=self._load.matrix("layer_input", [projection], [hidden], size),
+            norm=self._load.norm(norm, hidden),
+        )
 
-def _have_one_order(parts: list[QuantizedTensor]) -> bool:
-    return len({None if part.order is None else part.order.tobytes() for part in parts}) == 1
+    def _projection(self, role: MatrixRole, name: str, columns: int) -> Matrix:
+        """A matrix [columns, hidden_size] with no bias."""
+        return self._load.matrix(role, [name], [columns], self.model.hidden_size)
+
+    def _norm(self, at: str, name: str) -> Norm[Tensor] | None:
+        return self._load.norm(at + name, self.model.hidden_size) if name else None
+
+    def _vector(self, at: str, name: str, width: int) -> Tensor | None:
+        return self._load.vector(at + name, width) if name else None
 
 
 class NullStorage:

@@ -24,7 +24,13 @@ SINGLE_FILE = "model.safetensors"
 _WRAPPERS = re.compile(
     r"^(?:transformer\.|language_model\.|_orig_mod\.|module\.)+|(?<=^model\.)language_model\."
 )
-_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# By how its name ends, the matrices that a fused tensor holds for each expert. The first match counts.
+_FUSED_EXPERTS = {
+    ".feed_forward.experts.gate_up_proj": ("w1", "w3"),
+    ".feed_forward.experts.down_proj": ("w2",),
+    ".experts.gate_up_proj": ("gate_proj", "up_proj"),
+    ".experts.down_proj": ("down_proj",),
+}
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -91,14 +97,22 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, AnyTensor], read: Ca
     file.flush()
 
 
+def fused_parts(name: str) -> tuple[str, ...]:
+    """The matrices that a tensor of this name holds for each expert. Most tensors have none."""
+    return next((parts for ending, parts in _FUSED_EXPERTS.items() if name.endswith(ending)), ())
+
+
 def with_canonical_names(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
-    """Strip wrappers' prefixes from the name, and split a live model's fused tensor of experts."""
+    """The tensor without wrappers' prefixes, and then, if it is one of fused experts, each of their matrices.
+
+    A model takes either the matrices or, as gpt-oss does, the whole. Nothing here tells which.
+    """
     name = _WRAPPERS.sub("", name)
-    experts, _, fused = name.rpartition(".")
-    if not (experts.endswith(".experts") and fused in _FUSED_EXPERTS and len(tensor.shape) == 3):
-        yield name, tensor
+    yield name, tensor
+    parts = fused_parts(name)
+    if not parts or len(tensor.shape) != 3:
         return
-    parts = _FUSED_EXPERTS[fused]
+    experts, _, _ = name.rpartition(".")
     count, columns, depth = tensor.shape
     piece = tensor._replace(shape=(columns // len(parts), depth))
     for number in range(count * len(parts)):

@@ -3,6 +3,9 @@
 A block is in use, free, or idle: cached with no user, and in the eviction queue. Whoever holds a cached
 block holds its parent too, and releases the last block first. So the queue is least recently used and
 leaf first. A parent is never evicted before its children, which is why its number can identify it.
+
+Window blocks and recurrent states have pools of the same kind. What those cache is not found by its tokens:
+it is attached to a cached KV block, and that block's number is its bucket.
 """
 
 from typing import NamedTuple, Self
@@ -25,6 +28,7 @@ BLOCK = record(
     bucket="i4",  # NONE unless it is cached
     next_in_bucket="i4",
     has_logprobs="?",  # The executor has kept the prompt logprobs of its tokens.
+    in_snapshot="?",  # It is a window block that stays cached once the window has passed it.
 )
 
 # Indices of BlockPool.counts.
@@ -42,13 +46,13 @@ class BlockPool(NamedTuple):
     counts: Longs  # how many are FREE, and how many IDLE
 
     @classmethod
-    def create(cls, total: int, block_size: int) -> Self:
+    def create(cls, total: int, block_size: int, buckets: int) -> Self:
         blocks = np.zeros(total + 1, BLOCK)
         blocks["bucket"] = NONE
         blocks["older"][total] = blocks["newer"][total] = total
         contents = np.zeros((total, block_size), np.int32)
         free = np.arange(total, dtype=np.int32)[::-1].copy()
-        return cls(blocks, contents, np.full(2 * total, NONE, np.int32), free, np.array([total, 0]))
+        return cls(blocks, contents, np.full(buckets, NONE, np.int32), free, np.array([total, 0]))
 
 
 @helper
@@ -59,6 +63,16 @@ def available(pool: BlockPool) -> int:
 @helper
 def is_cached(pool: BlockPool, number: int) -> bool:
     return bool(pool.blocks[number].bucket != NONE)
+
+
+@helper
+def must_copy(pool: BlockPool, number: int) -> bool:
+    """Whether a sequence that would write to this block needs a copy, because others hold it too.
+
+    A cached block needs no copy: it is full, so a position in it can only be given the value that it has.
+    """
+    block = pool.blocks[number]
+    return bool(block.users - block.leaving > 1 and not is_cached(pool, number))
 
 
 @helper
@@ -73,6 +87,7 @@ def allocate(pool: BlockPool) -> int:
         retain(pool, number)
         _remove_from_cache(pool, number)
     pool.blocks[number].has_logprobs = False
+    pool.blocks[number].in_snapshot = False
     return int(number)
 
 
@@ -141,6 +156,30 @@ def add_to_cache(pool: BlockPool, number: int, parent: int, tokens: Ints, settin
     block.bucket = _bucket(pool, parent, tokens, settings)
     block.next_in_bucket = pool.buckets[block.bucket]
     pool.buckets[block.bucket] = number
+
+
+@helper
+def attached(pool: BlockPool, kv_block: int) -> int:
+    """The window block or the state that is attached to a KV block, or NONE."""
+    return int(pool.buckets[kv_block]) if len(pool.buckets) else NONE
+
+
+@helper
+def attach(pool: BlockPool, number: int, kv_block: int) -> None:
+    """Cache a window block or a state, under a cached KV block that has none."""
+    pool.blocks[number].bucket = kv_block
+    pool.blocks[number].next_in_bucket = NONE
+    pool.buckets[kv_block] = number
+
+
+@helper
+def detach(pool: BlockPool, kv_block: int) -> None:
+    """Take what is attached to a KV block out of the cache. It is free if it has no user."""
+    number = attached(pool, kv_block)
+    if number != NONE:
+        retain(pool, number)
+        _remove_from_cache(pool, number)
+        release(pool, number)
 
 
 @compiled

@@ -18,7 +18,9 @@ _PACED_STEPS_IN_A_FULL_ONE = 8
 def attention_cost(config: EngineConfig) -> float:
     """The work of attending to one earlier position. Layers with a window soon stop adding to it."""
     model = config.model
-    multiplications = 2 * model.windows.count(0) * model.heads * model.head_dim
+    multiplications = sum(
+        2 * model.mixer_width(layer) for layer in model.attention_layers if not layer.window
+    )
     return multiplications / model.active_parameters
 
 

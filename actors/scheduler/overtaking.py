@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ringmill.actors.scheduler.state import SchedulerState, find_cached_prefix, positions_needed
+from ringmill.actors.scheduler.sequences import find_cached_prefix, last_resumable
+from ringmill.actors.scheduler.state import SchedulerState, positions_needed
 from ringmill.shm.arrays import Ints
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.table import State
@@ -37,8 +38,10 @@ def _positions_left(state: SchedulerState, slot: int, leader: int) -> int:
     if table.state[slot] != State.WAITING:
         return 0
     hits, _, _ = find_cached_prefix(state, slot, needed)
-    start = hits * state.block_size
-    return 0 if _shares_next_block(state, slot, leader, start) else max(1, needed - start)
+    matched = hits * state.block_size
+    if _shares_next_block(state, slot, leader, matched):
+        return 0
+    return max(1, needed - last_resumable(state, slot, matched))
 
 
 @compiled

@@ -14,7 +14,8 @@ from ringmill.actors.scheduler.beams import BeamSearch
 from ringmill.actors.scheduler.blocks import evict_all
 from ringmill.actors.scheduler.budget import paced_work
 from ringmill.actors.scheduler.overtaking import measure_overtakers
-from ringmill.actors.scheduler.state import SchedulerState, admit, fork, preempt
+from ringmill.actors.scheduler.sequences import admit, fork, preempt
+from ringmill.actors.scheduler.state import SchedulerState
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
 from ringmill.shm.counters import Counters
@@ -72,6 +73,8 @@ class Policy:
         self._tokens = np.zeros(config.slots, TOKEN)
         self._flushed_at = 0.0
         counters.totals["blocks_total"] = config.blocks
+        counters.totals["window_blocks_total"] = config.window_blocks
+        counters.totals["states_total"] = config.states
         self._compile()
 
     def submit(self, slot: int) -> None:
@@ -141,8 +144,9 @@ class Policy:
         return released
 
     def empty_cache(self) -> None:
-        evict_all(self.state.pool)
-        self.state.totals["blocks_cached"] = 0
+        for pool in (self.state.windows, self.state.states, self.state.pool):
+            evict_all(pool)
+        steps.publish_usage(self.state)
 
     # Sharing a step among prefills.
 
@@ -205,7 +209,8 @@ class Policy:
         positions, work = steps.plan_chunk(
             self.state, slot, self._plan, step.rows, step.positions, float(step.work)
         )
-        step.rows += 1
+        if positions:
+            step.rows += 1
         step.positions -= positions
         step.work -= work
 
@@ -259,7 +264,7 @@ class Policy:
             return self._start_search(slot, now)
         if (prefill := self._prefill_of(slot)) is not None:
             return fork(self.state, slot, prefill, now)
-        return admit(self.state, self._slots_of(slot), 0, now)
+        return admit(self.state, self._slots_of(slot), 0, self._config.window_span, now)
 
     def _awaits_its_prefill(self, slot: int) -> bool:
         """A search forks from none, but it too must not end before its prompt's logprobs have been made."""
@@ -322,7 +327,7 @@ class Policy:
         headroom = most - math.ceil(prompt_length / self._config.block_size)
         table.known[slot] = prompt_length
         table.score[slot] = 0
-        if not admit(self.state, slots, headroom, now):
+        if not admit(self.state, slots, headroom, len(slots) * self._config.window_span, now):
             return False
         self._searches[slot] = BeamSearch.create(table, slot)
         return True
@@ -357,8 +362,9 @@ class Policy:
         precompile(measure_overtakers, state, 0, self._overtakers)
         precompile(steps.apply_results, state, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
         precompile(steps.release_ended, state, self._tokens)
+        precompile(steps.publish_usage, state)
         precompile(evict_all, state.pool)
-        precompile(admit, state, state.running, 0, 0.0)
+        precompile(admit, state, state.running, 0, 0, 0.0)
         precompile(fork, state, 0, 0, 0.0)
         precompile(preempt, state, state.running)
         precompile(beams.advance, state, self._vocabulary, search, 0)

@@ -1,15 +1,16 @@
 """The work of every step, as kernels over all running sequences: plan it, apply its results, clean up."""
 
-from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE, allocate, available, release
+from ringmill.actors.scheduler.blocks import IDLE, NONE, BlockPool, available, must_copy, release
 from ringmill.actors.scheduler.budget import MIN_CHUNK, positions_for, work_of
-from ringmill.actors.scheduler.state import (
-    SchedulerState,
-    cache_full_blocks,
-    must_copy,
-    positions_needed,
-    prune_running,
-    release_blocks,
+from ringmill.actors.scheduler.recurrent import (
+    cache_snapshot,
+    plan_snapshot,
+    positions_for_one_snapshot,
+    release_state,
 )
+from ringmill.actors.scheduler.sequences import cache_full_blocks, prune_running, release_blocks
+from ringmill.actors.scheduler.state import SchedulerState, allocate_block, positions_needed
+from ringmill.actors.scheduler.windows import extend_window, give_back_passed, positions_with_room
 from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Ints, Record, Records
 from ringmill.shm.compiled import compiled, helper
@@ -34,25 +35,39 @@ def _positions_wanted(state: SchedulerState, slot: int) -> int:
     return 1 if settings.plans_ahead and planned + 1 < settings.max_length else 0
 
 
-@compiled
-def has_room(state: SchedulerState) -> bool:
-    """Whether every running sequence can have the block that its next position goes in."""
-    table = state.table
+@helper
+def _has_blocks(state: SchedulerState, pool: BlockPool, tables: Ints, held: Ints) -> bool:
+    """As `has_room`, for one kind of block. A slot's table is in use as far as held[slot]."""
     running = state.running[: state.running_count[0]]
     needed = 0
     for slot in running:
-        index = table.planned[slot] // state.block_size
+        index = state.table.planned[slot] // state.block_size
         if _positions_wanted(state, slot) == 0:
             continue
-        if index == table.held[slot]:
+        if index == held[slot]:
             needed += 1
-        elif must_copy(state, slot):
+        elif must_copy(pool, tables[slot, index]):
             needed += 1
-            state.pool.blocks[table.blocks[slot, index]].leaving += 1  # Its last user needs no copy.
+            pool.blocks[tables[slot, index]].leaving += 1  # Its last user needs no copy.
     for slot in running:
-        if table.held[slot]:
-            state.pool.blocks[table.blocks[slot, table.held[slot] - 1]].leaving = 0
-    return needed <= available(state.pool)
+        if held[slot]:
+            pool.blocks[tables[slot, held[slot] - 1]].leaving = 0
+    return needed <= available(pool)
+
+
+@compiled
+def has_room(state: SchedulerState) -> bool:
+    """Whether every running sequence can have the blocks that its next position goes in.
+
+    The blocks that windows have passed are given back first.
+    """
+    table = state.table
+    if state.window:
+        for slot in state.running[: state.running_count[0]]:
+            give_back_passed(state, slot)
+        if not _has_blocks(state, state.windows, table.window_blocks, table.window_end):
+            return False
+    return _has_blocks(state, state.pool, table.blocks, table.held)
 
 
 @helper
@@ -60,11 +75,11 @@ def _make_block_writable(state: SchedulerState, slot: int, index: int) -> int:
     """Give the sequence a block of its own at `index`. Returns the block to copy into it first, or NONE."""
     table = state.table
     if index == table.held[slot]:
-        table.blocks[slot, index] = allocate(state.pool)
+        table.blocks[slot, index] = allocate_block(state)
         table.held[slot] += 1
-    elif must_copy(state, slot):
+    elif must_copy(state.pool, table.blocks[slot, index]):
         shared = table.blocks[slot, index]
-        table.blocks[slot, index] = allocate(state.pool)
+        table.blocks[slot, index] = allocate_block(state)
         release(state.pool, shared)
         return int(shared)
     return NONE
@@ -82,6 +97,13 @@ def _plan_row(state: SchedulerState, slot: int, count: int, row: Record) -> None
     row.start = start
     row.count = count
     row.copy_from = _make_block_writable(state, slot, start // size)
+    row.copy_window_from = extend_window(state, slot, start, count) if state.window else NONE
+    row.state = private.state
+    row.state_from = private.state_from
+    row.snapshot = NONE
+    row.snapshot_at = 0
+    if state.is_recurrent and state.prefix_caching:
+        plan_snapshot(state, slot, row)
     row.parent = private.parent
     row.samples = settings.generates and start + count >= table.known[slot]
     row.beams = 0
@@ -94,6 +116,7 @@ def _plan_row(state: SchedulerState, slot: int, count: int, row: Record) -> None
     table.planned[slot] += count
     private.in_flight += 1
     private.last_plan = state.plans[0]
+    private.state_from = private.state
     private.parent = slot
     private.reports_cached = False
     cache_full_blocks(state, slot, min(table.planned[slot], table.known[slot]), False)
@@ -130,10 +153,19 @@ def plan_decodes(state: SchedulerState, plan: Records, budget: int, prefilling: 
 def plan_chunk(
     state: SchedulerState, slot: int, plan: Records, index: int, budget: int, work: float
 ) -> tuple[int, float]:
-    """Fill plan[index] with as much of a prefill as the budget and the work allow. Returns what it used."""
+    """Fill plan[index] with as much of a prefill as the budget and the work allow. Returns what it used.
+
+    That is nothing if other rows have taken the last window blocks, and then the row is not filled.
+    """
     start = state.table.planned[slot]
     affordable = max(MIN_CHUNK, positions_for(work, start, state.attention_cost))
     count = min(_positions_wanted(state, slot), affordable, budget)
+    if state.is_recurrent and state.prefix_caching:
+        count = min(count, positions_for_one_snapshot(state, slot))
+    if state.window:
+        count = min(count, positions_with_room(state, slot))
+    if count == 0:
+        return 0, 0.0
     row = plan[index]
     _plan_row(state, slot, count, row)
     if state.table.settings[slot].in_beam_search and row.samples:
@@ -203,11 +235,17 @@ def apply_results(
         settings = table.settings[slot]
         state.private[slot].in_flight -= 1
         totals.tokens_computed += row.count
-        if table.state[slot] != State.RUNNING:
-            continue  # It ended while this step was in flight.
         position = row.start + row.count
-        table.computed[slot] = position
-        cache_full_blocks(state, slot, position, True)
+        is_running = table.state[slot] == State.RUNNING  # It may have ended while this step was in flight.
+        if is_running:
+            table.computed[slot] = position
+            cache_full_blocks(state, slot, position, True)
+        if row.snapshot != NONE:
+            if is_running:
+                cache_snapshot(state, row)
+            release(state.states, row.snapshot)
+        if not is_running:
+            continue
         is_first_token = position == settings.prompt_length
         if row.samples and (settings.draws_tokens or is_first_token):
             _record_latency(state, slot, position, now)
@@ -259,11 +297,20 @@ def release_ended(state: SchedulerState, out: Records) -> tuple[int, bool]:
     for slot in range(len(table.state)):
         if table.state[slot] == State.ENDING and state.private[slot].in_flight == 0:
             release_blocks(state, slot, 0)
+            release_state(state, slot)
             table.state[slot] = State.FREE.value
             count = write_token(out, count, slot, NO_TOKEN, 0, Ending.RELEASED.value)
     prune_running(state)
-
-    totals = state.totals[0]
-    totals.blocks_cached = state.pool.counts[IDLE]
-    totals.blocks_used = totals.blocks_total - state.pool.counts[FREE] - state.pool.counts[IDLE]
+    publish_usage(state)
     return count, any_was_waiting
+
+
+@compiled
+def publish_usage(state: SchedulerState) -> None:
+    totals = state.totals[0]
+    totals.blocks_used = totals.blocks_total - available(state.pool)
+    totals.blocks_cached = state.pool.counts[IDLE]
+    totals.window_blocks_used = totals.window_blocks_total - available(state.windows)
+    totals.window_blocks_cached = state.windows.counts[IDLE]
+    totals.states_used = totals.states_total - available(state.states)
+    totals.states_cached = state.states.counts[IDLE]

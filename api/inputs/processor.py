@@ -138,14 +138,24 @@ class InputProcessor:
                     "Narrow it or raise --max-num-seqs.",
                     "n",
                 )
-            blocks = config.beam_blocks(n, length, length + max_tokens)
-            if blocks > config.blocks:
+            if 0 < config.states < n:
                 raise RequestError(
-                    f"{n} beams of {max_tokens:,} tokens after a prompt of {length:,} "
-                    f"need {blocks:,} KV blocks, and there are {config.blocks:,}. "
-                    "Lower n or max_tokens, or raise --kv-cache-memory-bytes.",
+                    f"The beam width is {n}, but the memory holds only {config.states:,} recurrent states. "
+                    "Narrow it or raise --state-memory-bytes.",
                     "n",
                 )
+            blocks = config.beam_blocks(n, length, length + max_tokens)
+            needs = [("KV", blocks, config.blocks)]
+            if config.window_blocks:
+                needs.append(("window", min(blocks, n * config.window_span), config.window_blocks))
+            for kind, needed, total in needs:
+                if needed > total:
+                    raise RequestError(
+                        f"{n} beams of {max_tokens:,} tokens after a prompt of {length:,} "
+                        f"need {needed:,} {kind} blocks, and there are {total:,}. "
+                        "Lower n or max_tokens, or raise --kv-cache-memory-bytes.",
+                        "n",
+                    )
             words += sum(settings.beam_search_words(n, max_tokens).values())
         if words >= ARENA_WORDS:
             raise RequestError(

@@ -10,7 +10,7 @@ from ringmill.actors.model.config import Compression
 from ringmill.loading.families import Settings
 
 _INSTEAD = (
-    "It loads GGUF, compressed-tensors, AWQ, GPTQ and FP8. "
+    "It loads GGUF, compressed-tensors, AWQ, GPTQ, FP8 and gpt-oss's MXFP4. "
     "Or use the model's 16-bit safetensors, with --quantization int4 or int8 to save memory."
 )
 _COMPRESSED_TENSORS_FORMATS = (
@@ -40,6 +40,8 @@ def read_compression(given: Settings) -> Compression:
         case "fp8" | "fbgemm_fp8":
             method = "fp8"
             blocks = [given.get("weight_block_size") or (128, 128)]
+        case "mxfp4":
+            blocks = []
         case "compressed-tensors":
             blocks = list(_compressed_tensors_blocks(given))
         case _:

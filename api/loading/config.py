@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.config import LayerConfig, ModelConfig
+from ringmill.actors.model.rotary import ORIGINAL
 from ringmill.loading.compression import read_compression
-from ringmill.loading.families import FAMILIES, Family, Settings
+from ringmill.loading.families import FAMILIES, MULTIMODAL, Family, Settings
 from ringmill.loading.files import read_json
+from ringmill.loading.rope import read_rope, unsupported
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 # Settings that change the arithmetic, with the only values that are implemented.
@@ -26,17 +28,10 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "scale_attn_weights": (True,),
     "use_bidirectional_attention": (False,),
 }
-_LAYER_TYPES = ("full_attention", "sliding_attention")
-_ORIGINAL = "original_max_position_embeddings"
-# The settings that each kind of rope needs, and those that it may have.
-_ROPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "default": ((), ()),
-    "linear": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
-    "yarn": ((), ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate")),
-    "longrope": (("short_factor", "long_factor"), ("factor", "attention_factor")),
-}
-_IN_ANY_ROPE = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL)
+# What `layer_types` calls the mixers that are not attention.
+_RECURRENT_TYPES = {"convolution": "conv", "delta_rule": "linear_attention"}
+_MOST_LAYERS = 4096
+_MOST_EXPERTS = 4096
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -47,8 +42,7 @@ def read_model_config(folder: Path) -> ModelConfig:
 def interpret_settings(given: Settings, path: Path) -> ModelConfig:
     """`given` is what a config.json holds, and `path` names it in messages."""
     quantization = given.get("quantization_config")
-    if given.get("model_type") == "gemma3" and isinstance(text := given.get("text_config"), dict):
-        given = text | {"model_type": "gemma3_text"}  # The image tower is left on the disk.
+    given = text_settings(given)
     family = _family_of(given)
     given = given | {usual: given[own] for own, usual in family.aliases.items() if own in given}
     # Only for the window does null mean none, and not the default.
@@ -60,6 +54,19 @@ def interpret_settings(given: Settings, path: Path) -> ModelConfig:
         raise StartupError(f"{path} lacks the setting {error}.") from None
     except (TypeError, ValueError, ArithmeticError, IndexError, AttributeError) as error:
         raise StartupError(f"{path} has a setting that makes no sense: {error}.") from None
+
+
+def text_settings(given: Settings) -> Settings:
+    """Those of a multimodal model's decoder. Its other towers are left on the disk."""
+    usual_type = MULTIMODAL.get(str(given.get("model_type")))
+    text = given.get("text_config")
+    if usual_type is None or not isinstance(text, dict):
+        return given
+    settings: Settings = text | {"model_type": text.get("model_type") or usual_type, "architectures": None}
+    # The head belongs to the whole model, so either config may tie it. Mistral 3 does unless it says not.
+    if given.get("tie_word_embeddings", given["model_type"] == "mistral3"):
+        settings["tie_word_embeddings"] = True
+    return settings
 
 
 def _family_of(given: Settings) -> Family:
@@ -76,86 +83,92 @@ def _family_of(given: Settings) -> Family:
 
 def _interpret(config: Settings, family: Family) -> ModelConfig:
     for name, allowed in _FIXED.items():
-        if name in config and config[name] not in allowed:
-            raise _unsupported(name, config[name])
+        if name in config and config[name] not in allowed and name not in family.implements:
+            raise unsupported(name, config[name])
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
-    shape = {
+    config = {"intermediate_size": 4 * hidden, "num_key_value_heads": heads} | config
+    config["head_dim"] = config.get("head_dim") or hidden // heads
+    sizes = {
         "vocab_size": config["vocab_size"],
         "hidden_size": hidden,
-        "intermediate_size": config.get("intermediate_size", 4 * hidden),
-        "layers": config["num_hidden_layers"],
         "heads": heads,
-        "kv_heads": config.get("num_key_value_heads", heads),
-        "head_dim": config.get("head_dim") or hidden // heads,
         "max_positions": config["max_position_embeddings"],
     }
-    if min(shape.values()) < 1 or heads % shape["kv_heads"] or shape["head_dim"] % 2:
-        raise ValueError("sizes must be positive, heads a multiple of KV heads, and the head size even")
-    ropes = [_rope(config, kind) for kind in _LAYER_TYPES]
+    if min(*sizes.values(), config["head_dim"]) < 1 or not 0 < config["num_hidden_layers"] <= _MOST_LAYERS:
+        raise ValueError(f"sizes must be positive, and there may be {_MOST_LAYERS:,} layers at most")
     usual = {
         "norm_epsilon": config.get("rms_norm_eps", 1e-6),
         "tied_embeddings": config.get("tie_word_embeddings", False),
-        "query_scale": shape["head_dim"] ** -0.5,
-        "rotary_dim": int(shape["head_dim"] * ropes[0]["partial_rotary_factor"]),
-        "ropes": ropes,
-        "windows": [0] * shape["layers"],
+        "query_scale": config["head_dim"] ** -0.5,
         "activation": _ACTIVATIONS[config.get("hidden_act", "silu")],
     }
-    if ropes[0]["rope_type"] == "yarn":  # Its users add it to a config.json whose context they leave alone.
-        shape["max_positions"] = max(shape["max_positions"], int(ropes[0][_ORIGINAL] * ropes[0]["factor"]))
-    model = msgspec.convert(msgspec.to_builtins(shape | usual | family.differences(config)), ModelConfig)
-    for kind, window in zip(config.get("layer_types", ()), model.windows, strict=False):
-        if kind != ("sliding_attention" if window > 0 else "full_attention"):
-            raise _unsupported("layer_types", kind)
-    for rope in ropes:
-        if any(len(rope[name]) != model.rotary_dim // 2 for name in rope if isinstance(rope[name], list)):
-            raise ValueError(f"short_factor and long_factor must have {model.rotary_dim // 2} numbers")
-    if min(model.windows) < 0 or model.rotary_dim % 2 or model.experts.chosen > model.experts.count:
-        raise ValueError("check sliding_window, partial_rotary_factor and num_experts_per_tok")
+    differences = family.differences(config)
+    by_layer = {name: differences.pop(name) for name in LayerConfig.__struct_fields__ if name in differences}
+    layers = [
+        _layer(config, family, {name: values[number] for name, values in by_layer.items()})
+        for number in range(config["num_hidden_layers"])
+    ]
+    rope = read_rope(config, False, family.implements)
+    if rope["rope_type"] == "yarn":  # Its users add it to a config.json whose context they leave alone.
+        sizes["max_positions"] = max(sizes["max_positions"], int(rope[ORIGINAL] * rope["factor"]))
+    fields = sizes | usual | differences | {"layers": layers}
+    model = msgspec.convert(msgspec.to_builtins(fields), ModelConfig)
+    _check(model, config)
     return model
 
 
-def _rope(config: Settings, layer_type: str) -> Settings:
-    """One type of layer's rotary settings, from any of the ways in which transformers has saved them."""
-    parameters = config.get("rope_parameters") or {}
-    scaling = config.get("rope_scaling") or {}
-    theta = config.get("rope_theta", 10000.0)
-    phi = config["model_type"] == "phi3"
-    if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
-        theta = config["rope_local_base_freq"]
-        scaling = {}
-    if "full_attention" in parameters:  # They are given for each type of layer.
-        given = (parameters.get(layer_type) or {}) | scaling
-    else:
-        given = scaling or parameters
-    given = {name: value for name, value in given.items() if value is not None}
-    kind = given.get("rope_type") or given.get("type") or "default"
-    if phi and kind in ("su", "yarn"):  # These are Phi-3's older names for it.
-        kind = "longrope"
-    if kind not in _ROPES:
-        raise StartupError(f"The rope type {kind} is not supported. ringmill has {', '.join(_ROPES)}.")
-    needed, optional = _ROPES[kind]
-    for name in given.keys() - {*_IN_ANY_ROPE, *needed, *optional}:
-        raise _unsupported(name, given[name])
-
-    context = config["max_position_embeddings"]
-    original = config.get(_ORIGINAL) or given.get(_ORIGINAL, context)
-    rope = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor", 1.0)}
-    rope["factor"] = context / original
-    rope |= given
-    rope[_ORIGINAL] = original
-    for name in needed:
-        if name not in given:
-            raise KeyError(name)
-    if rope["partial_rotary_factor"] != 1 and not (phi and 0 < rope["partial_rotary_factor"] < 1):
-        raise _unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
-    return {"rope_type": kind} | {
-        name: list(map(float, value)) if name in ("short_factor", "long_factor") else float(value)
-        for name, value in rope.items()
-        if name not in ("rope_type", "type")
-    }
+def _layer(config: Settings, family: Family, differences: Settings) -> Settings:
+    """The fields of a LayerConfig. A difference that is None leaves its field as Llama has it."""
+    layer = {
+        "mixer": "attention",
+        "intermediate_size": config["intermediate_size"],
+        "has_experts": False,
+        "kv_heads": config["num_key_value_heads"],
+        "head_dim": config["head_dim"],
+    } | {name: value for name, value in differences.items() if value is not None}
+    rope = read_rope(config, bool(layer.get("window")), family.implements)
+    rotated = int(layer["head_dim"] * rope["partial_rotary_factor"])
+    if rope["rope_type"] == "proportional":
+        rotated -= rotated % 2
+    return {"rope": rope, "rotary_dim": rotated} | layer
 
 
-def _unsupported(name: str, value: object) -> StartupError:
-    return StartupError(f"The model's setting {name} = {value!r:.100} is not supported.")
+def _check(model: ModelConfig, config: Settings) -> None:
+    for kind, layer in zip(config.get("layer_types", ()), model.layers, strict=False):
+        usual = "sliding_attention" if layer.window > 0 else "full_attention"
+        if kind != _RECURRENT_TYPES.get(layer.mixer, usual):
+            raise unsupported("layer_types", kind)
+    for layer in model.layers:
+        _check_layer(model, layer)
+    if min(model.query_growth_period - 1, model.logit_cap, model.layer_input_size) < 0:
+        raise ValueError(f"check {ORIGINAL}, final_logit_softcapping and hidden_size_per_layer_input")
+
+
+def _check_layer(model: ModelConfig, layer: LayerConfig) -> None:
+    sizes = [layer.kv_heads, layer.head_dim]
+    if layer.intermediate_size or not layer.has_experts:
+        sizes.append(layer.intermediate_size)
+    if min(sizes) < 1 or model.heads % layer.kv_heads or layer.head_dim % 2:
+        raise ValueError("sizes must be positive, heads a multiple of KV heads, and the head size even")
+    pairs = layer.rotary_dim // 2
+    if pairs and any(len(value) != pairs for value in layer.rope.values() if isinstance(value, list)):
+        raise ValueError(f"short_factor and long_factor must have {pairs} numbers")
+    experts = model.experts
+    chooses_badly = layer.has_experts and not (
+        0 < experts.chosen <= experts.count <= _MOST_EXPERTS and experts.size > 0
+    )
+    if layer.window < 0 or layer.rotary_dim % 2 or chooses_badly:
+        raise ValueError("check sliding_window, partial_rotary_factor, num_experts and num_experts_per_tok")
+    if layer.keys_from is not None:
+        source = model.layers[layer.keys_from]
+        if (source.kv_heads, source.head_dim) != (layer.kv_heads, layer.head_dim):
+            raise ValueError("layers that share keys must have the same heads")
+    if layer.mixer != "attention" and model.convolution.taps < 2:
+        raise ValueError("a convolution must see at least 2 positions")
+    if layer.mixer == "delta_rule":
+        rule = model.delta_rule
+        if min(rule.key_heads, rule.key_dim, rule.value_heads, rule.value_dim) < 1:
+            raise ValueError("the sizes of linear attention must be positive")
+        if rule.value_heads % rule.key_heads or model.activation != "silu":
+            raise ValueError("linear attention needs silu, and value heads that are a multiple of key heads")

@@ -27,6 +27,8 @@ class Inventory:
 
     def __init__(self, model: ModelConfig, checkpoint: Checkpoint) -> None:
         self._matrices: list[Weights] = []
+        self._shares_read: list[float] = []  # of each of them, by a step of one position
+        self._experts = model.experts
         self._dequantized = Parameters(model, checkpoint, self).dequantized
         self.tensors = checkpoint.used
         self._quantized = [tensor for tensor in self.tensors.values() if isinstance(tensor, QuantizedTensor)]
@@ -36,6 +38,9 @@ class Inventory:
 
     def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> None:
         self._matrices += experts
+        share = self._experts.chosen / len(experts) if len(experts) > 1 else 1.0
+        is_looked_up = experts[0].role in ("embeddings", "positions")
+        self._shares_read += [0.0 if is_looked_up else share] * len(experts)
 
     @property
     def is_quantized(self) -> bool:
@@ -47,14 +52,8 @@ class Inventory:
 
     def step_size(self, config: EngineConfig) -> int:
         """The bytes of them that a step of one position reads."""
-        experts = config.model.experts
-        total = 0.0
-        for weights in self._matrices:
-            if weights.role in ("up", "down") and weights.layer in experts.layers:
-                total += _size(weights, config) * experts.chosen / experts.count
-            elif weights.role not in ("embeddings", "positions"):
-                total += _size(weights, config)
-        return int(total)
+        shares = zip(self._matrices, self._shares_read, strict=True)
+        return int(sum(_size(weights, config) * share for weights, share in shares))
 
     def log(self, config: EngineConfig) -> None:
         """Say what a quantized checkpoint holds, and what of that is not kept as it is."""

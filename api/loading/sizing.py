@@ -1,25 +1,22 @@
 """Fits the options to the model and the machine."""
 
 import logging
-import math
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.config import ModelConfig
 from ringmill.loading import devices, machine
+from ringmill.loading.cache_sizing import with_caches
 from ringmill.loading.inventory import Inventory
-from ringmill.options import EngineOptions, format_size, parse_size
+from ringmill.options import EngineOptions, format_size
 
 logger = logging.getLogger("ringmill")
 
 _PROCESSES_BYTES = 512 << 20  # four interpreters, and a step's activations
-_USUAL_KV_BYTES = 4 << 30
 _GPU_SLACK_BYTES = 512 << 20
 _MOST_SEQUENCES = 1 << 16
 _MOST_STEP_TOKENS = 1 << 20
@@ -40,21 +37,21 @@ def fit_config(
     options: EngineOptions,
     progress: Callable[[str], None],
 ) -> EngineConfig:
-    """Choose the device, the backend and the number of KV blocks."""
+    """Choose the device, the backend and the sizes of the caches."""
     _check_bounds(model, options)
     max_logprobs = model.vocab_size
     if options.max_logprobs >= 0:
         max_logprobs = min(options.max_logprobs, model.vocab_size)
 
     def draft(device: str) -> EngineConfig:
-        """All but the number of blocks, which depends on the memory that the rest takes."""
+        """All but the sizes of the caches, which depend on the memory that the rest takes."""
         return EngineConfig(
             model_name=name,
             folder=str(path),
             model=model,
             eos_ids=eos_ids,
             device=device,
-            **_arithmetic(device, inventory, options),
+            **_arithmetic(device, model, inventory, options),
             enforce_eager=bool(options.enforce_eager),
             threads=options.threads or machine.usable_cores(),
             max_model_len=options.max_model_len or model.max_positions,
@@ -69,6 +66,8 @@ def fit_config(
 
     is_quantized = options.quantization or inventory.is_quantized
     could_be_gpu = options.backend != "cpu" and not is_quantized and devices.may_have_a_gpu()
+    if options.backend == "auto" and devices.missing_from_triton(model):
+        could_be_gpu = False
     if not find_spec("torch"):
         _refuse_what_needs_torch(options, processors)
         if could_be_gpu and options.device == "auto":
@@ -80,7 +79,7 @@ def fit_config(
         if (profile := devices.profile_gpu_memory(config)).found:
             if config.backend == "triton":
                 logger.warning("The triton backend has never run on a GPU. If it fails, use --backend torch.")
-            return _with_blocks(config, *_room_on_gpu(profile, options), options)
+            return with_caches(config, options, *_room_on_gpu(profile, options))
         if options.device == "cuda":
             raise StartupError(
                 "The device is cuda, but torch finds no GPU. Check the driver and that torch is a CUDA "
@@ -88,7 +87,7 @@ def fit_config(
             )
         logger.warning("There is an NVIDIA driver, but torch finds no GPU, so the model runs on the CPU.")
     config = draft("cpu")
-    return _with_blocks(config, *_room_on_host(config, inventory), options)
+    return with_caches(config, options, _room_on_host(config, inventory))
 
 
 def _default_token_budget(model: ModelConfig, device: str) -> int:
@@ -125,7 +124,9 @@ def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
             raise StartupError(f"{option} is {getattr(options, option):,}; here the limit is {most:,}.")
 
 
-def _arithmetic(device: str, inventory: Inventory, options: EngineOptions) -> dict[str, Any]:
+def _arithmetic(
+    device: str, model: ModelConfig, inventory: Inventory, options: EngineOptions
+) -> dict[str, Any]:
     """The backend and the number types, as fields of EngineConfig."""
     on_gpu = device == "cuda"
     dtype = options.dtype
@@ -141,6 +142,11 @@ def _arithmetic(device: str, inventory: Inventory, options: EngineOptions) -> di
     if inventory.is_quantized and backend == "triton":
         raise StartupError(
             "The triton backend does not run quantized checkpoints. Use --device cpu, or --backend torch."
+        )
+    if backend == "triton" and (missing := devices.missing_from_triton(model)):
+        raise StartupError(
+            f"The triton backend lacks what this model needs: {', '.join(missing)}. "
+            "Use --device cpu, or --backend torch."
         )
     if backend == "triton" and not on_gpu and (options.device == "auto" or dtype == "bfloat16"):
         raise StartupError(
@@ -165,8 +171,8 @@ def _arithmetic(device: str, inventory: Inventory, options: EngineOptions) -> di
     }
 
 
-def _room_on_host(config: EngineConfig, inventory: Inventory) -> tuple[int, int]:
-    """The KV memory to take by default, and the most that could be taken."""
+def _room_on_host(config: EngineConfig, inventory: Inventory) -> int:
+    """The most memory that the caches could take."""
     weights = inventory.size(config)
     memory = machine.usable_memory()
     spare = memory - weights - _PROCESSES_BYTES
@@ -175,11 +181,11 @@ def _room_on_host(config: EngineConfig, inventory: Inventory) -> tuple[int, int]
             f"Too little memory: the weights take {format_size(weights)} and the engine "
             f"{format_size(_PROCESSES_BYTES)}, but {format_size(memory)} is available. Use a smaller model."
         )
-    return min(max(_USUAL_KV_BYTES, _sequence_bytes(config)), spare * 3 // 4), spare
+    return spare
 
 
 def _room_on_gpu(profile: MemoryProfile, options: EngineOptions) -> tuple[int, int]:
-    """As `_room_on_host`."""
+    """The most memory that the caches could take, and how much of it they are to take."""
     allowed = int(options.gpu_memory_utilization * profile.total)
     spare = profile.free - _GPU_SLACK_BYTES
     if spare <= 0 or (allowed <= profile.taken and options.kv_cache_memory_bytes is None):
@@ -189,39 +195,4 @@ def _room_on_gpu(profile: MemoryProfile, options: EngineOptions) -> tuple[int, i
             f"and --gpu-memory-utilization allows {format_size(allowed)}. "
             "Raise it, lower --max-num-seqs, or use a smaller model."
         )
-    return min(allowed - profile.taken, spare), spare
-
-
-def _sequence_bytes(config: EngineConfig) -> int:
-    """The KV memory of one sequence that fills the context."""
-    blocks = math.ceil(config.max_model_len / config.block_size)
-    return blocks * config.block_size * config.kv_bytes_per_token
-
-
-def _with_blocks(config: EngineConfig, usual: int, spare: int, options: EngineOptions) -> EngineConfig:
-    block_bytes = config.kv_bytes_per_token * config.block_size
-    sequence_bytes = _sequence_bytes(config)
-    if options.kv_cache_memory_bytes is None:
-        size = min(usual, sequence_bytes * config.max_num_seqs)
-    else:
-        size = parse_size(options.kv_cache_memory_bytes, "kv_cache_memory_bytes")
-        if size > spare:
-            raise StartupError(
-                f"Too little memory: --kv-cache-memory-bytes is {format_size(size)}, "
-                f"but only {format_size(spare)} is available beside the weights. Lower it."
-            )
-    if size < block_bytes:
-        raise StartupError(
-            f"Too little KV memory: {format_size(size)} does not hold "
-            f"one block of {format_size(block_bytes)}. "
-            "Raise --kv-cache-memory-bytes."
-        )
-    if options.max_model_len and size < sequence_bytes:
-        raise StartupError(
-            f"Too little KV memory: {config.max_model_len:,} tokens take {format_size(sequence_bytes)}, and "
-            f"there is {format_size(size)}. Raise --kv-cache-memory-bytes or lower --max-model-len."
-        )
-    blocks = size // block_bytes
-    if (length := blocks * config.block_size) < config.max_model_len:
-        logger.warning("The KV memory holds %s tokens, so the context is cut to that.", f"{length:,}")
-    return replace(config, blocks=blocks, max_model_len=min(length, config.max_model_len))
+    return spare, min(allowed - profile.taken, spare)

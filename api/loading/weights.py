@@ -15,6 +15,7 @@ from ringmill.actors.forks import keep_from_forks
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.model.safetensors import (
+    fused_parts,
     read_header,
     shard_names,
     with_canonical_names,
@@ -155,6 +156,8 @@ def _checked(model: Model, given: _Named) -> _Named:
     if head:
         given.setdefault(embeddings, head)
     given = {name: pair for name, pair in given.items() if name not in model.unused_tensors}
+    # Fused experts come whole and also one by one, and the model takes them in one of those ways.
+    given = {name: pair for name, pair in given.items() if name in tensors or not fused_parts(name)}
     if not given:
         raise ValueError("No tensor was given.")
     tensors = model.tensors

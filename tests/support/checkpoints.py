@@ -55,6 +55,15 @@ GEMMA_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "norm_topk_prob": True}
+MINISTRAL_ROPE = YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.5}
+DELTA_RULE = {
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 70,
+}
+GEMMA4 = LLAMA | {"head_dim": 12, "global_head_dim": 24, "sliding_window": 18, "final_logit_softcapping": 9.0}
 # For each: transformers' name for the family, the type of its weights, and its config.
 VARIANTS = {
     "llama": ("Llama", torch.bfloat16, LLAMA | {"tie_word_embeddings": True}),
@@ -106,7 +115,78 @@ VARIANTS = {
         LLAMA | EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     ),
     "gpt2": ("GPT2", torch.float32, {"n_embd": 72, "n_head": 6}),
+    "lfm2": (
+        "Lfm2",
+        torch.bfloat16,
+        LLAMA | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 10, "conv_bias": True},
+    ),
+    "lfm2-moe": (
+        "Lfm2Moe",
+        torch.bfloat16,
+        LLAMA
+        | EXPERTS
+        | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    ),
+    "qwen3.5": (
+        "Qwen3_5Text",
+        torch.bfloat16,
+        LLAMA
+        | DELTA_RULE
+        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    ),
+    "qwen3.5-moe": (
+        "Qwen3_5MoeText",
+        torch.bfloat16,
+        LLAMA
+        | DELTA_RULE
+        | EXPERTS
+        | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 52},
+    ),
+    "gemma4": (
+        "Gemma4Text",
+        torch.bfloat16,
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": 403},
+    ),
+    "gemma4-moe": (
+        "Gemma4Text",
+        torch.bfloat16,
+        GEMMA4
+        | {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40},
+    ),
+    "gpt-oss": (
+        "GptOss",
+        torch.bfloat16,
+        LLAMA
+        | {"rope_parameters": YARN | {"truncate": False}, "head_dim": 20, "sliding_window": 12}
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 2.0},
+    ),
+    "smollm3": ("SmolLM3", torch.bfloat16, LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "granite": (
+        "Granite",
+        torch.bfloat16,
+        LLAMA
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+        | {"residual_multiplier": 0.3, "logits_scaling": 1.5},
+    ),
+    "ministral3": ("Ministral3", torch.bfloat16, LLAMA | {"rope_parameters": MINISTRAL_ROPE, "head_dim": 20}),
+    "olmo3": (
+        "Olmo3",
+        torch.bfloat16,
+        LLAMA
+        | {
+            "rope_scaling": YARN,
+            "sliding_window": 19,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
 }
+# These families add 1 to their norms' weights themselves.
+_OFFSET_NORMS = ("Gemma3Text", "Qwen3_5Text", "Qwen3_5MoeText")
 
 
 def byte_level_tokenizer():
@@ -156,9 +236,13 @@ def save_checkpoint(folder, variant="llama", tokenizer=None, template=CHATML, se
     with torch.no_grad():
         for name, weights in model.named_parameters():
             is_norm_weight = ("norm" in name or ".ln_" in name) and "bias" not in name
-            # Gemma adds 1 to its norms' weights itself.
-            mean = 1.0 if is_norm_weight and variant != "gemma3" else 0.0
-            weights.normal_(mean, 0.2)
+            is_offset = family in _OFFSET_NORMS and "linear_attn" not in name
+            is_factor = (is_norm_weight and not is_offset) or name.endswith("scale")
+            # A slow decay leaves early tokens in the state, where a fault would otherwise be forgotten.
+            weights.normal_(-3.0 if name.endswith("A_log") else float(is_factor), 0.2)
+        for name, values in model.named_buffers():
+            if name.endswith(("layer_scalar", "expert_bias")):
+                values.normal_(float(name.endswith("layer_scalar")), 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": SPECIAL[BOS], "eos_token": SPECIAL[EOS], "chat_template": template}

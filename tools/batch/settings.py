@@ -122,7 +122,7 @@ def _option_values(model: Model) -> dict[str, str]:
     for name in ("device", "backend", "dtype", "quantization", "kv_cache_dtype"):
         if value := getattr(model.config, name):
             values[flag(name)] = value
-    if any(takes_long_factors(rope, model.config.max_model_len) for rope in model.config.model.ropes):
+    if any(takes_long_factors(layer.rope, model.config.max_model_len) for layer in model.config.model.layers):
         values["the rotary factors, which --max-model-len chooses"] = "long"
     if model.processors:
         modules = [Path(inspect.getfile(processor)) for processor in model.processors]

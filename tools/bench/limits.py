@@ -97,7 +97,7 @@ class Limits(NamedTuple):
         head = model.vocab_size * model.hidden_size
         embeddings_and_head = head if model.tied_embeddings else 2 * head
         body = model.active_parameters - embeddings_and_head
-        per_key = 2 * model.layers * model.heads * model.head_dim
+        per_key = sum(2 * model.mixer_width(layer) for layer in model.attention_layers)
         rows = workload.prompts * max(workload.beams, 1)
         steps = workload.tokens_out - 1
         work = rows * steps * (body + head + per_key * (workload.tokens_in + steps / 2))

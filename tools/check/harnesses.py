@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.backends.cpu import kv
 from ringmill.actors.executor.backends.cpu.backend import CpuBackend, CpuStorage
-from ringmill.actors.executor.backends.reference import TorchBackend
+from ringmill.actors.executor.backends.reference.backend import TorchBackend
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.executor.sampling.workspace import Workspace
@@ -75,13 +74,7 @@ class CpuHarness(TorchHarness):
     def begin(self, plan: Array) -> None:
         entries = np.arange(self.batch.size[0], dtype=np.int32)
         self._backend.begin(entries, entries)
-        copies = self.ops.record()
-        copies.add(
-            kv.copy_blocks,
-            kv.Copy(self.batch, self.ops.kv, self.config.model.head_dim),
-            self.batch.copy_count,
-        )
-        self.team.run(copies)
+        self.run(self.ops.copy_memory)
 
     def run(self, operation: Callable[[], Any]) -> Any:
         program = self.ops.record()

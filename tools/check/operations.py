@@ -8,7 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ from ringmill.actors.executor.runner import prepare_triton
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
-from ringmill.actors.model.operations import Norm
 from ringmill.actors.model.parameters import Parameters
 from ringmill.loading.config import read_model_config
 from ringmill.shm.arrays import Array
@@ -51,8 +50,9 @@ def _side(value: Any, name: str) -> Any:
     """An operation's argument, with each pair in it replaced by its "tested" or its "exact" side."""
     if isinstance(value, _Pair):
         return getattr(value, name)
-    if isinstance(value, Norm):
-        return Norm(_side(value.weight, name), _side(value.bias, name))
+    if is_dataclass(value):  # It is one of the parts in actors/model/parts.py.
+        sides = {field.name: _side(getattr(value, field.name), name) for field in fields(value)}
+        return type(value)(**sides)  # type: ignore[misc]
     return [_side(each, name) for each in value] if isinstance(value, list) else value
 
 
@@ -91,6 +91,8 @@ def operation_errors(folder: Path, config: EngineConfig) -> dict[str, float]:
         "max_num_seqs": 4,
         "max_num_batched_tokens": 64,
         "blocks": 4 * math.ceil(64 / config.block_size),
+        "window_blocks": 0,
+        "states": 4,
     }
     config = replace(config, model=read_model_config(folder), **sizes)
     exact = replace(config, backend="torch", device="cpu", dtype="float32", kv_cache_dtype="float32")
@@ -121,9 +123,12 @@ def _plans(config: EngineConfig, table: Table) -> Iterator[Array]:
     table.blocks[:4, : config.blocks // 4] = random.permutation(config.blocks).reshape(4, -1)
     for counts in map(np.array, _STEPS):
         plan = np.zeros(4, PLAN)
-        plan["copy_from"] = -1
+        plan["copy_from"] = plan["copy_window_from"] = plan["snapshot"] = -1
+        plan["state"] = range(4)
+        plan["state_from"] = np.where(done > 0, plan["state"], -1)
         if counts[_FORK]:
             done[_FORK] = done[_PARENT]
+            plan["state_from"][_FORK] = _PARENT
             shared = done[_PARENT] // config.block_size
             table.blocks[_FORK, :shared] = table.blocks[_PARENT, :shared]
             plan["copy_from"][_FORK] = table.blocks[_PARENT, shared]

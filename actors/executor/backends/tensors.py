@@ -9,7 +9,7 @@ from torch import Tensor
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.rotary import rotary_tables
-from ringmill.shm.arrays import Floats
+from ringmill.shm.arrays import Array, Floats
 
 
 class Matrix(NamedTuple):
@@ -17,11 +17,22 @@ class Matrix(NamedTuple):
 
     experts: Tensor  # [experts, columns, depth]
     weight: Tensor  # the first of them
-    bias: Tensor | None
+    bias: Tensor | None  # the first one's
+    biases: Tensor | None  # [experts, columns]
+    gated: bool
+
+    @classmethod
+    def of(cls, experts: Tensor, biases: Tensor | None, gated: bool) -> "Matrix":
+        return cls(experts, experts[0], None if biases is None else biases[0], biases, gated)
+
+    def expert(self, number: int) -> "Matrix":
+        """One of them, as a dense matrix."""
+        only = slice(number, number + 1)
+        return Matrix.of(self.experts[only], None if self.biases is None else self.biases[only], self.gated)
 
 
 class TorchStorage:
-    """Keeps a model's parameters on the device, and allocates its rotary tables and KV memory there."""
+    """Keeps a model's parameters on the device, and its rotary tables."""
 
     def __init__(self, config: EngineConfig, *, blank: bool = False) -> None:
         """With `blank`, matrices take their memory, and are left as zeros."""
@@ -40,19 +51,15 @@ class TorchStorage:
         if not self._blank:
             for number, weights in enumerate(experts):
                 stack[number] = torch.from_numpy(weights.read()).view(getattr(torch, weights.dtype))
-        bias = None if first.bias is None else self.vector(first.bias).to(self.dtype)
-        return Matrix(stack, stack[0], bias)
+        biases = [self.vector(weights.bias) for weights in experts if weights.bias is not None]
+        return Matrix.of(stack, torch.stack(biases).to(self.dtype) if biases else None, gated)
+
+    def indices(self, numbers: Array) -> Tensor:
+        return torch.from_numpy(numbers).to(self._config.device, torch.int64)
 
     def rotary(self) -> list[Tensor]:
         """Each layer's table."""
-        plain, windowed = rotary_tables(self._config.model, self._config.max_model_len)
-        plain_table = self.vector(plain)
-        windowed_table = plain_table if windowed is plain else self.vector(windowed)
-        return [windowed_table if window else plain_table for window in self._config.model.windows]
-
-    def kv_memory(self, blocks: int) -> Tensor:
-        """[layers, keys and values, KV index, kv_heads, head_dim]. An index is block x size + offset."""
-        config = self._config
-        model = self._config.model
-        shape = model.layers, 2, blocks * config.block_size, model.kv_heads, model.head_dim
-        return torch.empty(shape, dtype=getattr(torch, config.kv_cache_dtype), device=config.device)
+        tables = rotary_tables(self._config.model, self._config.max_model_len)
+        distinct = {id(table): table for table in tables}
+        moved = {key: self.vector(table) for key, table in distinct.items()}
+        return [moved[id(table)] for table in tables]

@@ -28,6 +28,7 @@ from ringmill.actors.executor.parallel.emitters import (
     emit_prefetch,
     emit_shuffle,
 )
+from ringmill.shm.arrays import Floats
 from ringmill.shm.compiled import inlined, intrinsic
 
 _, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
@@ -128,6 +129,23 @@ def store(_: Any, array: Any, offset: Any, strip: Any) -> Any:
         builder.store(args[2], emit_address(context, builder, array, args[0], args[1], VECTOR), align=4)
 
     return types.void(array, types.int64, strip_type), emit
+
+
+@intrinsic
+def _lane(_: Any, strip: Any, index: Any) -> Any:
+    return types.float32(strip_type, types.int64), lambda context, builder, _, args: builder.extract_element(
+        *args
+    )
+
+
+@inlined
+def store_first(array: Floats, offset: int, strip: Strip, count: int) -> None:
+    """Store at most `count` values of a strip in array[values], where what follows them is another's."""
+    if count >= STRIP:
+        store(array, offset, strip)
+    else:
+        for index in range(count):
+            array[offset + index] = _lane(strip, index)
 
 
 @intrinsic
@@ -299,3 +317,9 @@ def exp(x: Strip) -> Strip:
     series = fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24)
     series = fma(fma(fma(fma(series, rest, 1 / 6), rest, 0.5), rest, 1.0), rest, 1.0)
     return where_at_least(x, -80.0, series * _low_bits_as_exponent(rounded), 0.0)
+
+
+@inlined
+def times_sigmoid(x: Strip, logits: Strip) -> Strip:
+    """x * sigmoid(logits)."""
+    return x / (1.0 + exp(0.0 - maximum(-80.0, logits)))

@@ -142,9 +142,10 @@ _IQ4_NL = Layout(4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 
 _IQ4_XS = _IQ4_NL._replace(span=256, scale_multiplier_bits=6, scale_multiplier_zero=32)
 # The values of a 4-bit float, doubled to make them integers.
 _FP4 = Layout(4, table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+MXFP4 = _FP4._replace(scale_type="e8m0")
 
 block_type(20, "IQ4_NL", 32, _IQ4_NL, scale="f2", codes="16u1")(_q4_0)
-block_type(39, "MXFP4", 32, _FP4._replace(scale_type="e8m0"), scale="u1", codes="16u1")(_q4_0)
+block_type(39, "MXFP4", 32, MXFP4, scale="u1", codes="16u1")(_q4_0)
 
 
 @block_type(

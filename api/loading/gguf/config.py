@@ -9,7 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.config import ModelConfig, Names
+from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.names import Names
 from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.model.stored import STORAGE, widened
 from ringmill.loading.config import interpret_settings
@@ -94,7 +95,7 @@ def gguf_model_config(
     settings: Settings, metadata: Metadata, tensors: Mapping[str, AnyTensor]
 ) -> ModelConfig:
     model = interpret_settings(settings, metadata.path)
-    mlp = "blk.0.experts.0." if model.experts.layers else "blk.0."
+    mlp = "blk.0.experts.0." if model.experts.count else "blk.0."
     has_gates_apart = f"{mlp}ffn_gate.weight" in tensors
     theirs = model.names
     names = Names(
@@ -111,9 +112,11 @@ def gguf_model_config(
         before_mlp=theirs.before_mlp and "ffn_norm",
         after_mlp=theirs.after_mlp and "post_ffw_norm",
         router="ffn_gate_inp",
-        mlp="",
         up=("ffn_gate", "ffn_up") if model.gated and has_gates_apart else ("ffn_up",),
         down="ffn_down",
+        experts="experts",
+        expert_up=("ffn_gate", "ffn_up"),
+        expert_down="ffn_down",
     )
     # The converter has already added Gemma's 1 to its norms, and turned GPT-2's matrices.
     return replace(

@@ -5,10 +5,13 @@ their positions. That order does not depend on which other queries share the wor
 result. A key outside its window gets a weight of exactly 0, so it makes no difference whether it is skipped.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from ringmill.actors.executor.backends.cpu.bundles import BUNDLE_QUERIES, COMMON, COUNT, FIRST, NEEDS_LOGITS
+from ringmill.actors.executor.backends.cpu.kv import LayerKv
 from ringmill.actors.executor.backends.cpu.tiles import (
     LONE_WIDTH,
     TILE_ROWS,
@@ -18,7 +21,6 @@ from ringmill.actors.executor.backends.cpu.tiles import (
     multiply_lone_row,
     multiply_pages,
 )
-from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import (
     RUN,
     STRIP,
@@ -32,15 +34,9 @@ from ringmill.actors.executor.parallel.strips import (
     total,
 )
 from ringmill.actors.executor.parallel.team import Job
-from ringmill.shm.arrays import Array, Floats, Ints
-from ringmill.shm.compiled import compiled, helper, inlined
+from ringmill.shm.arrays import Floats, Ints
+from ringmill.shm.compiled import helper, inlined
 
-# A bundle is COUNT consecutive entries of the batch, from FIRST on, that read the same first COMMON keys: a
-# piece of one sequence's prompt, or the next tokens of sequences that share blocks. Those keys are read once
-# for all of them. The last layer computes only the bundles with an entry that NEEDS_LOGITS.
-FIRST, COUNT, COMMON, NEEDS_LOGITS = range(4)
-BUNDLE_QUERIES = 4 * TILE_ROWS
-_MIN_SHARED_BLOCKS = 2
 # This many values stay in the first-level cache while every tile of a bundle reads them.
 _CACHED_VALUES = 4096
 # How far the prefetches are ahead of the arithmetic, in runs of keys and in blocks of values.
@@ -61,62 +57,16 @@ def scratch_shapes(
     return queries * logits_per_query, (queries, ceil_div(head_dim, LONE_WIDTH) * LONE_WIDTH + RUN)
 
 
-@compiled
-def list_bundles(
-    batch: Batch, prompt_entries: Ints, sampled_entries: Ints, group: int, block_size: int, bundles: Ints
-) -> int:
-    """Divide the batch into bundles[count, 4], and return their count.
-
-    The two ascending lists of entries are those that need logits. `group` is the query heads per KV head.
-    """
-    slots = batch.slots
-    positions = batch.positions
-    tables = batch.block_tables
-    size = batch.size[0]
-    first = 0
-    count = 0
-    while first < size:
-        limit = min(size, first + max(1, BUNDLE_QUERIES // group))
-        end = first + 1
-        while end < limit and slots[end] == slots[first]:
-            end += 1
-        common = positions[end - 1] + 1
-        if end == first + 1:
-            # A lone entry is joined by the lone entries after it, for as long as they share enough blocks.
-            shared = positions[first] // block_size
-            while end < limit and (end + 1 == size or slots[end + 1] != slots[end]):
-                same = 0
-                most = min(shared, positions[end] // block_size)
-                while same < most and tables[slots[end], same] == tables[slots[first], same]:
-                    same += 1
-                if same < _MIN_SHARED_BLOCKS or (end > first + 1 and 2 * same < shared):
-                    break
-                shared = same
-                common = same * block_size
-                end += 1
-        bundles[count, FIRST] = first
-        bundles[count, COUNT] = end - first
-        bundles[count, COMMON] = common
-        bundles[count, NEEDS_LOGITS] = False
-        first = end
-        count += 1
-    for entries in (prompt_entries, sampled_entries):
-        number = 0
-        for entry in entries:
-            while entry >= bundles[number, FIRST] + bundles[number, COUNT]:
-                number += 1
-            bundles[number, NEEDS_LOGITS] = True
-    return count
-
-
 class Attend(NamedTuple):
     """The arguments of `attend`."""
 
     queries: Floats  # [kv_heads, rows, group, head_dim]
-    batch: Batch
+    positions: Ints  # [rows]
+    slots: Ints  # [rows]
     bundles: Ints  # [bundles, 4]
-    kv: Array  # see kv.py
-    layer: int
+    kv: LayerKv
+    sinks: Floats  # [heads], or empty
+    is_last_layer: int
     window: int  # 0 for none
     out: Floats  # [rows, padded heads * head_dim]
     logits: Floats  # [threads, size]: scratch, see scratch_shapes
@@ -167,11 +117,13 @@ def _query_key_logits(queries: Rows, height: int, keys: Rows, pages: Pages, logi
 
 
 @helper
-def _softmax_weights(logits: Floats, begin: int, visible: range, zero_to: int, block_size: int) -> float:
+def _softmax_weights(
+    logits: Floats, begin: int, visible: range, zero_to: int, block_size: int, sink: float
+) -> float:
     """Turn one query's logits[positions] into softmax weights in place, and return their total.
 
     The weights are not divided by that total. From `begin` to `zero_to`, a position that is not `visible`
-    gets a weight of 0.
+    gets a weight of 0. The `sink` is one more logit, which counts only in the total, or else -inf.
     """
     if block_size % RUN:
         # Close the gaps that filling whole runs has left between blocks.
@@ -184,7 +136,7 @@ def _softmax_weights(logits: Floats, begin: int, visible: range, zero_to: int, b
         logits[position] = -np.inf
     for at in range(visible.stop, end + STRIP, STRIP):
         store(logits, at, splat(-np.inf))
-    peaks = splat(-np.inf)
+    peaks = splat(sink)
     sums = splat(0.0)
     for at in range(begin, visible.stop, STRIP):
         peaks = maximum(load(logits, at), peaks)
@@ -193,6 +145,8 @@ def _softmax_weights(logits: Floats, begin: int, visible: range, zero_to: int, b
         weights = exp(load(logits, at) - peak)
         store(logits, at, weights)
         sums = sums + weights
+    if sink > -np.inf:
+        return total(sums) + np.float32(math.exp(sink - peak))  # type: ignore[no-any-return]
     return total(sums)  # type: ignore[no-any-return]
 
 
@@ -252,27 +206,26 @@ def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
     rest for each member by itself.
     """
     job = jobs[0]
-    batch = job.batch
+    kv = job.kv
     kv_heads, capacity, group, head_dim = job.queries.shape
-    block_size = job.kv.shape[-1] // head_dim
+    block_size = kv.block_size
     window = job.window or _UNLIMITED
     kv_head = piece % kv_heads
     bundle = job.bundles[piece // kv_heads]
-    if job.layer == job.kv.shape[1] - 1 and not bundle[NEEDS_LOGITS]:
+    if job.is_last_layer and not bundle[NEEDS_LOGITS]:
         return
     # Adding 0 widens an int32 to int64.
     first = bundle[FIRST] + 0
     count = bundle[COUNT] + 0
     common = bundle[COMMON] + 0
-    keys = Rows(job.kv, (job.layer * kv_heads + kv_head) * 2 * block_size * head_dim, head_dim)
+    keys = Rows(kv.memory, kv.offset + kv_head * 2 * block_size * head_dim, head_dim)
 
     def pages_of(member: int, begin: int, end: int) -> Pages:
-        blocks = batch.block_tables[batch.slots[first + member]]
-        return Pages(blocks, job.kv.strides[0] // job.kv.itemsize, block_size, begin, end)
+        return Pages(kv.tables[job.slots[first + member]], kv.memory.shape[1], block_size, begin, end)
 
     longest = 0
     shortest = _UNLIMITED
-    for position in batch.positions[first : first + count]:
+    for position in job.positions[first : first + count]:
         longest = max(longest, position + 1)
         shortest = min(shortest, position + 1)
     begin = max(0, shortest - window) // block_size * block_size
@@ -286,21 +239,22 @@ def attend(jobs: Job[Attend], piece: int, thread: int) -> None:
     _query_key_logits(queries, count * group, keys, pages_of(0, begin, common), logits)
     for member in range(count):
         row = member * group
-        length = batch.positions[first + member] + 1
+        length = job.positions[first + member] + 1
         if length > common:
             own = pages_of(member, max(begin, common), length)
             _query_key_logits(_submatrix(queries, row, 0), group, keys, own, _submatrix(logits, row, 0))
         for query in range(row, row + group):
             visible = range(max(0, length - window), length)
             query_logits = own_logits[query * stride :]
-            own_sums[query, -1] = _softmax_weights(query_logits, begin, visible, common, block_size)
+            sink = job.sinks[kv_head * group + query - row] if len(job.sinks) else np.float32(-np.inf)
+            own_sums[query, -1] = _softmax_weights(query_logits, begin, visible, common, block_size, sink)
             for at in range(0, head_dim, STRIP):
                 store(own_sums[query], at, splat(0.0))
 
     _add_weighted_values(logits, count * group, keys, pages_of(0, begin, common), sums)
     for member in range(count):
         row = member * group
-        length = batch.positions[first + member] + 1
+        length = job.positions[first + member] + 1
         if length > common:
             own = pages_of(member, max(begin, common), length)
             _add_weighted_values(_submatrix(logits, row, 0), group, keys, own, _submatrix(sums, row, 0))

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.backends.cpu import attention, kv
 from ringmill.actors.executor.backends.cpu.matrices import pack
-from ringmill.actors.executor.backends.cpu.operations import AnyMatrix, CpuOperations, Tensor
+from ringmill.actors.executor.backends.cpu.operations import CpuOperations
 from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
 from ringmill.actors.executor.backends.cpu.quantized.int4 import as_int4
 from ringmill.actors.executor.backends.cpu.quantized.matrices import pack_quantized
+from ringmill.actors.executor.backends.cpu.recorder import AnyMatrix, Tensor
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import STRIP
 from ringmill.actors.executor.parallel.team import Team
@@ -67,7 +67,7 @@ class CpuBackend:
         storage = CpuStorage(self._config, checkpoint)
         parameters = Parameters(model, checkpoint, storage, progress)
         # The padding of the logits must never be sampled.
-        parameters.head.bias[model.vocab_size :] = -np.inf
+        parameters.head.bias[0, model.vocab_size :] = -np.inf
         storage.packed.save()
 
         progress("Preparing kernels")
@@ -84,21 +84,15 @@ class CpuBackend:
 
     def begin(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
         """Size the stages for the step that is in the batch. The entries are those that need logits."""
-        ops = self.ops
-        model = self._config.model
-        ops.resize(int(self._batch.size[0]))
-        group = model.heads // model.kv_heads
-        ops.bundle_count[0] = attention.list_bundles(
-            self._batch, prompt_entries, sampled_entries, group, self._config.block_size, ops.bundles
-        )
+        self.ops.resize(int(self._batch.size[0]))
+        self.ops.attention.list_bundles(prompt_entries, sampled_entries)
 
     def _record(self, parameters: Parameters[Tensor, AnyMatrix]) -> None:
         """Record both programs, which loads or compiles every kernel that a step needs."""
         ops = self.ops
         decoder = Decoder(parameters, ops)
         self._layers_program = ops.record()
-        copies = kv.Copy(self._batch, ops.kv, self._config.model.head_dim)
-        self._layers_program.add(kv.copy_blocks, copies, self._batch.copy_count)
+        ops.copy_memory()
         self._hidden = decoder.forward()
         self._head_program = ops.record([(parameters.head, self._logits)])
         decoder.logits(*(ops.pick(part, self._entries) for part in self._hidden))

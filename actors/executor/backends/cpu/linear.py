@@ -15,13 +15,14 @@ from ringmill.actors.executor.parallel.strips import (
     STRIP,
     Strip,
     ceil_div,
-    exp,
     fma,
     load,
     load_from,
     maximum,
+    minimum,
     splat,
     store,
+    times_sigmoid,
 )
 from ringmill.actors.executor.parallel.team import Job
 from ringmill.shm.arrays import Array, Floats, Ints
@@ -46,6 +47,7 @@ class Epilogue(IntEnum):
     ADD = 1
     SILU = 2
     GELU = 3
+    CLAMPED_SILU = 4
 
 
 class Linear(NamedTuple):
@@ -58,6 +60,8 @@ class Linear(NamedTuple):
     row_ranges: Ints  # [ranges, 3]
     band: int  # the strips in a piece
     epilogue: int
+    slope: float  # These two are for CLAMPED_SILU: see ModelConfig.
+    limit: float
     scratch: Floats  # [threads, SCRATCH_SIZE]
 
 
@@ -119,20 +123,27 @@ def _tile(job: Linear, x: Rows, height: int, panel: int, out: Rows, ahead: Rows)
 
 
 @inlined
-def _activate(x: Strip, epilogue: int) -> Strip:
+def _activate(job: Any, x: Strip) -> Strip:
     """x * sigmoid(z). For SiLU z is x, and for GELU's tanh form it is a cubic in x."""
-    z = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308) if epilogue == Epilogue.GELU else x
-    return x / (1.0 + exp(0.0 - maximum(-80.0, z)))
+    z = x
+    if job.epilogue == Epilogue.GELU:
+        z = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308)
+    elif job.epilogue == Epilogue.CLAMPED_SILU:
+        x = minimum(job.limit, x)
+        z = x * job.slope
+    return times_sigmoid(x, z)
 
 
 @helper
-def apply_epilogue(job: Any, first: int, count: int, strip: int, parts: int, sums: int) -> None:
-    """Take one strip of `count` rows to the output, from the sums [parts, count, STRIP] in the scratch.
+def apply_epilogue(job: Any, row_range: Ints, strip: int, parts: int, sums: int) -> None:
+    """Take one strip of a range of rows to the output, from the sums [parts, rows, STRIP] in the scratch.
 
     The job is a Linear or a QuantizedLinear. A gated matrix has two parts: the gates, and what they gate.
     """
+    first = row_range[FIRST] + 0
+    count = row_range[COUNT] + 0
     bias = job.matrix.bias
-    bias_offset = strip * parts * STRIP
+    bias_offset = min(row_range[EXPERT], len(bias) - 1) * bias.shape[1] + strip * parts * STRIP
     for row in range(count):
         at = (first + row) * job.out.shape[1] + strip * STRIP
         scale = job.x_scales[first + row]
@@ -140,10 +151,14 @@ def apply_epilogue(job: Any, first: int, count: int, strip: int, parts: int, sum
         if job.epilogue == Epilogue.ADD:
             values = load(job.out, at) + values
         elif job.epilogue != Epilogue.STORE:
-            values = _activate(values, job.epilogue)
+            values = _activate(job, values)
         if parts > 1:
-            gated = load(job.scratch, sums + (count + row) * STRIP)
-            values = values * fma(gated, scale, load(bias, bias_offset + STRIP))
+            gated = fma(
+                load(job.scratch, sums + (count + row) * STRIP), scale, load(bias, bias_offset + STRIP)
+            )
+            if job.epilogue == Epilogue.CLAMPED_SILU:
+                gated = minimum(job.limit, maximum(-job.limit, gated)) + 1.0
+            values = values * gated
         store(job.out, at, values)
 
 
@@ -180,7 +195,7 @@ def make_linear(
         job = jobs[0]
         sums = thread * SCRATCH_SIZE
         across = job.matrix.across
-        parts = len(job.matrix.bias) // (across * STRIP)
+        parts = job.matrix.bias.shape[1] // (across * STRIP)
         number, band = divmod(piece, ceil_div(across, job.band))
         row_range = job.row_ranges[number]
         strips = range(band * job.band, min(across, (band + 1) * job.band))
@@ -195,7 +210,7 @@ def make_linear(
             in_tiles(job, first, count, range(panel, panel + len(strips) * parts), sums)
         for strip in strips:
             strip_sums = sums + (strip - strips.start) * parts * count * STRIP
-            apply_epilogue(job, first, count, strip, parts, strip_sums)
+            apply_epilogue(job, row_range, strip, parts, strip_sums)
 
     return linear
 

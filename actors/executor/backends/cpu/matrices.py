@@ -26,7 +26,7 @@ class Matrix(NamedTuple):
     # load_from); or int8, where a row of a panel holds two rows' weights in turn.
     panels: Array
     scales: Floats  # [panels, depth / GROUP, STRIP]; empty but for int8
-    bias: Floats  # [an expert's panels x STRIP]
+    bias: Floats  # [experts, an expert's panels x STRIP]; one row serves them all if they have no biases
     columns: int  # of its product
     across: int  # the strips in a row of its product
 
@@ -56,13 +56,14 @@ def pack(experts: Sequence[Weights], dtype: str, gated: bool, packed: PackedWeig
             if dtype == "bfloat16":
                 block = block[: STRIP // 2] | block[STRIP // 2 :].astype(np.uint32) << 16
             panels[panel] = block.view(stored).T
-    return Matrix(panels, scales, panel_biases(first, parts), columns, across)
+    return Matrix(panels, scales, panel_biases(experts, parts), columns, across)
 
 
-def panel_biases(weights: Weights, parts: int) -> Floats:
-    """In the order of the panels. A gated matrix has two parts."""
-    bias = np.zeros(weights.columns, np.float32) if weights.bias is None else weights.bias
-    return np.concatenate(_blocks(bias, parts))
+def panel_biases(experts: Sequence[Weights], parts: int) -> Floats:
+    """A row for each expert, in the order of its panels. A gated matrix has two parts."""
+    biases = [weights.bias for weights in experts if weights.bias is not None]
+    biases = biases or [np.zeros(experts[0].columns, np.float32)]
+    return np.stack([np.concatenate(_blocks(bias, parts)) for bias in biases])
 
 
 def _blocks(values: Array, parts: int) -> list[Array]:

@@ -82,7 +82,7 @@ def write_device_plan(
             for first in range(0, row.count, tile_size):
                 _write_tile(out.tiles, next_tile, entry + first, min(tile_size, row.count - first), words)
                 next_tile += 1
-        table = batch.block_tables[row.slot]
+        table = batch.blocks.tables[row.slot]
         for index in range(ceil_div(row.start + row.count, block_size)):
             out.block_tables[words] = table[index]
             words += 1
@@ -104,6 +104,6 @@ def write_device_plan(
         next_single += 1
     for padding in range(sampled_count, size):
         out.sampled_entries[padding] = 0
-    for index in range(3 * batch.copy_count[0]):
-        out.copies[index] = batch.copies[index // 3, index % 3]
+    for index in range(3 * batch.blocks.copy_count[0]):
+        out.copies[index] = batch.blocks.copies[index // 3, index % 3]
     return singles, next_tile, words

@@ -11,7 +11,7 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan
 from ringmill.actors.executor.backends.gpu.kernels import attention, kv, layers
 from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
-from ringmill.actors.model.operations import Norm
+from ringmill.actors.model.parts import Mixture, Norm
 
 _CHUNK = 1024
 _PROGRAMS_TO_FILL_A_GPU = 256
@@ -20,7 +20,10 @@ _KEYS_WORTH_A_SPLIT = 256
 
 
 class TritonOperations:
-    """The decoder's operations on the step that is in a DevicePlan. It owns the KV memory."""
+    """The decoder's operations on the step that is in a DevicePlan. It owns the KV memory.
+
+    It has only those of the families that api/loading/devices.py lets this backend run.
+    """
 
     def __init__(
         self, config: EngineConfig, storage: TorchStorage, plan: DevicePlan, last_tokens: Tensor
@@ -31,9 +34,14 @@ class TritonOperations:
         self._plan = plan
         self._last_tokens = last_tokens
         self._rotary = storage.rotary()
-        self.kv = storage.kv_memory(config.blocks + 1)  # The last block is the spare one, for padding.
-        self._group = model.heads // model.kv_heads
-        self._padded_head = max(16, next_power_of_2(model.head_dim))
+        self._kv_heads = model.layers[0].kv_heads
+        self._head_dim = model.layers[0].head_dim
+        # [layers, keys and values, KV index, kv_heads, head_dim]. An index is block x size + offset, and the
+        # last block is the spare one, for padding.
+        shape = len(model.layers), 2, (config.blocks + 1) * config.block_size, self._kv_heads, self._head_dim
+        self.kv = torch.empty(shape, dtype=getattr(torch, config.kv_cache_dtype), device=config.device)
+        self._group = model.heads // self._kv_heads
+        self._padded_head = max(16, next_power_of_2(self._head_dim))
         # A program holds its queries and a few stages of keys and values in 99 KiB of shared memory.
         head_bytes = self._padded_head * storage.dtype.itemsize
         self._keys = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
@@ -50,7 +58,7 @@ class TritonOperations:
 
     def copy_blocks(self, count: int) -> None:
         model = self._model
-        kv.copy_blocks[count, 2 * model.layers](
+        kv.copy_blocks[count, 2 * len(model.layers)](
             self.kv, self._plan.copies, self.kv.stride(1), self._config.block_size, self.kv.stride(2), _CHUNK
         )
 
@@ -87,7 +95,7 @@ class TritonOperations:
         return self._activate(self.linear(x, matrix))
 
     def add_experts(
-        self, residual: Tensor, x: Tensor, router_logits: Tensor, up: Matrix, down: Matrix
+        self, residual: Tensor, x: Tensor, router_logits: Tensor, mixture: Mixture[Tensor, Matrix]
     ) -> Tensor:
         experts = self._model.experts
         weights, chosen = router_logits.float().softmax(-1).topk(experts.chosen)
@@ -95,43 +103,45 @@ class TritonOperations:
             weights /= weights.sum(-1, keepdim=True)
         by_expert, permutation = chosen.flatten().sort()
         bounds = torch.searchsorted(by_expert, torch.arange(experts.count + 1, device=x.device))
-        inner = self._activate(self._grouped(x.index_select(0, permutation // experts.chosen), up, bounds))
-        outputs = self._grouped(inner, down, bounds)
+        sorted_rows = x.index_select(0, permutation // experts.chosen)
+        inner = self._activate(self._grouped(sorted_rows, mixture.up, bounds))
+        outputs = self._grouped(inner, mixture.down, bounds)
         by_row = torch.empty_like(outputs).index_copy_(0, permutation, outputs).view(*weights.shape, -1)
         return residual.unsqueeze(1).baddbmm_(weights.to(x.dtype).unsqueeze(1), by_row).squeeze(1)
 
     def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
         model = self._model
-        queries = qkv.new_empty(len(qkv), model.heads * model.head_dim)
+        rotary_dim = model.layers[layer].rotary_dim
+        queries = qkv.new_empty(len(qkv), model.heads * self._head_dim)
         kv.rotate[(len(qkv),)](
             qkv,
             self._plan.positions,
             self._plan.kv_indices,
-            self._rotary[layer] if model.rotary_dim else None,
+            self._rotary[layer] if rotary_dim else None,
             *(head_norms or (None, None)),
             queries,
             *self.kv[layer],
             model.norm_epsilon,
             HEADS=model.heads,
-            KV_HEADS=model.kv_heads,
-            HEAD=model.head_dim,
-            HALF=model.rotary_dim // 2,
+            KV_HEADS=self._kv_heads,
+            HEAD=self._head_dim,
+            HALF=rotary_dim // 2,
             ACROSS=model.norm_across_heads,
             PADDED_HEADS=next_power_of_2(model.heads),
-            PADDED_KV=next_power_of_2(model.kv_heads),
+            PADDED_KV=next_power_of_2(self._kv_heads),
             PADDED_HEAD=self._padded_head,
             num_warps=8,
         )
         return queries
 
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
+    def attend(self, queries: Tensor, layer: int, sinks: Tensor | None) -> Tensor:
         model = self._model
         singles = self._singles
         out = queries.new_empty(queries.shape)
-        window = model.windows[layer] or self._config.max_model_len
+        window = model.layers[layer].window or self._config.max_model_len
 
         def launch(first: int, count: int, height: int, out: Tensor, masses: Tensor | None = None) -> None:
-            attention.attend[count, model.kv_heads, 1 if masses is None else masses.shape[-1]](
+            attention.attend[count, self._kv_heads, 1 if masses is None else masses.shape[-1]](
                 queries,
                 *self.kv[layer],
                 out,
@@ -142,9 +152,9 @@ class TritonOperations:
                 first,
                 window,
                 model.query_scale,
-                KV_HEADS=model.kv_heads,
+                KV_HEADS=self._kv_heads,
                 GROUP=self._group,
-                HEAD=model.head_dim,
+                HEAD=self._head_dim,
                 BLOCK_SIZE=self._config.block_size,
                 PADDED_HEAD=self._padded_head,
                 QUERIES=height,
@@ -155,11 +165,11 @@ class TritonOperations:
         if self._tiles > singles:
             launch(singles, self._tiles - singles, self._many_queries, out)
         # A few decoding rows would leave most of the GPU idle, so their keys are split among programs.
-        wanted = _PROGRAMS_TO_FILL_A_GPU // max(1, singles * model.kv_heads)
+        wanted = _PROGRAMS_TO_FILL_A_GPU // max(1, singles * self._kv_heads)
         splits = min(wanted, cdiv(window, _KEYS_WORTH_A_SPLIT), _MOST_SPLITS)
         if singles and splits > 1:
             masses = queries.new_empty(singles, model.heads, splits, dtype=torch.float32)
-            parts = masses.new_empty(*masses.shape, model.head_dim)
+            parts = masses.new_empty(*masses.shape, self._head_dim)
             launch(0, singles, self._few_queries, parts, masses)
             attention.merge[singles, model.heads](
                 parts,
@@ -167,7 +177,7 @@ class TritonOperations:
                 self._plan.tiles,
                 out,
                 splits,
-                model.head_dim,
+                self._head_dim,
                 self._padded_head,
                 _MOST_SPLITS,
             )

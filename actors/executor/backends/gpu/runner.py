@@ -159,15 +159,15 @@ class DeviceRunner:
         transfers.begin()
         transfers.upload(self._host_words[:used], self._device_words)
         self.ops.begin(size, singles, tiles)
-        if self._batch.copy_count[0]:
-            self.ops.copy_blocks(int(self._batch.copy_count[0]))
+        if self._batch.blocks.copy_count[0]:
+            self.ops.copy_blocks(int(self._batch.blocks.copy_count[0]))
 
     def _upload_padding(self, size: int) -> None:
         """Upload a plan that is all padding, and whose first block copy copies nothing."""
         transfers = self._transfers[0]
         transfers.end()
         transfers.wait()
-        self._batch.size[0] = self._batch.copy_count[0] = self._host_plan.copies[:3] = 0
+        self._batch.size[0] = self._batch.blocks.copy_count[0] = self._host_plan.copies[:3] = 0
         self.upload_plan(transfers, _NO_PLAN, size)
 
     def _decode(self, size: int) -> None:

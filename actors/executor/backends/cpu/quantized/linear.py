@@ -23,6 +23,8 @@ class QuantizedLinear(NamedTuple):
     row_ranges: Ints
     band: int
     epilogue: int
+    slope: float
+    limit: float
     scratch: Floats
 
 
@@ -30,7 +32,7 @@ def quantized_linear(jobs: Job[QuantizedLinear], piece: int, thread: int) -> Non
     """out[rows, columns] = epilogue(activations[rows, depth] @ matrix[depth, columns] + bias[columns])."""
     job = jobs[0]
     matrix = job.matrix
-    parts = len(matrix.bias) // (matrix.across * STRIP)
+    parts = matrix.bias.shape[1] // (matrix.across * STRIP)
     number, band = divmod(piece, ceil_div(matrix.across, job.band))
     row_range = job.row_ranges[number]
     # Adding 0 widens an int32 to int64.
@@ -60,4 +62,4 @@ def quantized_linear(jobs: Job[QuantizedLinear], piece: int, thread: int) -> Non
         )
         call_panel_kernel(matrix.kernels[panel], product)
         if part == parts - 1:
-            apply_epilogue(job, first, count, strips.start + strip, parts, sums)
+            apply_epilogue(job, row_range, strips.start + strip, parts, sums)

@@ -36,7 +36,7 @@ class QuantizedMatrix(NamedTuple):
     dequantize: int  # the address of the kernel that gives its weights, if it may be an embedding table
     blocks: int  # in a panel
     order: Ints  # [depth]: the order in which it takes its terms; empty for their own
-    bias: Floats  # [an expert's panels x STRIP]
+    bias: Floats  # as in a Matrix
     columns: int  # of its product
     across: int  # the strips in a row of its product
 
@@ -103,7 +103,7 @@ def pack_quantized(
         dequantize=panel_kernel(emit_dequantize, runs[0].layout, dots).address if is_a_table else 0,
         blocks=ceil_div(first.depth, BLOCK),
         order=np.zeros(0, np.int32) if order is None else order,
-        bias=panel_biases(first, parts),
+        bias=panel_biases(experts, parts),
         columns=columns,
         across=across,
     )

@@ -1,0 +1,125 @@
+"""Paged attention in plain torch."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.backends.tensors import TorchStorage
+from ringmill.actors.executor.batch import Batch, BlockUse
+from ringmill.actors.model.config import LayerConfig
+from ringmill.actors.model.rotary import pair_distance
+from ringmill.shm.arrays import Array
+
+
+class PagedAttention:
+    """Owns the KV memory: for each layer that makes keys, [keys and values, KV index, kv_heads, head_dim].
+
+    A position's KV index is its block's number times the block size, plus its offset in that block.
+    """
+
+    def __init__(self, config: EngineConfig, batch: Batch, storage: TorchStorage) -> None:
+        self._config = config
+        self._model = config.model
+        self._batch = batch
+        self._storage = storage
+        self._rotary = storage.rotary()
+        self._kv = {
+            number: self._allocate(layer)
+            for number, layer in enumerate(config.model.layers)
+            if layer.kv_values
+        }
+
+    def copy_blocks(self) -> None:
+        size = self._config.block_size
+        for number, kv in self._kv.items():
+            use = self._use(self._model.layers[number])
+            for source, target, count in use.copies[: use.copy_count[0]]:
+                kv[:, target * size :][:, :count] = kv[:, source * size :][:, :count]
+
+    def rotate(self, qkv: Tensor, number: int, head_norms: Sequence[Tensor]) -> Tensor:
+        model = self._model
+        layer = model.layers[number]
+        entries = slice(0, self._batch.size[0])
+        positions = self._storage.indices(self._batch.positions[entries])
+        cos, sin = self._rotary[number][positions, None].tensor_split(2, dim=-1)
+        pairs = layer.rotary_dim // 2
+        lower = slice(0, pairs)
+        upper = slice(pair_distance(layer), pair_distance(layer) + pairs)
+
+        def rotated(heads: Tensor, norm: int) -> Tensor:
+            """heads[entries, heads, head_dim], after head_norms[norm] if there is one."""
+            heads = self._normed(heads, head_norms[norm]) if head_norms else heads
+            turned = heads.clone()
+            turned[..., lower] = heads[..., lower] * cos - heads[..., upper] * sin
+            turned[..., upper] = heads[..., upper] * cos + heads[..., lower] * sin
+            return turned
+
+        projected, *others = qkv.split(model.mixer_columns(layer), dim=1)  # type: ignore[no-untyped-call]
+        if others:
+            keys = others[0].unflatten(1, (layer.kv_heads, -1))
+            values = others[-1].unflatten(1, (layer.kv_heads, -1))
+            if model.normed_values:
+                values = self._normed(values, torch.ones(layer.head_dim, device=values.device))
+            kv = self._kv[number]
+            indices = self._kv_indices(layer, self._batch.slots[entries], self._batch.positions[entries])
+            kv[:, indices] = torch.stack([rotated(keys, 1), values]).to(kv.dtype)
+        queries = rotated(projected.unflatten(1, (model.heads, -1))[..., : layer.head_dim], 0)
+        growth = 1 + model.query_growth * torch.log(1 + positions // model.query_growth_period)
+        return queries * growth[:, None, None].to(queries.dtype)
+
+    def attend(self, queries: Tensor, number: int, sinks: Tensor | None) -> Tensor:
+        layer = self._model.layers[number]
+        kv = self._kv[number if layer.keys_from is None else layer.keys_from]
+        window = layer.window or self._config.max_model_len
+        batch = self._batch
+        outputs = []
+        for chunk in batch.chunks[: batch.chunk_count[0]]:
+            entries = slice(chunk["first"], chunk["end"])
+            positions = batch.positions[entries]
+            key_positions = np.arange(max(0, positions[0] + 1 - window), positions[-1] + 1)
+            indices = self._kv_indices(layer, batch.slots[chunk["first"]], key_positions)
+            keys, values = kv[:, indices].transpose(1, 2).to(queries.dtype)
+            distance = self._storage.indices(positions)[:, None] - self._storage.indices(key_positions)
+            mask = (distance >= 0) & (distance < window)
+            if sinks is not None:
+                # A sink is one more key and value of zeros, to whose logit the mask adds the sink's own.
+                keys = functional.pad(keys, (0, 0, 0, 1))
+                values = functional.pad(values, (0, 0, 0, 1))
+                for_keys = torch.where(mask, 0.0, -math.inf).expand(len(sinks), -1, -1)
+                for_sinks = sinks[:, None, None].expand(-1, len(positions), 1)
+                mask = torch.cat([for_keys, for_sinks], dim=-1).to(queries.dtype)
+            attended = functional.scaled_dot_product_attention(
+                queries[entries].transpose(0, 1),
+                keys,
+                values,
+                attn_mask=mask,
+                scale=self._model.query_scale,
+                enable_gqa=True,
+            )
+            outputs.append(attended.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def _allocate(self, layer: LayerConfig) -> Tensor:
+        config = self._config
+        blocks = config.window_blocks if config.in_window_blocks(layer) else config.blocks
+        shape = 2, blocks * config.block_size, layer.kv_heads, layer.head_dim
+        return torch.empty(shape, dtype=getattr(torch, config.kv_cache_dtype), device=config.device)
+
+    def _use(self, layer: LayerConfig) -> BlockUse:
+        return self._batch.window_blocks if self._config.in_window_blocks(layer) else self._batch.blocks
+
+    def _kv_indices(self, layer: LayerConfig, slots: Array, positions: Array) -> Tensor:
+        size = self._config.block_size
+        index, offset = np.divmod(positions, size)
+        return self._storage.indices(self._use(layer).tables[slots, index] * size + offset)
+
+    def _normed(self, heads: Tensor, weight: Tensor) -> Tensor:
+        """The weight is for one head, or for all of them together."""
+        rows = heads.float().reshape(-1, len(weight))
+        normed = functional.rms_norm(rows, weight.shape, weight, self._model.norm_epsilon)
+        return normed.view(heads.shape).to(heads.dtype)

@@ -1,0 +1,164 @@
+"""Runs the decoder's operations in torch, each as it is called."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.backends.reference.attention import PagedAttention
+from ringmill.actors.executor.backends.reference.recurrence import Recurrence
+from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
+from ringmill.actors.executor.batch import Batch
+from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.operations import SIGMOID_TOTAL_EPSILON
+from ringmill.actors.model.parameters import Parameters
+from ringmill.actors.model.parts import Delta, Filter, Mixture, Norm
+from ringmill.shm.arrays import Floats, Ints
+
+
+class TorchBackend:
+    """A backend that is its own set of operations."""
+
+    def __init__(self, config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> None:
+        torch.set_num_threads(config.threads)
+        self._model = config.model
+        self._batch = batch
+        self._logits = logits
+        self._team = team
+        self.storage = TorchStorage(config)
+        self._attention = PagedAttention(config, batch, self.storage)
+        self._recurrence = Recurrence(config, batch)
+
+    def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
+        vars(self).pop("_decoder", None)  # There may be no room for two sets of weights.
+        self._decoder = Decoder(Parameters(self._model, checkpoint, self.storage, progress), self)
+
+    def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
+        self.begin()
+        self._hidden = self._decoder.forward()
+
+    def logits(self, entries: Ints) -> None:
+        rows = self._logits[: len(entries)]
+        vocabulary = self._model.vocab_size
+        logits = self._decoder.logits(*(part[self.storage.indices(entries)] for part in self._hidden))
+        rows[:, :vocabulary] = logits.float().cpu().numpy()
+        rows[:, vocabulary:] = -math.inf
+
+    def begin(self) -> None:
+        """Make the copies of blocks and states with which a step begins."""
+        self._attention.copy_blocks()
+        self._recurrence.start_states()
+
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
+        x = self.look_up(tokens, self._model.hidden_size, self._model.embedding_scale)
+        if positions:
+            x += positions.weight[self.storage.indices(self._batch.positions[: len(x)])]
+        return x
+
+    def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        shape = norm.weight.shape
+        epsilon = self._model.norm_epsilon
+        if self._model.centred_norm:
+            return functional.layer_norm(x.float(), shape, norm.weight, norm.bias, epsilon).to(x.dtype)
+        return functional.rms_norm(x.float(), shape, norm.weight, epsilon).to(x.dtype)
+
+    def add_norm(self, residual: Tensor, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        return residual + self.norm(x, norm)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        return residual + self.linear(x, matrix)
+
+    def activated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._activate(self.linear(x, matrix), matrix.gated)
+
+    def add_experts(
+        self, residual: Tensor | None, x: Tensor, router_logits: Tensor, mixture: Mixture[Tensor, Matrix]
+    ) -> Tensor:
+        weights, chosen = self._route(router_logits.float(), mixture)
+        mixed = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():  # type: ignore[no-untyped-call]
+            rows, ranks = torch.where(chosen == expert)
+            inner = self.activated_linear(x[rows], mixture.up.expert(expert))
+            mixed[rows] += self.linear(inner, mixture.down.expert(expert)) * weights[rows, ranks, None].to(
+                x.dtype
+            )
+        return mixed if residual is None else residual + mixed
+
+    def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
+        return self._attention.rotate(qkv, layer, head_norms)
+
+    def attend(self, queries: Tensor, layer: int, sinks: Tensor | None) -> Tensor:
+        self._team.pulse()
+        return self._attention.attend(queries, layer, sinks)
+
+    def gate_heads(self, attended: Tensor, qkv: Tensor, layer: int) -> Tensor:
+        queries_and_gates = qkv[:, : 2 * attended.shape[1]].unflatten(1, (self._model.heads, 2, -1))
+        return attended * torch.sigmoid(queries_and_gates[:, :, 1].flatten(1))
+
+    def short_convolution(self, projected: Tensor, layer: int, filter: Filter[Tensor]) -> Tensor:
+        self._team.pulse()
+        return self._recurrence.short_convolution(projected, layer, filter)
+
+    def delta_rule(
+        self, projected: Tensor, gates: Tensor, layer: int, delta: Delta[Tensor, Matrix]
+    ) -> Tensor:
+        self._team.pulse()
+        return self._recurrence.delta_rule(projected, gates, layer, delta)
+
+    def look_up(self, table: Matrix, width: int, scale: float) -> Tensor:
+        return table.weight[self.storage.indices(self._batch.token_ids[: self._batch.size[0]])] * scale
+
+    def scale(self, x: Tensor, factor: float, columns: range) -> Tensor:
+        return x[:, columns.start : columns.stop] * factor
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def add_scaled(self, residual: Tensor, x: Tensor, factor: float) -> Tensor:
+        return residual + x * factor
+
+    def add_gated(self, residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
+        return residual + x * gate.sigmoid()
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(logits / cap)
+
+    def _route(self, router_logits: Tensor, mixture: Mixture[Tensor, Matrix]) -> tuple[Tensor, Tensor]:
+        """The weights [rows, chosen] of each row's experts, and their numbers."""
+        experts = self._model.experts
+        by_sigmoid = experts.scoring == "sigmoid"
+        scores = router_logits.sigmoid() if by_sigmoid else router_logits.softmax(-1)
+        ranking = scores if mixture.choice_bias is None else scores + mixture.choice_bias
+        chosen = ranking.topk(experts.chosen).indices
+        weights = scores.gather(1, chosen)
+        if experts.normalised:
+            weights /= weights.sum(-1, keepdim=True) + (SIGMOID_TOTAL_EPSILON if by_sigmoid else 0)
+        if mixture.scales is not None:
+            weights *= mixture.scales[chosen]
+        return weights * experts.scale, chosen
+
+    def _activate(self, x: Tensor, gated: bool) -> Tensor:
+        if not gated:
+            return self._activation(x)
+        gate, up = x.chunk(2, dim=-1)
+        if self._model.activation == "clamped_silu":
+            up = up.clamp(-self._model.activation_limit, self._model.activation_limit) + 1
+        return self._activation(gate) * up
+
+    def _activation(self, x: Tensor) -> Tensor:
+        match self._model.activation:
+            case "silu":
+                return functional.silu(x)
+            case "gelu":
+                return functional.gelu(x, approximate="tanh")
+            case "clamped_silu":
+                x = x.clamp(max=self._model.activation_limit)
+                return x * torch.sigmoid(self._model.activation_slope * x)

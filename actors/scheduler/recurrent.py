@@ -1,0 +1,108 @@
+"""The states of recurrent layers: one for each running sequence, and snapshots in those that are left.
+
+A sequence's state is its own from the start. One that forks, or starts from a snapshot, only names the state
+that the executor must copy first. That copy is in the very next plan, so the source need not be held for it.
+"""
+
+from ringmill.actors.scheduler.blocks import (
+    NONE,
+    allocate,
+    attach,
+    attached,
+    available,
+    detach,
+    release,
+    retain,
+)
+from ringmill.actors.scheduler.snapshots import next_snapshot_point
+from ringmill.actors.scheduler.state import SchedulerState, positions_needed
+from ringmill.shm.arrays import Record
+from ringmill.shm.compiled import helper
+
+# Waiting for a snapshot costs a step or two, so it is worth it only to save this many positions.
+_WORTH_WAITING = 64
+
+
+@helper
+def take_state(state: SchedulerState, slot: int, source: int) -> None:
+    """Give the slot a state that starts as a copy of `source`, or with NONE, as zeros."""
+    if source != NONE:
+        # This counts as a use, so a snapshot is evicted for its own copy only if there is nothing else.
+        retain(state.states, source)
+        release(state.states, source)
+    private = state.private[slot]
+    private.state = allocate(state.states)
+    private.state_from = source
+    private.reply_snapshot = NONE
+
+
+@helper
+def release_state(state: SchedulerState, slot: int) -> None:
+    private = state.private[slot]
+    if private.state != NONE:
+        release(state.states, private.state)
+        private.state = NONE
+
+
+@helper
+def snapshot_before(state: SchedulerState, slot: int, position: int) -> int:
+    """The snapshot from which the sequence could compute this position, or NONE. Its blocks are cached."""
+    index, within = divmod(position, state.block_size)
+    return NONE if index == 0 or within else attached(state.states, state.table.blocks[slot, index - 1])
+
+
+@helper
+def snapshot_is_coming(state: SchedulerState, slot: int, resumed: int, matched: int) -> bool:
+    """Whether a running sequence is about to leave a snapshot well past `resumed`, on blocks that match."""
+    table = state.table
+    for other in state.running[: state.running_count[0]]:
+        reach = min(matched, positions_needed(state, other), table.held[other] * state.block_size)
+        point = next_snapshot_point(state, other, max(table.computed[other], resumed + _WORTH_WAITING - 1))
+        index = point // state.block_size - 1
+        if point <= reach and table.blocks[other, index] == table.blocks[slot, index]:
+            return True
+    return False
+
+
+@helper
+def positions_for_one_snapshot(state: SchedulerState, slot: int) -> int:
+    """The longest chunk that passes only one snapshot point, since a PLAN record has room for no more."""
+    start = state.table.planned[slot]
+    return int(next_snapshot_point(state, slot, next_snapshot_point(state, slot, start)) - 1 - start)
+
+
+@helper
+def plan_snapshot(state: SchedulerState, slot: int, row: Record) -> None:
+    """Have the row take a snapshot, if it passes a point or ends a block of output, and there is room."""
+    settings = state.table.settings[slot]
+    end = row.start + row.count
+    point = next_snapshot_point(state, slot, row.start)
+    if point > end:
+        if end % state.block_size or end <= settings.prompt_length:
+            return
+        point = end
+    if point > settings.prompt_length and not settings.caches_output:
+        return
+    is_cached = point <= state.private[slot].blocks_in_cache * state.block_size
+    if available(state.states) and not (is_cached and snapshot_before(state, slot, point) != NONE):
+        row.snapshot = allocate(state.states)
+        row.snapshot_at = point
+
+
+@helper
+def cache_snapshot(state: SchedulerState, row: Record) -> None:
+    """Attach a snapshot that has been taken to the block at whose end it was.
+
+    Nobody knows in advance where a reply ends. So each of its blocks gets a snapshot, in place of the last.
+    """
+    slot = row.slot
+    private = state.private[slot]
+    blocks = state.table.blocks[slot]
+    index = row.snapshot_at // state.block_size - 1
+    if attached(state.states, blocks[index]) != NONE:
+        return
+    attach(state.states, row.snapshot, blocks[index])
+    if private.reply_snapshot != NONE:
+        detach(state.states, blocks[private.reply_snapshot])
+    is_a_point = next_snapshot_point(state, slot, row.snapshot_at - 1) == row.snapshot_at
+    private.reply_snapshot = NONE if is_a_point else index

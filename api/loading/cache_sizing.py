@@ -1,0 +1,128 @@
+"""Divides the memory that is left beside the weights among KV blocks, window blocks and recurrent states."""
+
+import logging
+import math
+
+from msgspec.structs import replace
+
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.errors import StartupError
+from ringmill.options import EngineOptions, format_size, parse_size
+
+logger = logging.getLogger("ringmill")
+
+_USUAL_BYTES = 4 << 30  # on the host, for the KV memory and again for the states
+# A model may have no layer that keeps every position. Its blocks then hold nothing and serve only to find
+# cached prefixes, so that no size limits their number.
+_MOST_EMPTY_BLOCKS = 1 << 18
+
+
+def with_caches(
+    config: EngineConfig, options: EngineOptions, spare: int, to_take: int | None = None
+) -> EngineConfig:
+    """`spare` is the most that could be taken. A GPU has a share `to_take`, and the host a usual amount."""
+    by_default = spare * 3 // 4 if to_take is None else to_take
+    config = replace(config, states=_count_states(config, options, spare, min(_USUAL_BYTES, by_default // 3)))
+    for_states = config.states * config.state_bytes
+    if options.kv_cache_memory_bytes is not None:
+        size = _given_size(options.kv_cache_memory_bytes, "kv_cache_memory_bytes", spare - for_states)
+        return _with_blocks(config, options, size)
+    sequence_bytes = _context_blocks(config) * config.block_size * config.kv_bytes_per_token
+    size = min(max(0, by_default - for_states), sequence_bytes * config.max_num_seqs)
+    if to_take is None:
+        size = min(size, max(_USUAL_BYTES, sequence_bytes))
+    return _with_blocks(config, options, size)
+
+
+def _given_size(given: int | str, name: str, spare: int) -> int:
+    size = parse_size(given, name)
+    if size > spare:
+        raise StartupError(
+            f"Too little memory: --{name.replace('_', '-')} is {format_size(size)}, "
+            f"but only {format_size(spare)} is available beside the weights. Lower it."
+        )
+    return size
+
+
+def _count_states(config: EngineConfig, options: EngineOptions, spare: int, usual: int) -> int:
+    if not config.state_bytes:
+        return 0
+    size = usual
+    if options.state_memory_bytes is not None:
+        size = _given_size(options.state_memory_bytes, "state_memory_bytes", spare)
+    if size < config.state_bytes:
+        raise StartupError(
+            f"Too little memory for recurrent states: {format_size(size)} does not hold one of "
+            f"{format_size(config.state_bytes)}. Raise --state-memory-bytes."
+        )
+    # Each snapshot is attached to a block, so more than this could never be in use.
+    most_snapshots = _context_blocks(config) * config.max_num_seqs if config.prefix_caching else 0
+    return min(size // config.state_bytes, config.slots + most_snapshots)
+
+
+def _context_blocks(config: EngineConfig) -> int:
+    return math.ceil(config.max_model_len / config.block_size)
+
+
+def _with_blocks(config: EngineConfig, options: EngineOptions, size: int) -> EngineConfig:
+    block_bytes = config.kv_bytes_per_token * config.block_size
+    if size < block_bytes:
+        raise StartupError(
+            f"Too little KV memory: {format_size(size)} does not hold "
+            f"one block of {format_size(block_bytes)}. "
+            "Raise --kv-cache-memory-bytes."
+        )
+    window_bytes = config.model.windowed_kv_values_per_token * config.kv_value_bytes * config.block_size
+    window_blocks = _count_window_blocks(config, options, size, block_bytes - window_bytes, window_bytes)
+    if window_blocks:
+        block_bytes -= window_bytes
+    context = _context_blocks(config)
+    if block_bytes:
+        blocks = (size - window_blocks * window_bytes) // block_bytes
+    else:
+        blocks = max(context, window_blocks, min(context * config.max_num_seqs, _MOST_EMPTY_BLOCKS))
+    if options.max_model_len and blocks < context:
+        raise StartupError(
+            f"Too little KV memory: {config.max_model_len:,} tokens take "
+            f"{format_size(_least_for_context(config, window_bytes))}, and there is {format_size(size)}. "
+            "Raise --kv-cache-memory-bytes or lower --max-model-len."
+        )
+    if (length := blocks * config.block_size) < config.max_model_len:
+        logger.warning("The KV memory holds %s tokens, so the context is cut to that.", f"{length:,}")
+    length = min(length, config.max_model_len)
+    return replace(config, blocks=blocks, window_blocks=window_blocks, max_model_len=length)
+
+
+def _gives_back_windows(config: EngineConfig) -> bool:
+    """There is nothing to give back if the window is about as long as the context."""
+    has_window = config.model.windowed_kv_values_per_token > 0
+    return has_window and config.backend != "triton" and config.window_span < _context_blocks(config)
+
+
+def _least_for_context(config: EngineConfig, window_bytes: int) -> int:
+    context = _context_blocks(config)
+    passed = context - config.window_span if _gives_back_windows(config) else 0
+    return context * config.block_size * config.kv_bytes_per_token - passed * window_bytes
+
+
+def _count_window_blocks(
+    config: EngineConfig, options: EngineOptions, size: int, full_bytes: int, window_bytes: int
+) -> int:
+    """Sequences that are shorter than the window need as many of both kinds of block, so that is the start.
+
+    Memory then moves to the layers without a window until the context fits. Unless that context was asked
+    for, the windows keep a quarter, with which several sequences can run.
+    """
+    if not _gives_back_windows(config):
+        return 0
+    least = config.window_span
+    even = size // (full_bytes + window_bytes)
+    if even < least:
+        return 0  # The context will be cut to about the window.
+    if not full_bytes:
+        return even
+    # Each sequence may hold a span and leave two as snapshots, and a step adds its chunks.
+    usable = 3 * config.max_num_seqs * least + config.max_step_tokens // config.block_size
+    beside_context = (size - _context_blocks(config) * full_bytes) // window_bytes
+    floor = least if options.max_model_len else max(least, size // 4 // window_bytes)
+    return min(even, usable, max(floor, beside_context))

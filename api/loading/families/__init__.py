@@ -1,0 +1,20 @@
+"""The model families, each as its differences from Llama."""
+
+from ringmill.loading.families import gemma, gpt, lfm2, llama, olmo, qwen
+from ringmill.loading.families.family import Family, Settings
+
+__all__ = ["FAMILIES", "MULTIMODAL", "Family", "Settings"]
+
+# By config.json's model_type.
+FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | lfm2.FAMILIES | olmo.FAMILIES | gpt.FAMILIES
+
+# Models that also see or hear, with the model_type of their `text_config` where that does not name its own.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "lfm2_vl": "lfm2",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}

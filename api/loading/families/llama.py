@@ -1,0 +1,71 @@
+"""Llama, and the families that differ little from it."""
+
+from ringmill.actors.model.names import Names
+from ringmill.actors.model.rotary import ORIGINAL
+from ringmill.loading.families.family import Family, Settings, attention_biases, layers_of, windows
+
+
+def _llama(config: Settings) -> Settings:
+    return attention_biases(config) | {"mlp_bias": config.get("mlp_bias") or False}
+
+
+def _phi3(config: Settings) -> Settings:
+    return windows(config) | {"names": Names(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",))}
+
+
+def _smollm3(config: Settings) -> Settings:
+    # In spite of its name, no_rope_layers has a 1 for each layer that does rotate.
+    by_interval = [(layer + 1) % config["no_rope_layer_interval"] for layer in layers_of(config)]
+    rotates = config.get("no_rope_layers", by_interval)
+    windowed = windows(config, lambda layer: not rotates[layer]) if config.get("use_sliding_window") else {}
+    rotary_dims = [None if rotates[layer] else 0 for layer in layers_of(config)]
+    return _llama(config) | windowed | {"rotary_dim": rotary_dims}
+
+
+def _granite(config: Settings) -> Settings:
+    return _llama(config) | {
+        "embedding_scale": config.get("embedding_multiplier", 1.0),
+        "query_scale": config.get("attention_multiplier", 1.0),
+        "residual_scale": config.get("residual_multiplier", 1.0),
+        "logit_scale": 1 / config.get("logits_scaling", 1.0),
+    }
+
+
+def _ministral3(config: Settings) -> Settings:
+    rope = config.get("rope_scaling") or config["rope_parameters"]
+    growth = {"query_growth": rope["llama_4_scaling_beta"], "query_growth_period": rope[ORIGINAL]}
+    return windows(config) | growth
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", {"max_position_embeddings": 2048}, _llama),
+    "mistral": Family(
+        "MistralForCausalLM",
+        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+        windows,
+    ),
+    "ministral3": Family(
+        "Ministral3ForCausalLM",
+        {"max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5},
+        _ministral3,
+        implements=("llama_4_scaling_beta",),
+    ),
+    "phi3": Family(
+        "Phi3ForCausalLM",
+        {"max_position_embeddings": 4096, ORIGINAL: 4096, "rms_norm_eps": 1e-5},
+        _phi3,
+        implements=("partial_rotary_factor",),
+    ),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        {
+            "max_position_embeddings": 32768,
+            "num_key_value_heads": 4,
+            "no_rope_layer_interval": 4,
+            "rope_theta": 2e6,
+            "tie_word_embeddings": True,
+        },
+        _smollm3,
+    ),
+    "granite": Family("GraniteForCausalLM", {"max_position_embeddings": 2048}, _granite),
+}
