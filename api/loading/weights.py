@@ -157,7 +157,7 @@ def _checked(model: Model, given: _Named) -> _Named:
         given.setdefault(embeddings, head)
     given = {name: pair for name, pair in given.items() if name not in model.unused_tensors}
     # Fused experts come whole and also one by one, and the model takes them in one of those ways.
-    given = {name: pair for name, pair in given.items() if name in tensors or not fused_parts(name)}
+    given = {name: pair for name, pair in given.items() if name in model.tensors or not fused_parts(name)}
     if not given:
         raise ValueError("No tensor was given.")
     tensors = model.tensors
