@@ -29,6 +29,9 @@ AS_LLAMA_CPP_ASSUMES = {
         "query_pre_attn_scalar": 32,
         "rope_parameters": GEMMA_ROPES,
     },
+    "lfm2": {"conv_bias": False},
+    "lfm2-moe": {"routed_scaling_factor": 1.0},
+    "gpt-oss": {"swiglu_limit": 7.0},
 }
 # Types differ within the stack of queries, keys and values, and between gates and what they gate.
 MIXTURE = {
