@@ -5,7 +5,7 @@ import os
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 import numpy as np
@@ -20,10 +20,10 @@ DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
-# What wrappers put before a name: GPT-2's head model, an image model, torch.compile and torch's DDP.
-_WRAPPERS = re.compile(
-    r"^(?:transformer\.|language_model\.|_orig_mod\.|module\.)+|(?<=^model\.)language_model\."
-)
+# What wrappers put before a name: a head model, an image model, a trainer, torch.compile and torch's DDP.
+_WRAPPERS = re.compile(r"^(?:(?:model|transformer|language_model|_orig_mod|module)\.)+")
+# How the names begin in a decoder that was saved without its head model, and so without `model.`.
+_DECODER_PARTS = ("embed_tokens", "layers.", "norm.", "embedding_norm.", "per_layer_")
 # By how its name ends, the matrices that a fused tensor holds for each expert. The first match counts.
 _FUSED_EXPERTS = {
     ".feed_forward.experts.gate_up_proj": ("w1", "w3"),
@@ -33,18 +33,42 @@ _FUSED_EXPERTS = {
 }
 
 
-def shard_names(folder: Path) -> list[str]:
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise StartupError(
-            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Only safetensors are loaded, never pickles."
-        )
+def chosen_weights(folder: Path) -> str | None:
+    """The file of weights or the index that config.json names, in place of the usual ones."""
+    path = folder / "config.json"
     try:
-        index = json.loads((folder / INDEX_FILE).read_bytes())
-        return sorted({str(name) for name in index["weight_map"].values()})
+        name = json.loads(path.read_bytes()).get("transformers_weights") if path.exists() else None
+    except (ValueError, AttributeError) as error:
+        raise StartupError(f"{path} cannot be read as a JSON object: {error}.") from None
+    return None if name is None else _inside_the_folder(name, path)
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that hold a folder's weights, by their paths within it."""
+    chosen = chosen_weights(folder)
+    name = chosen or (SINGLE_FILE if (folder / SINGLE_FILE).exists() else INDEX_FILE)
+    if not name.endswith(".index.json"):
+        return [name]
+    path = folder / name
+    if not path.exists():
+        wanted = chosen or f"{SINGLE_FILE} or {INDEX_FILE}"
+        raise StartupError(f"{folder} has no {wanted}. Only safetensors are loaded, never pickles.")
+    try:
+        shards = set(json.loads(path.read_bytes())["weight_map"].values())
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StartupError(f"{folder / INDEX_FILE} is not a safetensors index ({error}).") from None
+        raise StartupError(f"{path} is not a safetensors index ({error}).") from None
+    return sorted({_inside_the_folder(shard, path) for shard in shards})
+
+
+def _inside_the_folder(name: object, named_in: Path) -> str:
+    """Only the name is checked, because in the hub's cache every file is a link that leads out."""
+    path = PurePosixPath(str(name))
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
+        raise StartupError(
+            f"{named_in} names {name!r:.200}, which is not a file inside the model's folder. "
+            "Move the weights there, and correct the name."
+        )
+    return str(path)
 
 
 def read_header(path: Path) -> Iterator[tuple[str, StoredTensor]]:
@@ -102,12 +126,20 @@ def fused_parts(name: str) -> tuple[str, ...]:
     return next((parts for ending, parts in _FUSED_EXPERTS.items() if name.endswith(ending)), ())
 
 
+def _canonical_name(name: str) -> str:
+    """The name in a causal model of transformers, where all but the head lies under one `model.`."""
+    inner = _WRAPPERS.sub("", name)
+    wrappers = name.removesuffix(inner).split(".")
+    is_in_decoder = "model" in wrappers or inner.startswith(_DECODER_PARTS)
+    return f"model.{inner}" if is_in_decoder and not inner.startswith("lm_head.") else inner
+
+
 def with_canonical_names(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
     """The tensor without wrappers' prefixes, and then, if it is one of fused experts, each of their matrices.
 
     A model takes either the matrices or, as gpt-oss does, the whole. Nothing here tells which.
     """
-    name = _WRAPPERS.sub("", name)
+    name = _canonical_name(name)
     yield name, tensor
     parts = fused_parts(name)
     if not parts or len(tensor.shape) != 3:

@@ -28,6 +28,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "scale_attn_weights": (True,),
     "use_bidirectional_attention": (False,),
 }
+# Only for these does null not mean the family's default. It means no window, and a KV head for each head.
+_NULLABLE = ("sliding_window", "num_key_value_heads")
 # What `layer_types` calls the mixers that are not attention.
 _RECURRENT_TYPES = {"convolution": "conv", "delta_rule": "linear_attention"}
 _MOST_LAYERS = 4096
@@ -41,12 +43,11 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 def interpret_settings(given: Settings, path: Path) -> ModelConfig:
     """`given` is what a config.json holds, and `path` names it in messages."""
-    quantization = given.get("quantization_config")
+    quantization = given.get("quantization_config") or text_settings(given).get("quantization_config")
     given = text_settings(given)
     family = _family_of(given)
     given = given | {usual: given[own] for own, usual in family.aliases.items() if own in given}
-    # Only for the window does null mean none, and not the default.
-    given = {name: value for name, value in given.items() if value is not None or name == "sliding_window"}
+    given = {name: value for name, value in given.items() if value is not None or name in _NULLABLE}
     try:
         compression = None if quantization is None else read_compression(quantization)
         return msgspec.structs.replace(_interpret(family.defaults | given, family), compression=compression)
@@ -87,7 +88,9 @@ def _interpret(config: Settings, family: Family) -> ModelConfig:
             raise unsupported(name, config[name])
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
-    config = {"intermediate_size": 4 * hidden, "num_key_value_heads": heads} | config
+    config = {"intermediate_size": 4 * hidden} | config
+    if config.get("num_key_value_heads") is None:
+        config["num_key_value_heads"] = heads
     config["head_dim"] = config.get("head_dim") or hidden // heads
     sizes = {
         "vocab_size": config["vocab_size"],

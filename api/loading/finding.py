@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.gguf.tensors import split_paths
-from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, shard_names
+from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, chosen_weights, shard_names
 from ringmill.loading.adapters import ADAPTER_FILE, refuse_a_lone_adapter
 from ringmill.loading.chat_templates import TEMPLATE_FILES
 from ringmill.loading.config import read_model_config
@@ -153,11 +153,11 @@ def _downloaded_safetensors(repository: str, files: list[str], revision: str | N
     commit = folder.name  # The branch may move on meanwhile.
     refuse_a_lone_adapter(folder, repository)
     read_model_config(folder)
-    download([SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE], commit)
+    download([chosen_weights(folder) or (SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE)], commit)
     shards = shard_names(folder)
     if missing := set(shards) - set(files):
         raise StartupError(
-            f"The index of {repository} names {min(missing)!r:.200}, which the repository lacks. "
+            f"{repository} lacks {min(missing)!r:.200}, which its index or its config.json names. "
             "Its upload may be unfinished: try another --revision."
         )
     return download(shards, commit)

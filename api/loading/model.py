@@ -11,13 +11,14 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
+from ringmill.loading.config import text_settings
 from ringmill.loading.families import Settings
 from ringmill.loading.finding import find_model, find_tokenizer
 from ringmill.loading.finite import check_file
 from ringmill.loading.held_files import HeldFiles
 from ringmill.loading.inventory import Inventory
 from ringmill.loading.sizing import fit_config
-from ringmill.loading.source import open_source, text_settings
+from ringmill.loading.source import open_source
 from ringmill.loading.tokenizer import Tokenizer, TokenizerFiles
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams

@@ -9,12 +9,13 @@ from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.gguf.header import read_gguf_header
 from ringmill.loading.adapters import refuse_a_lone_adapter, warn_of_an_adapter
-from ringmill.loading.config import read_model_config
+from ringmill.loading.config import read_model_config, text_settings
 from ringmill.loading.families import Settings
 from ringmill.loading.files import read_json
 from ringmill.loading.gguf.config import ROPE_TENSORS, gguf_model_config, gguf_settings
 from ringmill.loading.gguf.metadata import Metadata
 from ringmill.loading.gguf.tokenizer import GgufVocabulary
+from ringmill.loading.rope import warn_of_lost_settings
 from ringmill.loading.tied_head import with_saved_head
 from ringmill.loading.tokenizer import TokenizerFiles
 
@@ -47,12 +48,6 @@ def open_source(path: Path) -> Source:
     return _Folder(path) if path.is_dir() else _Gguf(path)
 
 
-def text_settings(settings: Settings) -> Settings:
-    """What the config.json of a multimodal model says of its text. Another model has nothing there."""
-    text = settings.get("text_config")
-    return text if isinstance(text, dict) else {}
-
-
 class _Folder:
     """A model as transformers saves it."""
 
@@ -62,6 +57,7 @@ class _Folder:
         warn_of_an_adapter(folder)
         declared = read_model_config(folder)
         self.settings = read_json(folder / "config.json")
+        warn_of_lost_settings(text_settings(self.settings))
         self.checkpoint = Checkpoint.open(folder)
         self.model = with_saved_head(declared, self.checkpoint)
 

@@ -1,19 +1,24 @@
 """Configs and weights as people save them, against transformers."""
 
 import json
+import math
 import shutil
 
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file, save, save_file
 
 from ringmill import RequestError, SamplingParams, StartupError
 from ringmill.actors.model.stored import StoredTensor
+from ringmill.loading.config import interpret_settings
+from ringmill.loading.files import read_json
 from ringmill.loading.source import open_source
 from ringmill.loading.weights import stage
 from ringmill.options import EngineOptions
 from ringmill.startup import load_model
 from support import oracle
-from support.checkpoints import EOS, SPECIAL, edit_json
+from support.checkpoints import EOS, SPECIAL, YARN, edit_json
 from support.hub import open_hub
 from support.rig import open_rig
 
@@ -77,6 +82,12 @@ def test_a_head_is_tied_where_transformers_ties_it(save_folder, tables, case):
     assert len(model.tensors.keys() & {EMBEDDINGS, HEAD}) == (1 if is_tied else 2)
 
 
+def test_a_quantized_head_is_used_under_a_config_that_ties_it(save_folder, weights):
+    head = {HEAD: weights[EMBEDDINGS].to(torch.float8_e4m3fn), "lm_head.weight_scale": torch.ones(1)}
+    folder = save_folder(weights | head, quantization_config={"quant_method": "fp8"})
+    assert load(folder).tensors[HEAD].dtype == "FP8"
+
+
 def test_a_copy_is_compared_again_only_once_its_file_has_changed(save_folder, tables, monkeypatch):
     folder = save_folder(tables["a copy"])
     assert open_source(folder).model.tied_embeddings
@@ -111,8 +122,69 @@ def test_an_update_gives_the_trainers_tables_or_is_refused(save_folder, tables, 
                 assert staged_tables(model, source) == expected, case
 
 
-def test_the_eos_of_every_file_ends_a_turn(save_folder):
-    folder = save_folder(eos_token_id=7, text_config={"eos_token_id": [8, 9]})
+@pytest.mark.parametrize(
+    "prefix", ["", "model.model.", "language_model.model.model.", "model.language_model.language_model."]
+)
+def test_a_decoder_loads_under_any_wrapper(save_folder, weights, prefix):
+    folder = save_folder({prefix + name.removeprefix("model."): weights[name] for name in weights})
+    assert load(folder).tensors.keys() == weights.keys()
+
+
+def test_config_json_may_name_the_file_of_weights(save_folder, tables):
+    folder = save_folder(transformers_weights="best.safetensors")
+    (folder / "best.safetensors").write_bytes(save(tables["only a head"]))
+    assert_equal_to_transformers(folder)
+
+
+@pytest.mark.parametrize("named_in", [INDEX, "config.json"])
+def test_weights_outside_the_folder_are_refused(save_folder, named_in):
+    folder = save_folder()
+    outside = save_folder() / "model.safetensors"
+    (folder / "model.safetensors").unlink()
+    for name in (str(outside), f"../{outside.parent.name}/{outside.name}", "", "a\0"):
+        if named_in == INDEX:
+            (folder / INDEX).write_text(json.dumps({"weight_map": {EMBEDDINGS: name}}))
+        else:
+            edit_json(folder / "config.json", transformers_weights=name)
+        with pytest.raises(StartupError, match=f"{named_in} names .* not a file inside the model's folder"):
+            open_source(folder)
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "warning"),
+    [
+        ("llama", {"rope_scaling": YARN | {"attn_factor": 0.5}}, "attn_factor is ignored"),
+        ("llama3", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_theta is lost"),
+        ("olmo3", {"original_max_position_embeddings": 16}, ""),
+        ("llama", {"unused": [math.inf, math.nan, {"__float__": "Infinity"}]}, ""),
+    ],
+)
+def test_an_edited_config_means_what_it_does_to_transformers(
+    checkpoint, tmp_path, caplog, variant, changes, warning
+):
+    shutil.copytree(checkpoint(variant), tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", **changes)
+    assert_equal_to_transformers(tmp_path)
+    assert warning in caplog.text
+
+
+def test_null_kv_heads_are_as_many_as_the_heads(tiny):
+    changes = {"model_type": "smollm3", "architectures": None, "num_key_value_heads": None}
+    settings = read_json(tiny / "config.json") | changes
+    expected = transformers.AutoConfig.for_model(**settings).num_key_value_heads
+    assert interpret_settings(settings, tiny).layers[0].kv_heads == expected
+
+
+def test_one_rope_for_a_family_that_has_two_is_that_of_the_full_layers(checkpoint):
+    folder = checkpoint("olmo3")
+    settings = read_json(folder / "config.json")
+    flat = settings | {"rope_parameters": settings["rope_parameters"]["full_attention"]}
+    assert interpret_settings(flat, folder) == interpret_settings(settings, folder)
+
+
+def test_the_eos_of_every_file_ends_a_turn(tiny, save_folder):
+    text = read_json(tiny / "config.json") | {"eos_token_id": [8, 9]}
+    folder = save_folder(model_type="mistral3", eos_token_id=7, text_config=text)
     edit_json(folder / "generation_config.json", eos_token_id=[6, 7])
     (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": SPECIAL[0]}))
     with open_rig(folder) as rig:
@@ -152,9 +224,15 @@ def test_the_download_follows_the_index(tiny, weights, tmp_path):
     unused = dict.fromkeys(
         ["consolidated.safetensors", "original/model.safetensors", "model-old.safetensors"], b""
     )
+    config = read_json(tiny / "config.json") | {"transformers_weights": "best.safetensors.index.json"}
+    chosen = shards | {
+        "best.safetensors.index.json": sharded[INDEX],
+        "config.json": json.dumps(config).encode(),
+    }
     repositories = {
         "owner/sharded": small | sharded | unused,
         "owner/both": small | sharded | whole,
+        "owner/chosen": small | whole | chosen,
         "owner/unfinished": small | {INDEX: sharded[INDEX], names[0]: shards[names[0]]},
     }
     script = f"""
@@ -169,6 +247,7 @@ for name in {list(repositories)}:
 """
     with open_hub(repositories, tmp_path) as hub:
         *counts, refusal = hub.run(script)
-    assert counts == [str(len(weights))] * 2
-    assert f"names '{names[1]}', which the repository lacks" in refusal
-    assert sorted(filter(None, hub.fetched)) == sorted([*small, *sharded, *small, *whole, *small, INDEX])
+    assert counts == [str(len(weights))] * 3
+    assert f"lacks '{names[1]}', which its index" in refusal
+    expected = [*small, *sharded, *small, *whole, *(small | chosen), *small, INDEX]
+    assert sorted(filter(None, hub.fetched)) == sorted(expected)
