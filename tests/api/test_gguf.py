@@ -12,27 +12,12 @@ from ringmill import RequestError, SamplingParams, StartupError
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from support import oracle
-from support.checkpoints import EXPERTS, GEMMA_ROPES, VARIANTS, save_checkpoint
-from support.gguf_files import WIDE, write_gguf
+from support.checkpoints import EXPERTS, VARIANTS, save_checkpoint
+from support.gguf_files import AS_LLAMA_CPP_ASSUMES, WIDE, write_gguf
 from support.live import fingerprint, open_server
 from support.rig import open_rig
 
 PARAMS = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=-1)
-# The converter drops these settings, so a file can hold only a model that has llama.cpp's values for them.
-AS_LLAMA_CPP_ASSUMES = {
-    "mistral": {"sliding_window": None},
-    "qwen2": {"use_sliding_window": False},
-    "qwen3-moe": {"mlp_only_layers": []},
-    "gemma3": {
-        "num_hidden_layers": 6,
-        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
-        "query_pre_attn_scalar": 32,
-        "rope_parameters": GEMMA_ROPES,
-    },
-    "lfm2": {"conv_bias": False},
-    "lfm2-moe": {"routed_scaling_factor": 1.0},
-    "gpt-oss": {"swiglu_limit": 7.0},
-}
 # Types differ within the stack of queries, keys and values, and between gates and what they gate.
 MIXTURE = {
     "token_embd": Type.Q6_K,

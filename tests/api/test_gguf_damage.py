@@ -91,6 +91,7 @@ def test_a_header_that_is_wrong_is_refused_with_the_cause(folder, intact, name, 
     ("edit", "message"),
     [
         (lambda writer: writer.add_expert_count(8), "Mixtral is not supported"),
+        (lambda writer: writer.add_uint32("prism.hadamard.version", 1), "rotated by a Hadamard transform"),
         (lambda writer: writer.add_type("adapter"), "type 'adapter', and not a model"),
         (lambda writer: writer.add_string("general.architecture", "clip"), "is a vision projector"),
         (lambda writer: writer.add_final_logit_softcapping(30), "final_logit_softcapping = 30.0"),

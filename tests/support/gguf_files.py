@@ -11,10 +11,25 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
 from ringmill.actors.model.gguf.blocks import BLOCK_TYPES
-from support.checkpoints import CHATML
+from support.checkpoints import CHATML, GEMMA_ROPES
 from support.gguf_settings import ARCHITECTURES, add_settings
 from support.gguf_tensors import converted_tensors, stored_values
 
+# The converter drops these settings, so a file can hold only a model that has llama.cpp's values for them.
+AS_LLAMA_CPP_ASSUMES = {
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3-moe": {"mlp_only_layers": []},
+    "gemma3": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+        "query_pre_attn_scalar": 32,
+        "rope_parameters": GEMMA_ROPES,
+    },
+    "lfm2": {"conv_bias": False},
+    "lfm2-moe": {"routed_scaling_factor": 1.0},
+    "gpt-oss": {"swiglu_limit": 7.0},
+}
 # Sizes at which every row is whole blocks of any type.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 

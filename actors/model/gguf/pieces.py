@@ -56,9 +56,10 @@ class Splitter:
         return iter([(part, stored)])
 
     def _is_unused(self, layer: int, part: str) -> bool:
-        from_end = self._setting("block_count") - layer
-        if self._architecture in _QWEN3_5:
-            return 0 < from_end <= self._setting("nextn_predict_layers")  # These layers only draft tokens.
+        layers = self._setting("block_count")
+        from_end = layers - layer
+        if self._architecture in _QWEN3_5:  # Its last layers may be for drafting tokens.
+            return 0 < from_end <= self._setting("nextn_predict_layers") < layers
         # Gemma 4's first checkpoints have these in the layers that read another's keys and values.
         if self._architecture == "gemma4" and part in ("attn_k", "attn_v", "attn_k_norm"):
             return 0 < from_end <= self._setting("attention.shared_kv_layers")

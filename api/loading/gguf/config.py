@@ -24,7 +24,6 @@ _NEEDED_INTEGERS = {
 }
 _INTEGERS = {
     "head_dim": "attention.key_length",
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
     "num_local_experts": "expert_count",
 }
 # A file may list these by layer.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ringmill.actors.model.quantized import AnyTensor
+from ringmill.actors.model.rotary import ORIGINAL
 from ringmill.actors.model.stored import STORAGE, widened
 from ringmill.loading.families import Settings
 from ringmill.loading.gguf.metadata import Metadata
@@ -51,9 +52,16 @@ def rope_settings(
         scaling = {"rope_type": kind, "factor": factor}
         if kind == "yarn":
             scaling |= _yarn_settings(metadata, architecture)
+    original = metadata.get("rope.scaling.original_context_length", int) or None
+    if scaling:
+        scaling[ORIGINAL] = original
     _refuse_the_rest(metadata, scaling)
-    # With no rope_parameters, a family's usual ones would stand in for a scaling that the file does not have.
-    return {"rope_scaling": scaling, "rope_parameters": {}, "partial_rotary_factor": share(rotated, head_dim)}
+    return {
+        "rope_scaling": scaling,
+        "rope_parameters": {},  # Otherwise a family's usual scaling would stand in where the file has none.
+        "partial_rotary_factor": share(rotated, head_dim),
+        ORIGINAL: original,  # Phi-3 has it here.
+    }
 
 
 def share(rotated: int, head_dim: int) -> float:
