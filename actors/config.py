@@ -38,7 +38,9 @@ class EngineConfig(msgspec.Struct, frozen=True):
     logits_processors: list[str]
     weight_files: tuple[WeightFile, ...] = ()  # as they were at the start
     # The KV blocks of the layers with a window. With 0, those layers are in `blocks` with all the others.
+    # Both numbers are upper limits, since the two kinds share `kv_bytes`: see scheduler/split.py.
     window_blocks: int = 0
+    kv_bytes: int = 0
     states: int = 0  # of recurrent layers: one for each running sequence, and the rest for snapshots
 
     @property
@@ -49,6 +51,15 @@ class EngineConfig(msgspec.Struct, frozen=True):
     @property
     def kv_value_bytes(self) -> int:
         return 4 if self.kv_cache_dtype == "float32" else 2
+
+    @property
+    def block_bytes(self) -> int:
+        return self.kv_bytes_per_token * self.block_size - self.window_block_bytes
+
+    @property
+    def window_block_bytes(self) -> int:
+        values = self.model.windowed_kv_values_per_token if self.window_blocks else 0
+        return values * self.kv_value_bytes * self.block_size
 
     @property
     def state_bytes(self) -> int:
@@ -74,6 +85,16 @@ class EngineConfig(msgspec.Struct, frozen=True):
         shared = prompt_length // self.block_size
         for_one_beam = math.ceil((max_length - 1) / self.block_size)  # The last token is never computed.
         return shared + width * (for_one_beam - shared)
+
+    def blocks_beside(self, window_blocks: int) -> int:
+        """How many KV blocks there is room for beside these window blocks."""
+        if not (self.window_blocks and self.block_bytes):
+            return self.blocks
+        return min(self.blocks, (self.kv_bytes - window_blocks * self.window_block_bytes) // self.block_bytes)
+
+    def most_window_blocks(self, width: int, blocks: int) -> int:
+        """The most that this many beams, or one sequence, can hold along with that many KV blocks."""
+        return min(blocks, width * self.window_span) if self.window_blocks else 0
 
     def in_window_blocks(self, layer: LayerConfig) -> bool:
         """Whether this layer's keys and values are in the window blocks."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ringmill.shm.arrays import Array
-from ringmill.shm.counters import ACTORS, FLIGHT_STEPS, LATENCIES, LATENCY_BOUNDS, SPANS, labelled
+from ringmill.shm.counters import ACTORS, FLIGHT_STEPS, LATENCIES, LATENCY_BOUNDS, POOLS, SPANS, labelled
 from ringmill.shm.layout import (
     CALLED,
     CLAIMED,
@@ -32,6 +32,7 @@ Figures = dict[str, Any]
 PRIVATE_FIELDS = ("token", "token_ids", "text", "ids", "values", "message")
 # Snapshot format 1 has "stem" for a shared prefill.
 _ROLE_NAMES = {Role.SAMPLE: "sample", Role.SHARED_PREFILL: "stem", Role.BEAM: "beam"}
+_POOL_PARTS = ("total", "used", "cached")
 
 
 def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
@@ -41,7 +42,9 @@ def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
     for actor in actors.values():
         actor["heartbeat_age"] = time.monotonic() - actor.pop("heartbeat")
         del actor["spans"]
-    kv = {name: totals.pop(name) for name in ("blocks_total", "blocks_used", "blocks_cached")}
+    # An engine of an earlier release has neither window blocks nor states.
+    usage = {f"{pool}_{part}": totals.pop(f"{pool}_{part}", 0) for pool in POOLS for part in _POOL_PARTS}
+    usage["snapshots"] = usage.pop("states_cached")
     counts = segment.arrays["counters.latencies"][:, :-1].astype(np.int64)
     return {
         "model": segment.facts["model_name"],
@@ -49,7 +52,7 @@ def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
         "restarts": totals.pop("restarts"),
         "actors": actors,
         "counters": totals,
-        "kv": kv | {"block_size": segment.facts["block_size"]},
+        "kv": usage | {"block_size": segment.facts["block_size"]},
         "latency": {"bounds": LATENCY_BOUNDS, **dict(zip(LATENCIES, counts.tolist(), strict=True))},
         "rings": ring_figures(segment),
         "sequences": _live_sequences(segment, show_tokens),
@@ -144,6 +147,7 @@ def _live_sequences(segment: Segment, show_tokens: bool) -> list[Figures]:
         "prompt_length": settings["prompt_length"],
         **{name: getattr(table, name)[slots] for name in ("cached", "computed", "known")},
         "blocks": table.held[slots],
+        "window_blocks": table.window_end[slots] - table.window_start[slots],
         "age": time.monotonic() - settings["arrived_at"],
     }
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)

@@ -156,7 +156,9 @@ class Table(NamedTuple):
 
     @classmethod
     def view(cls, segment: Segment) -> Self:
-        return cls(*(segment.arrays[f"table.{name}"] for name in cls._fields))
+        """An inspector may view an engine of an earlier release. Columns that it lacks are zeros."""
+        absent = np.zeros(len(segment.arrays["table.state"]), np.int32)
+        return cls(*(segment.arrays.get(f"table.{name}", absent) for name in cls._fields))
 
 
 class Vocabulary(NamedTuple):

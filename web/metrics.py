@@ -66,14 +66,13 @@ class Metrics(Collector):
 
     def _load(self, statistics: Statistics) -> Iterator[Metric]:
         config = self._engine.model.config
-        kv_usage = statistics.counters["blocks_used"] / config.blocks
         yield self._single(
             "vllm:num_requests_running", "Requests that are running.", statistics.requests_running
         )
         yield self._single(
             "vllm:num_requests_waiting", "Requests that are waiting.", statistics.requests_waiting
         )
-        yield self._single("vllm:kv_cache_usage_perc", "KV blocks in use, from 0 to 1.", kv_usage)
+        yield self._single("vllm:kv_cache_usage_perc", "KV blocks in use, from 0 to 1.", statistics.kv_usage)
         cache_labels = {
             "block_size": str(config.block_size),
             "num_gpu_blocks": str(config.blocks),

@@ -131,7 +131,7 @@ async def _log_throughput(engine: Engine) -> None:
                 (now["tokens_computed"] - before["tokens_computed"]) / _THROUGHPUT_SECONDS,
                 statistics.requests_running,
                 statistics.requests_waiting,
-                100 * now["blocks_used"] / engine.model.config.blocks,
+                100 * statistics.kv_usage,
             )
         before = now
 

@@ -58,7 +58,7 @@ class Storage(Protocol[Tensor, Matrix]):  # type: ignore[misc]
         """A dense matrix is one expert. A gated one's columns are the gates, and then what they gate."""
 
 
-class Operations(Protocol[Tensor, Matrix]):  # type: ignore[misc]
+class Operations(Protocol[Tensor, Matrix]):
     """The steps of the forward pass.
 
     Activations have one row for each position. An `add_` method returns the residual plus its result, and

@@ -15,6 +15,7 @@ from ringmill.actors.scheduler.blocks import evict_all
 from ringmill.actors.scheduler.budget import paced_work
 from ringmill.actors.scheduler.overtaking import measure_overtakers
 from ringmill.actors.scheduler.sequences import admit, fork, preempt
+from ringmill.actors.scheduler.split import split_memory, window_blocks_for
 from ringmill.actors.scheduler.state import SchedulerState
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
@@ -72,8 +73,7 @@ class Policy:
         self._last_step_was_long = False
         self._tokens = np.zeros(config.slots, TOKEN)
         self._flushed_at = 0.0
-        counters.totals["blocks_total"] = config.blocks
-        counters.totals["window_blocks_total"] = config.window_blocks
+        split_memory(self.state, config, config.window_blocks)
         counters.totals["states_total"] = config.states
         self._compile()
 
@@ -242,7 +242,7 @@ class Policy:
             elif self._start(slot):
                 heapq.heappop(self._waiting)
                 self._plan_chunk(step, slot)
-            elif step.rows or in_flight or not self._end_an_idle_prefill():
+            elif step.rows or in_flight or not (self._end_an_idle_prefill() or self._move_the_split(slot)):
                 break
         for entry in too_early:
             heapq.heappush(self._waiting, entry)
@@ -307,6 +307,28 @@ class Policy:
         table.state[newest] = State.ENDING
         return True
 
+    def _move_the_split(self, slot: int) -> bool:
+        """If nothing is running, divide the KV memory so that `slot` can start. Tells whether it did."""
+        config = self._config
+        if not config.window_blocks or self._table.held.any():
+            return False
+        blocks = self._most_blocks(slot)
+        least = config.most_window_blocks(len(self._slots_of(slot)), blocks)
+        window_blocks = window_blocks_for(config, blocks, least)
+        if window_blocks == self.state.totals[0]["window_blocks_total"]:
+            return False
+        self.empty_cache()
+        split_memory(self.state, config, window_blocks)
+        return True
+
+    def _most_blocks(self, slot: int) -> int:
+        """Those that a sequence needs to start, or a search to finish."""
+        settings = self._table.settings[slot]
+        if not settings["in_beam_search"]:
+            return math.ceil(self._table.known[slot] / self._config.block_size)
+        width = len(self._slots_of(slot))
+        return self._config.beam_blocks(width, int(settings["prompt_length"]), int(settings["max_length"]))
+
     def _preempt_last(self) -> None:
         running = self._running()
         settings = self._table.settings[running]
@@ -323,8 +345,7 @@ class Policy:
         table = self._table
         slots = self._slots_of(slot)
         prompt_length = int(table.settings["prompt_length"][slot])
-        most = self._config.beam_blocks(len(slots), prompt_length, int(table.settings["max_length"][slot]))
-        headroom = most - math.ceil(prompt_length / self._config.block_size)
+        headroom = self._most_blocks(slot) - math.ceil(prompt_length / self._config.block_size)
         table.known[slot] = prompt_length
         table.score[slot] = 0
         if not admit(self.state, slots, headroom, len(slots) * self._config.window_span, now):

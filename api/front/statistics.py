@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ringmill.actors.ports import Ports
-from ringmill.shm.counters import ACTORS, LATENCIES, LATENCY_BOUNDS, labelled
+from ringmill.shm.counters import ACTORS, LATENCIES, LATENCY_BOUNDS, POOLS, labelled
 from ringmill.shm.snapshot import Figures, ring_figures
 from ringmill.shm.table import State
 
@@ -30,6 +30,11 @@ class Statistics:
     latencies: dict[str, Histogram]
     actors: dict[str, dict[str, int | float]]
     rings: list[Figures]
+
+    @property
+    def kv_usage(self) -> float:
+        """The share in use of the fullest of the KV blocks, the window blocks and the states."""
+        return max(self.counters[f"{pool}_used"] / max(1, self.counters[f"{pool}_total"]) for pool in POOLS)
 
 
 def read_statistics(ports: Ports) -> Statistics:

@@ -145,9 +145,11 @@ class InputProcessor:
                     "n",
                 )
             blocks = config.beam_blocks(n, length, length + max_tokens)
-            needs = [("KV", blocks, config.blocks)]
-            if config.window_blocks:
-                needs.append(("window", min(blocks, n * config.window_span), config.window_blocks))
+            window_blocks = config.most_window_blocks(n, blocks)
+            needs = [
+                ("window", window_blocks, config.window_blocks),
+                ("KV", blocks, config.blocks_beside(window_blocks)),
+            ]
             for kind, needed, total in needs:
                 if needed > total:
                     raise RequestError(

@@ -72,57 +72,31 @@ def _with_blocks(config: EngineConfig, options: EngineOptions, size: int) -> Eng
             f"one block of {format_size(block_bytes)}. "
             "Raise --kv-cache-memory-bytes."
         )
-    window_bytes = config.model.windowed_kv_values_per_token * config.kv_value_bytes * config.block_size
-    window_blocks = _count_window_blocks(config, options, size, block_bytes - window_bytes, window_bytes)
-    if window_blocks:
-        block_bytes -= window_bytes
     context = _context_blocks(config)
-    if block_bytes:
-        blocks = (size - window_blocks * window_bytes) // block_bytes
+    config = replace(config, kv_bytes=size, window_blocks=_most_window_blocks(config, size))
+    least_for_windows = config.window_span * config.window_block_bytes
+    if config.block_bytes:
+        blocks = (size - least_for_windows) // config.block_bytes
     else:
-        blocks = max(context, window_blocks, min(context * config.max_num_seqs, _MOST_EMPTY_BLOCKS))
+        blocks = max(context, config.window_blocks, min(context * config.max_num_seqs, _MOST_EMPTY_BLOCKS))
     if options.max_model_len and blocks < context:
         raise StartupError(
             f"Too little KV memory: {config.max_model_len:,} tokens take "
-            f"{format_size(_least_for_context(config, window_bytes))}, and there is {format_size(size)}. "
-            "Raise --kv-cache-memory-bytes or lower --max-model-len."
+            f"{format_size(context * config.block_bytes + least_for_windows)}, and there is "
+            f"{format_size(size)}. Raise --kv-cache-memory-bytes or lower --max-model-len."
         )
     if (length := blocks * config.block_size) < config.max_model_len:
         logger.warning("The KV memory holds %s tokens, so the context is cut to that.", f"{length:,}")
-    length = min(length, config.max_model_len)
-    return replace(config, blocks=blocks, window_blocks=window_blocks, max_model_len=length)
+    return replace(config, blocks=blocks, max_model_len=min(length, config.max_model_len))
 
 
-def _gives_back_windows(config: EngineConfig) -> bool:
-    """There is nothing to give back if the window is about as long as the context."""
-    has_window = config.model.windowed_kv_values_per_token > 0
-    return has_window and config.backend != "triton" and config.window_span < _context_blocks(config)
-
-
-def _least_for_context(config: EngineConfig, window_bytes: int) -> int:
-    context = _context_blocks(config)
-    passed = context - config.window_span if _gives_back_windows(config) else 0
-    return context * config.block_size * config.kv_bytes_per_token - passed * window_bytes
-
-
-def _count_window_blocks(
-    config: EngineConfig, options: EngineOptions, size: int, full_bytes: int, window_bytes: int
-) -> int:
-    """Sequences that are shorter than the window need as many of both kinds of block, so that is the start.
-
-    Memory then moves to the layers without a window until the context fits. Unless that context was asked
-    for, the windows keep a quarter, with which several sequences can run.
-    """
-    if not _gives_back_windows(config):
+def _most_window_blocks(config: EngineConfig, size: int) -> int:
+    """There is nothing to give back if the context, or all the memory, is about as long as the window."""
+    if not config.model.windowed_kv_values_per_token or config.backend == "triton":
         return 0
-    least = config.window_span
-    even = size // (full_bytes + window_bytes)
-    if even < least:
-        return 0  # The context will be cut to about the window.
-    if not full_bytes:
-        return even
+    whole_blocks = size // (config.kv_bytes_per_token * config.block_size)
+    if config.window_span >= min(whole_blocks, _context_blocks(config)):
+        return 0
     # Each sequence may hold a span and leave two as snapshots, and a step adds its chunks.
-    usable = 3 * config.max_num_seqs * least + config.max_step_tokens // config.block_size
-    beside_context = (size - _context_blocks(config) * full_bytes) // window_bytes
-    floor = least if options.max_model_len else max(least, size // 4 // window_bytes)
-    return min(even, usable, max(floor, beside_context))
+    usable = 3 * config.max_num_seqs * config.window_span + config.max_step_tokens // config.block_size
+    return min(whole_blocks, usable)

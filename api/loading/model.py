@@ -85,9 +85,10 @@ class Model:
 
 
 def _eos_ids(settings: Settings, generation: Settings, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-    """All that any file names, since a fine-tune often changes the EOS in only one of them."""
-    configs = (generation, settings, text_settings(settings))
-    found = [token for config in configs for token in _ids(config.get("eos_token_id"))]
+    """Those of the configs, and the tokenizer's too, since a fine-tune often changes only that one."""
+    found = _ids(generation.get("eos_token_id"))
+    if not found:
+        found = _ids(settings.get("eos_token_id")) + _ids(text_settings(settings).get("eos_token_id"))
     found += tokenizer.end_ids
     return [token for token in dict.fromkeys(found) if 0 <= token < vocab_size]
 

@@ -39,7 +39,8 @@ def test_small_models_match_alone_ragged_chunked_and_preempted(checkpoint, varia
     with open_rig(folder, enable_prefix_caching=False, **options) as rig:
         alone = [rig.generate([prompt], params)[0] for prompt in prompts]
         together = rig.generate(prompts, params)
-        kv_bytes = 200 * rig.engine.model.config.kv_bytes_per_token
+        # Mistral keeps only its window.
+        kv_bytes = (40 if variant == "mistral" else 200) * rig.engine.model.config.kv_bytes_per_token
     scarce = {"max_num_batched_tokens": 13, "block_size": 5, "kv_cache_memory_bytes": kv_bytes, "threads": 3}
     with open_rig(folder, **options, **scarce) as rig:
         preempted = rig.generate(prompts, params)

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import ExitStack
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -21,10 +22,12 @@ from ringmill.actors.scheduler import budget
 from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE
 from ringmill.shm.table import State
 from support import oracle
+from support.checkpoints import save_checkpoint
 from support.live import fingerprint
 from support.rig import open_rig
 
 BLOCK = 4
+
 TOKEN_BYTES = 4 * 2 * 2 * 2 * 12
 PREFIXES = oracle.random_prompts([24, 24])
 
@@ -37,17 +40,11 @@ def cramped(blocks, **options):
     } | options
 
 
-def audit(rig):
-    pool = rig.scheduler._policy.state.pool
-    table = rig.table
-    total = rig.totals["blocks_total"]
+def audit_pool(pool, users, handed_out):
+    """`users` counts those of each block. Returns the idle ones, in the order of their eviction."""
     blocks = pool.blocks[:-1]
-    held = Counter(
-        int(block) for slot in np.flatnonzero(table.held) for block in table.blocks[slot, : table.held[slot]]
-    )
-    assert blocks["users"].tolist() == [held[number] for number in range(total)]
-    assert not table.held[np.isin(table.state, (State.FREE, State.WAITING))].any()
-
+    total = len(blocks)
+    assert blocks["users"].tolist() == [users[number] for number in range(total)]
     free = pool.free[: pool.counts[FREE]].tolist()
     idle = []
     number = pool.blocks[-1]["newer"]
@@ -55,9 +52,43 @@ def audit(rig):
         idle.append(int(number))
         number = blocks["newer"][number]
     assert len(idle) == pool.counts[IDLE]
-    assert sorted([*free, *idle, *held]) == list(range(total))
+    assert sorted([*free, *idle, *users]) == list(handed_out)
     assert (blocks["bucket"][free] == NONE).all()
     assert (blocks["bucket"][idle] != NONE).all()
+    return idle
+
+
+def audit_attachments(rig):
+    state = rig.scheduler._policy.state
+    table = rig.table
+    most = len(state.windows.free)
+    in_windows = (
+        table.window_blocks[slot, table.window_start[slot] : table.window_end[slot]].tolist()
+        for slot in np.flatnonzero(table.window_end)
+    )
+    audit_pool(
+        state.windows, Counter(chain(*in_windows)), range(most - rig.totals["window_blocks_total"], most)
+    )
+    being_taken = (plan["snapshot"].tolist() for plan in rig.scheduler._in_flight)
+    states = Counter(chain(state.private["state"].tolist(), *being_taken))
+    del states[NONE]
+    audit_pool(state.states, states, range(rig.totals["states_total"]))
+    for pool in (state.windows, state.states):
+        kv_blocks = np.flatnonzero(pool.buckets != NONE)
+        assert (state.pool.blocks["bucket"][kv_blocks] != NONE).all(), "it is attached to an uncached block"
+        assert pool.blocks["bucket"][pool.buckets[kv_blocks]].tolist() == kv_blocks.tolist()
+        assert np.count_nonzero(pool.blocks["bucket"] != NONE) == len(kv_blocks)
+
+
+def audit(rig):
+    pool = rig.scheduler._policy.state.pool
+    table = rig.table
+    blocks = pool.blocks[:-1]
+    held = Counter(
+        int(block) for slot in np.flatnonzero(table.held) for block in table.blocks[slot, : table.held[slot]]
+    )
+    assert not table.held[np.isin(table.state, (State.FREE, State.WAITING))].any()
+    idle = audit_pool(pool, held, range(rig.totals["blocks_total"]))
     for place, number in enumerate(idle):
         parent = blocks["parent"][number]
         assert parent == NONE or parent in held or parent in idle[place:], "a parent would be evicted first"
@@ -67,9 +98,24 @@ def audit(rig):
             if blocks["bucket"][number] != NONE:
                 assert pool.contents[number].tolist() == table.tokens[slot, index * BLOCK :][:BLOCK].tolist()
                 assert blocks["parent"][number] == (table.blocks[slot, index - 1] if index else NONE)
+    audit_attachments(rig)
 
 
-def test_counts_balance_and_results_never_change_whatever_happens(tiny):
+# For each kind of memory: a model, changes to it, and options that leave it short of that memory.
+MEMORIES = {
+    "blocks": ("llama", {}, cramped(24)),
+    "window blocks": ("qwen2", {"sliding_window": 6}, cramped(22)),
+    "only window blocks": ("mistral", {"head_dim": 12}, cramped(20, max_model_len=44)),
+    "states": ("lfm2", {}, cramped(12, state_memory_bytes=7 * 4 * 2 * 2 * 72)),
+}
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.slow
+def test_counts_balance_and_results_never_change_whatever_happens(tmp_path, memory):
+    variant, changes, options = MEMORIES[memory]
+    folder = save_checkpoint(tmp_path, variant, **changes)
+
     class Machine(RuleBasedStateMachine):
         """Submits, runs and aborts requests in any order, on an engine with too few blocks."""
 
@@ -122,7 +168,12 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
         def teardown(self):
             rig.run_dry()
             audit(rig)
-            assert rig.totals["blocks_used"] == 0
+            assert (
+                rig.totals["blocks_used"]
+                == rig.totals["window_blocks_used"]
+                == rig.totals["states_used"]
+                == 0
+            )
             assert not rig.table.state.any()
             assert rig.front.slots.is_empty()
             for request, prompt in self.requests:
@@ -132,13 +183,16 @@ def test_counts_balance_and_results_never_change_whatever_happens(tiny):
                 )
 
     with ExitStack() as rigs:
-        rig = rigs.enter_context(open_rig(tiny, **cramped(24, max_num_seqs=12, max_num_batched_tokens=11)))
-        cold = rigs.enter_context(open_rig(tiny, enable_prefix_caching=False, threads=1))
+        rig = rigs.enter_context(open_rig(folder, max_num_seqs=12, max_num_batched_tokens=11, **options))
+        assert (rig.totals["window_blocks_total"] > 0) == ("window" in memory)
+        assert rig.totals["states_total"] == (7 if memory == "states" else 0)
+        cold = rigs.enter_context(open_rig(folder, enable_prefix_caching=False, threads=1))
+        examples = 200 if memory == "blocks" else 60
         run_state_machine_as_test(
-            Machine, settings=settings(max_examples=200, stateful_step_count=40, phases=[Phase.generate])
+            Machine, settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate])
         )
-        assert rig.totals["preemptions"] > 20
-        assert rig.totals["prefix_cache_hits"] > 1000
+        assert rig.totals["preemptions"] > examples // 10
+        assert rig.totals["prefix_cache_hits"] > 5 * examples
 
 
 def test_a_long_prompt_is_chunked_beside_decodes_under_the_budget(tiny):

@@ -35,6 +35,17 @@ pytestmark = pytest.mark.slow
 GPU = torch.cuda.is_available()
 TRITON = {"backend": "triton", "device": "cuda" if GPU else "cpu", "dtype": "float32"}
 SMALL = TRITON | {"max_num_seqs": 16, "max_num_batched_tokens": 48, "max_model_len": 300}
+NOT_ON_TRITON = {
+    "lfm2": "short convolutions",
+    "lfm2-moe": "chosen by sigmoid",
+    "qwen3.5": "the gated delta rule",
+    "qwen3.5-moe": "gated attention",
+    "gemma4": "shared keys",
+    "gemma4-moe": "heads of different sizes",
+    "gpt-oss": "attention sinks",
+    "granite": "a scaled residual",
+    "ministral3": "queries that grow",
+}
 needs_a_gpu = pytest.mark.skipif(not GPU, reason="torch finds no CUDA device")
 needs_no_gpu = pytest.mark.skipif(GPU, reason="there is a CUDA device")
 
@@ -69,7 +80,13 @@ def test_a_kernel_that_leaves_its_output_unwritten_is_caught(tmp_path, monkeypat
     assert operation_errors(folder, config_of(folder, **SMALL))["activated_linear"] == np.inf
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("variant", "missing"), NOT_ON_TRITON.items())
+def test_a_family_that_needs_other_kernels_is_refused_by_name(checkpoint, variant, missing):
+    with pytest.raises(StartupError, match=f"triton backend lacks .*{missing}.*--backend torch"):
+        config_of(checkpoint(variant), **SMALL)
+
+
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant not in NOT_ON_TRITON])
 def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempted(checkpoint, variant):
     folder = checkpoint(variant)
     prompts = oracle.random_prompts([3, 39])

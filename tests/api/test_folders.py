@@ -182,15 +182,16 @@ def test_one_rope_for_a_family_that_has_two_is_that_of_the_full_layers(checkpoin
     assert interpret_settings(flat, folder) == interpret_settings(settings, folder)
 
 
-def test_the_eos_of_every_file_ends_a_turn(tiny, save_folder):
+@pytest.mark.parametrize(("for_generation", "from_configs"), [([6, 7], {6, 7}), (None, {7, 8, 9})])
+def test_the_tokenizers_eos_ends_a_turn_beside_the_configs(tiny, save_folder, for_generation, from_configs):
     text = read_json(tiny / "config.json") | {"eos_token_id": [8, 9]}
     folder = save_folder(model_type="mistral3", eos_token_id=7, text_config=text)
-    edit_json(folder / "generation_config.json", eos_token_id=[6, 7])
+    edit_json(folder / "generation_config.json", eos_token_id=for_generation)
     (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": SPECIAL[0]}))
     with open_rig(folder) as rig:
         for token in (6, 7, 8, 9, EOS, 0, 10):
             (result,) = rig.generate([[5]], SamplingParams(max_tokens=2, logit_bias={token: 100}))
-            assert result.outputs[0].finish_reason == ("length" if token == 10 else "stop"), token
+            assert (result.outputs[0].finish_reason == "stop") == (token in {*from_configs, EOS, 0}), token
 
 
 def test_without_a_generation_config_the_defaults_are_those_of_config_json(save_folder):

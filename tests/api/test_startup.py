@@ -28,7 +28,7 @@ def load(folder, **options):
             "LlamaForSequenceClassification is not supported",
         ),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic is not supported"),
-        ({"rope_parameters": {"rope_type": "yarn", "mscale": 2}}, "mscale = 2 is not supported"),
+        ({"rope_parameters": {"rope_type": "yarn", "alpha": 2}}, "alpha = 2 is not supported"),
         ({"final_logit_softcapping": 30}, "final_logit_softcapping = 30 is not supported"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types = 'linear_attention' is not supported"),
         ({"model_type": "own", "architectures": ["Own"], "auto_map": {}}, "never a model's own code"),

@@ -15,7 +15,7 @@ def reference(folder):
 @torch.inference_mode()
 def logits(folder, ids):
     """Row i predicts the token after ids[i]."""
-    return reference(folder)(torch.tensor([list(map(int, ids))])).logits[0]
+    return reference(folder)(torch.tensor([list(map(int, ids))]), use_cache=False).logits[0]
 
 
 def next_logprobs(folder, prompt, generated):

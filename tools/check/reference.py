@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.backends.reference import TorchBackend
+from ringmill.actors.executor.backends.reference.backend import TorchBackend
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import HostBackend
 from ringmill.actors.executor.parallel.team import Team

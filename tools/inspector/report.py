@@ -49,14 +49,25 @@ def ring_lines(figures: Figures) -> list[str]:
     ]
 
 
-def memory_line(figures: Figures) -> str:
+def memory_lines(figures: Figures) -> list[str]:
+    """A line for each kind of memory that the model has. A snapshot of an earlier release has only one."""
     kv = figures["kv"]
     counters = figures["counters"]
     hits = counters["prefix_cache_hits"] / max(1, counters["prefix_cache_queries"])
-    return (
+    lines = [
         f"KV blocks {kv['blocks_used']:,} used, {kv['blocks_cached']:,} cached of {kv['blocks_total']:,}; "
         f"hits {hits:.0%}; {counters['preemptions']:,} preempted"
-    )
+    ]
+    if kv.get("window_blocks_total"):
+        lines.append(
+            f"Window blocks {kv['window_blocks_used']:,} used, {kv['window_blocks_cached']:,} in snapshots "
+            f"of {kv['window_blocks_total']:,}"
+        )
+    if kv.get("states_total"):
+        lines.append(
+            f"States {kv['states_used']:,} used, {kv['snapshots']:,} in snapshots of {kv['states_total']:,}"
+        )
+    return lines
 
 
 def sequence_lines(figures: Figures, most: int) -> list[str]:
@@ -89,7 +100,7 @@ def full_report(figures: Figures, most_sequences: int = 20) -> str:
         f"{counters['steps']:,} steps, {counters['tokens_generated']:,} tokens generated; "
         f"{len(figures['sequences']):,} sequences live, {counters['requests_queued']:,} requests queued"
     )
-    parts = [[heading(figures), totals, memory_line(figures)], actor_lines(figures), ring_lines(figures)]
+    parts = [[heading(figures), totals, *memory_lines(figures)], actor_lines(figures), ring_lines(figures)]
     if figures["sequences"]:
         parts.append(sequence_lines(figures, most_sequences))
     return "\n\n".join("\n".join(part) for part in [*parts, [figures["verdict"]]])

@@ -10,6 +10,7 @@ from ringmill.shm.counters import ACTORS
 from ringmill.shm.segment import Segment
 from ringmill.shm.snapshot import Figures, ring_figures, snapshot
 
+_MEMORIES = {"blocks": "KV memory", "window_blocks": "KV memory", "states": "State memory"}
 _SATURATED_SHARE = 0.5
 _STUCK_SECONDS = 1.0
 
@@ -85,8 +86,9 @@ def _verdict(figures: Figures) -> str:
 def _why_waiting(figures: Figures) -> str:
     kv = figures["kv"]
     waiting = any(sequence["state"] == "waiting" for sequence in figures["sequences"])
-    if waiting and kv["blocks_used"] > 0.9 * kv["blocks_total"]:
-        return " KV memory is full."
+    for pool, memory in _MEMORIES.items():
+        if waiting and kv.get(f"{pool}_used", 0) > 0.9 * kv.get(f"{pool}_total", 0):
+            return f" {memory} is full."
     return " Every slot is taken." if figures["counters"]["requests_queued"] else ""
 
 

@@ -118,7 +118,7 @@ def _query_key_logits(queries: Rows, height: int, keys: Rows, pages: Pages, logi
 
 @helper
 def _softmax_weights(
-    logits: Floats, begin: int, visible: range, zero_to: int, block_size: int, sink: float
+    logits: Floats, begin: int, visible: range, zero_to: int, block_size: int, sink: np.float32
 ) -> float:
     """Turn one query's logits[positions] into softmax weights in place, and return their total.
 

@@ -9,11 +9,12 @@ from ringmill.actors.executor.backends.cpu import attention, elementwise, kv
 from ringmill.actors.executor.backends.cpu.bundles import Bundling, list_bundles
 from ringmill.actors.executor.backends.cpu.recorder import Recorder, Tensor, values_of
 from ringmill.actors.executor.backends.cpu.rowwise import ROW_GRAIN
-from ringmill.actors.executor.batch import Batch, BlockUse
+from ringmill.actors.executor.batch import Batch
+from ringmill.actors.executor.kv_layout import BlockKind, block_kinds, kv_memory_size
 from ringmill.actors.executor.parallel.memory import zeros
 from ringmill.actors.model.config import LayerConfig
 from ringmill.actors.model.rotary import pair_distance, rotary_tables
-from ringmill.shm.arrays import Floats, Ints, Longs
+from ringmill.shm.arrays import Array, Floats, Ints, Longs
 
 
 class AttentionStages:
@@ -27,8 +28,10 @@ class AttentionStages:
         self._rotary = rotary_tables(model, config.max_model_len)
         self._kv: dict[int, kv.LayerKv] = {}  # by the layer that makes the keys
         self._copies: list[tuple[kv.Copy, Longs]] = []
-        self._allocate(config.blocks, batch.blocks, in_window_blocks=False)
-        self._allocate(config.window_blocks, batch.window_blocks, in_window_blocks=True)
+        dtype = np.uint16 if config.kv_cache_dtype == "float16" else np.float32
+        memory = zeros((kv_memory_size(config),), dtype, huge=True)
+        for kind in block_kinds(config, batch):
+            self._place(kind, memory[kind.values].reshape(kind.blocks, -1))
         # Layers that are alike share these.
         self._bundlings: dict[tuple[int, int], Bundling] = {}
         self._queries: dict[tuple[int, int], Floats] = {}
@@ -96,7 +99,7 @@ class AttentionStages:
             logits=self._logits,
             sums=self._sums,
         )
-        self._recorder.program.add(attention.attend, job, bundling.count, across=layer.kv_heads)
+        self._recorder.program.add(attention.attend, job, bundling.bundle_count, across=layer.kv_heads)
         return out
 
     def gate_heads(self, attended: Tensor, qkv: Tensor, number: int) -> Tensor:
@@ -107,26 +110,15 @@ class AttentionStages:
         self._recorder.add_rowwise(elementwise.gate_heads, job)
         return attended
 
-    def _allocate(self, blocks: int, use: BlockUse, *, in_window_blocks: bool) -> None:
-        """Make the memory of one kind of block, and give each of its layers a place there."""
-        config = self._config
-        layers = {
-            number: layer
-            for number, layer in enumerate(config.model.layers)
-            if layer.kv_values and config.in_window_blocks(layer) == in_window_blocks
-        }
-        if not layers:
-            return
-        block_values = sum(layer.kv_values for layer in layers.values()) * config.block_size
-        dtype = np.uint16 if config.kv_cache_dtype == "float16" else np.float32
-        memory = zeros((blocks, block_values), dtype, huge=True)
-        offset = 0
-        for number, layer in layers.items():
-            self._kv[number] = kv.LayerKv(memory, use.tables, offset, config.block_size)
-            offset += layer.kv_values * config.block_size
-        head_dims = [layer.head_dim for layer in layers.values() for _ in range(layer.kv_heads)]
-        job = kv.Copy(use.copies, memory, np.array(head_dims, np.int32), config.block_size)
-        self._copies.append((job, use.copy_count))
+    def _place(self, kind: BlockKind, blocks: Array) -> None:
+        block_size = self._config.block_size
+        head_dims = []
+        for number, values in kind.layers.items():
+            layer = self._model.layers[number]
+            self._kv[number] = kv.LayerKv(blocks, kind.use.tables, values.start, block_size)
+            head_dims += [layer.head_dim] * layer.kv_heads
+        job = kv.Copy(kind.use.copies, blocks, np.array(head_dims, np.int32), block_size)
+        self._copies.append((job, kind.use.copy_count))
 
     def _kv_of(self, number: int) -> kv.LayerKv:
         source = self._model.layers[number].keys_from
@@ -152,7 +144,7 @@ class AttentionStages:
         if (window, group) not in self._bundlings:
             self._bundlings[window, group] = Bundling(
                 bundles=np.zeros((config.max_step_tokens, 4), np.int32),
-                count=np.zeros(1, np.int64),
+                bundle_count=np.zeros(1, np.int64),
                 size=batch.size,
                 slots=batch.slots,
                 positions=batch.positions,

@@ -20,7 +20,7 @@ class Bundling(NamedTuple):
     """The bundles of the layers that are alike in block table and group, and what they are made from."""
 
     bundles: Ints  # [count, 4]
-    count: Longs
+    bundle_count: Longs
     size: Longs  # These three are the batch's.
     slots: Ints
     positions: Ints
@@ -68,7 +68,7 @@ def list_bundles(bundling: Bundling, prompt_entries: Ints, sampled_entries: Ints
         bundles[count, NEEDS_LOGITS] = False
         first = end
         count += 1
-    bundling.count[0] = count
+    bundling.bundle_count[0] = count
     for entries in (prompt_entries, sampled_entries):
         number = 0
         for entry in entries:

@@ -1,6 +1,6 @@
 """The KV memory, and the kernels that write to it.
 
-It is an array [blocks, values in a block], and a second for the window blocks. A block is one run of memory,
+Each kind of block (see kv_layout.py) is an array [blocks, values in a block]. A block is one run of memory,
 so only the blocks in use are resident. In it, each layer has [kv_heads, 2, block_size * head_dim]. Keys are
 [head_dim, block_size] and values [block_size, head_dim], which makes each of them the right-hand side of a
 plain multiplication. It is float32, or float16 bits as uint16.

@@ -4,6 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan, write_
 from ringmill.actors.executor.backends.gpu.operations import TritonOperations
 from ringmill.actors.executor.backends.gpu.sampler import DeviceSampler, PendingRows
 from ringmill.actors.executor.backends.gpu.sampling_outputs import read_tokens
-from ringmill.actors.executor.backends.tensors import TorchStorage
+from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import FillMasks
 from ringmill.actors.executor.parallel.team import Team
@@ -23,6 +24,7 @@ from ringmill.actors.executor.sampling.logprobs import cached_prompt_logprobs
 from ringmill.actors.executor.sampling.workspace import Workspace, prompt_chunk_rows
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.operations import Operations
 from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.layout import STEPS_IN_FLIGHT
@@ -74,7 +76,9 @@ class DeviceRunner:
         config = self._config
         self._graphs.clear()
         vars(self).pop("_decoder", None)  # There may be no room for two sets of weights.
-        self._decoder = Decoder(Parameters(config.model, checkpoint, self.storage, progress), self.ops)
+        # A model that needs an operation which this backend lacks has been refused by `missing_from_triton`.
+        ops = cast(Operations[Tensor, Matrix], self.ops)
+        self._decoder = Decoder(Parameters(config.model, checkpoint, self.storage, progress), ops)
         progress("Preparing kernels (compiling any that are not cached)")
         on_gpu = config.device == "cuda"
         if not config.enforce_eager:
@@ -174,7 +178,7 @@ class DeviceRunner:
         self.ops.begin(size, size, size)
         self._fill_logits(self._decoder.forward(), self._device_plan.sampled_entries[:size])
 
-    def _fill_logits(self, hidden: tuple[Tensor, Tensor], entries: Tensor) -> None:
+    def _fill_logits(self, hidden: tuple[Tensor, ...], entries: Tensor) -> None:
         self.sampler.logits[: len(entries)] = self._decoder.logits(
             *(part.index_select(0, entries) for part in hidden)
         )

@@ -11,16 +11,13 @@ from torch.nn import functional
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.tensors import TorchStorage
 from ringmill.actors.executor.batch import Batch, BlockUse
-from ringmill.actors.model.config import LayerConfig
+from ringmill.actors.executor.kv_layout import block_kinds, kv_memory_size
 from ringmill.actors.model.rotary import pair_distance
 from ringmill.shm.arrays import Array
 
 
 class PagedAttention:
-    """Owns the KV memory: for each layer that makes keys, [keys and values, KV index, kv_heads, head_dim].
-
-    A position's KV index is its block's number times the block size, plus its offset in that block.
-    """
+    """Owns the KV memory. A layer's view of it is [blocks, block_size, key and value, kv_heads, head_dim]."""
 
     def __init__(self, config: EngineConfig, batch: Batch, storage: TorchStorage) -> None:
         self._config = config
@@ -28,18 +25,22 @@ class PagedAttention:
         self._batch = batch
         self._storage = storage
         self._rotary = storage.rotary()
-        self._kv = {
-            number: self._allocate(layer)
-            for number, layer in enumerate(config.model.layers)
-            if layer.kv_values
-        }
+        dtype = getattr(torch, config.kv_cache_dtype)
+        memory = torch.empty(kv_memory_size(config), dtype=dtype, device=config.device)
+        self._kv: dict[int, Tensor] = {}  # by the layer that makes the keys
+        self._uses: dict[int, BlockUse] = {}
+        for kind in block_kinds(config, batch):
+            blocks = memory[kind.values].view(kind.blocks, -1)
+            for number, values in kind.layers.items():
+                kv_heads = config.model.layers[number].kv_heads
+                self._kv[number] = blocks[:, values].view(kind.blocks, config.block_size, 2, kv_heads, -1)
+                self._uses[number] = kind.use
 
     def copy_blocks(self) -> None:
-        size = self._config.block_size
         for number, kv in self._kv.items():
-            use = self._use(self._model.layers[number])
+            use = self._uses[number]
             for source, target, count in use.copies[: use.copy_count[0]]:
-                kv[:, target * size :][:, :count] = kv[:, source * size :][:, :count]
+                kv[target, :count] = kv[source, :count]
 
     def rotate(self, qkv: Tensor, number: int, head_norms: Sequence[Tensor]) -> Tensor:
         model = self._model
@@ -66,15 +67,15 @@ class PagedAttention:
             if model.normed_values:
                 values = self._normed(values, torch.ones(layer.head_dim, device=values.device))
             kv = self._kv[number]
-            indices = self._kv_indices(layer, self._batch.slots[entries], self._batch.positions[entries])
-            kv[:, indices] = torch.stack([rotated(keys, 1), values]).to(kv.dtype)
+            places = self._places(number, self._batch.slots[entries], self._batch.positions[entries])
+            kv[places] = torch.stack([rotated(keys, 1), values], dim=1).to(kv.dtype)
         queries = rotated(projected.unflatten(1, (model.heads, -1))[..., : layer.head_dim], 0)
         growth = 1 + model.query_growth * torch.log(1 + positions // model.query_growth_period)
         return queries * growth[:, None, None].to(queries.dtype)
 
     def attend(self, queries: Tensor, number: int, sinks: Tensor | None) -> Tensor:
         layer = self._model.layers[number]
-        kv = self._kv[number if layer.keys_from is None else layer.keys_from]
+        source = number if layer.keys_from is None else layer.keys_from
         window = layer.window or self._config.max_model_len
         batch = self._batch
         outputs = []
@@ -82,8 +83,8 @@ class PagedAttention:
             entries = slice(chunk["first"], chunk["end"])
             positions = batch.positions[entries]
             key_positions = np.arange(max(0, positions[0] + 1 - window), positions[-1] + 1)
-            indices = self._kv_indices(layer, batch.slots[chunk["first"]], key_positions)
-            keys, values = kv[:, indices].transpose(1, 2).to(queries.dtype)
+            places = self._places(source, batch.slots[chunk["first"]], key_positions)
+            keys, values = self._kv[source][places].permute(1, 2, 0, 3).to(queries.dtype)
             distance = self._storage.indices(positions)[:, None] - self._storage.indices(key_positions)
             mask = (distance >= 0) & (distance < window)
             if sinks is not None:
@@ -104,19 +105,10 @@ class PagedAttention:
             outputs.append(attended.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
-    def _allocate(self, layer: LayerConfig) -> Tensor:
-        config = self._config
-        blocks = config.window_blocks if config.in_window_blocks(layer) else config.blocks
-        shape = 2, blocks * config.block_size, layer.kv_heads, layer.head_dim
-        return torch.empty(shape, dtype=getattr(torch, config.kv_cache_dtype), device=config.device)
-
-    def _use(self, layer: LayerConfig) -> BlockUse:
-        return self._batch.window_blocks if self._config.in_window_blocks(layer) else self._batch.blocks
-
-    def _kv_indices(self, layer: LayerConfig, slots: Array, positions: Array) -> Tensor:
-        size = self._config.block_size
-        index, offset = np.divmod(positions, size)
-        return self._storage.indices(self._use(layer).tables[slots, index] * size + offset)
+    def _places(self, number: int, slots: Array, positions: Array) -> tuple[Tensor, Tensor]:
+        """The block of each position, and its offset there."""
+        index, offset = np.divmod(positions, self._config.block_size)
+        return self._storage.indices(self._uses[number].tables[slots, index]), self._storage.indices(offset)
 
     def _normed(self, heads: Tensor, weight: Tensor) -> Tensor:
         """The weight is for one head, or for all of them together."""

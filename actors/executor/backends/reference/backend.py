@@ -100,7 +100,7 @@ class TorchBackend:
         return self._attention.attend(queries, layer, sinks)
 
     def gate_heads(self, attended: Tensor, qkv: Tensor, layer: int) -> Tensor:
-        queries_and_gates = qkv[:, : 2 * attended.shape[1]].unflatten(1, (self._model.heads, 2, -1))
+        queries_and_gates = qkv[:, : 2 * attended.shape[1]].reshape(len(qkv), self._model.heads, 2, -1)
         return attended * torch.sigmoid(queries_and_gates[:, :, 1].flatten(1))
 
     def short_convolution(self, projected: Tensor, layer: int, filter: Filter[Tensor]) -> Tensor:

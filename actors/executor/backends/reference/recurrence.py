@@ -50,12 +50,12 @@ class Recurrence:
     ) -> Tensor:
         rule = self._model.delta_rule
         qkv = functional.silu(self._convolve(projected[:, : rule.channels].float(), number, delta.filter))
-        queries_and_keys = qkv[:, : -rule.values].unflatten(1, (2, rule.key_heads, -1))[
+        queries_and_keys = qkv[:, : -rule.values].reshape(len(qkv), 2, rule.key_heads, -1)[
             :, :, rule.key_head_of
         ]
         lengths = (queries_and_keys.square().sum(-1, keepdim=True) + UNIT_LENGTH_EPSILON).sqrt()
         queries, keys = (queries_and_keys / lengths).unbind(1)
-        values = qkv[:, -rule.values :].unflatten(1, (rule.value_heads, -1))
+        values = qkv[:, -rule.values :].reshape(len(qkv), rule.value_heads, -1)
         strength_logits, time_steps = gates.float().chunk(2, dim=1)
         strengths = strength_logits.sigmoid()
         decays = torch.exp(-delta.decay_rates * functional.softplus(time_steps + delta.time_step_bias))
@@ -69,7 +69,7 @@ class Recurrence:
 
         results = self._scan(self._matrices[number], advance)
         normed = functional.rms_norm(results, delta.norm.shape, delta.norm, self._model.norm_epsilon)
-        output_gates = functional.silu(projected[:, rule.channels :].float())
+        output_gates: Tensor = functional.silu(projected[:, rule.channels :].float())
         return (normed.flatten(1) * output_gates).to(projected.dtype)
 
     def _convolve(self, x: Tensor, number: int, filter: Filter[Tensor]) -> Tensor:
