@@ -45,6 +45,19 @@ SHAPES = {
     # This one needs so little arithmetic that an engine's own overhead shows.
     TOY: shape("llama", 2048, 64, 128, 2, 2, 1, 32, max_position_embeddings=2048, dtype="float32"),
     "random-qwen3-0.6b": shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, tie_word_embeddings=True),
+    "random-qwen3.5-0.8b": shape(
+        "qwen3_5_text",
+        *(248320, 1024, 3584, 24, 8, 2, 256),
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_conv_kernel_dim=4,
+        max_position_embeddings=262144,
+        rms_norm_eps=1e-6,
+        rope_parameters={"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+        tie_word_embeddings=True,
+    ),
     "random-qwen3-8b": shape("qwen3", 151936, 4096, 12288, 36, 32, 8, 128),
 }
 
@@ -89,7 +102,9 @@ def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.0
         count = math.prod(tensor.shape)
         values = spread * random.standard_normal(min(count, _DISTINCT_VALUES), np.float32)
         is_norm_weight = len(tensor.shape) == 1 and name.endswith(".weight")
-        mean = 1 - model.norm_offset if is_norm_weight else 0
+        is_offset = is_norm_weight and not name.endswith(f".{model.names.delta_norm}.weight")
+        is_factor = is_norm_weight or name.endswith(("scale", "scalar"))
+        mean = (1 if is_factor else 0) - (model.norm_offset if is_offset else 0)
         return np.resize(converted(values + mean, tensor.dtype), count)
 
     with (folder / SINGLE_FILE).open("wb") as file:

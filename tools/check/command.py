@@ -18,7 +18,7 @@ from ringmill.tools.check.reference import Reference
 from ringmill.tools.check.step_time import describe_step_time
 from ringmill.tools.random_models import shape, write_random_model
 
-# Between them they take every operation, head sizes from 64 to 256, groups and windows.
+# Between them they take every operation of the triton backend, head sizes from 64 to 256, groups and windows.
 MODELS = {
     "qwen3": shape("qwen3", 300, 72, 100, 2, 6, 2, 128),
     "gemma3": shape("gemma3_text", 300, 72, 100, 2, 2, 1, 256, sliding_window=9, sliding_window_pattern=2),
@@ -26,6 +26,41 @@ MODELS = {
         "qwen3_moe", 300, 72, 100, 1, 2, 2, 80, num_experts=5, num_experts_per_tok=2, moe_intermediate_size=40
     ),
     "gpt2": shape("gpt2", 300, 128, 200, 1, 2, 2, 64, n_positions=1024),
+}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "top_k_experts": 2, "moe_intermediate_size": 40}
+# These take the operations that only the cpu and torch backends have.
+HOST_MODELS = {
+    "lfm2-moe": shape(
+        "lfm2_moe",
+        300,
+        72,
+        100,
+        2,
+        2,
+        1,
+        64,
+        layer_types=["conv", "full_attention"],
+        num_dense_layers=1,
+        **_EXPERTS,
+    ),
+    "qwen3.5-moe": shape(
+        "qwen3_5_moe_text",
+        *(300, 72, 100, 2, 2, 1, 64),
+        full_attention_interval=2,
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        shared_expert_intermediate_size=40,
+        **_EXPERTS,
+    ),
+    "gemma4": shape(
+        "gemma4_text",
+        *(300, 72, 100, 3, 2, 1, 64),
+        sliding_window=9,
+        final_logit_softcapping=30.0,
+        enable_moe_block=True,
+        **_EXPERTS,
+    ),
+    "gpt-oss": shape("gpt_oss", 300, 72, 100, 2, 2, 1, 64, sliding_window=9, **_EXPERTS),
 }
 SPREAD = 0.1  # the standard deviation of their weights
 _TIMED = shape("qwen3", 32768, 1024, 3072, 16, 16, 8, 128, tie_word_embeddings=True)
@@ -64,10 +99,13 @@ def run_check(model: str | None, given: dict[str, Any]) -> int:
     options = _SMALL | given
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(scratch) / name for name in MODELS]
+        models = MODELS | HOST_MODELS
+        folders = [Path(scratch) / name for name in models]
         for folder in folders:
-            write_random_model(folder, MODELS[folder.name], SPREAD)
+            write_random_model(folder, models[folder.name], SPREAD)
         config = Model.load(str(folders[0]), EngineOptions.checked(options), lambda _: None).config
+        if config.backend == "triton":
+            folders = folders[: len(MODELS)]
         print(
             f"Checking the {config.backend} backend on {config.device} against torch in float32.", flush=True
         )

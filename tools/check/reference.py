@@ -80,6 +80,8 @@ class Reference:
         """[ids, vocabulary]: row i has the logits of the token after ids[i]."""
         entries = np.arange(len(ids), dtype=np.int32)
         self._batch.size[0] = len(ids)
+        self._batch.chunk_count[0] = 1
+        self._batch.chunks["end"][0] = len(ids)
         self._batch.token_ids[entries] = ids
         self._batch.positions[entries] = entries
         self._backend.forward(entries, entries)

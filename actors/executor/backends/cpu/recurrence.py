@@ -29,6 +29,8 @@ from ringmill.shm.compiled import helper, inlined
 
 # The channels in one piece of a convolution.
 BAND = 512
+# A state that decays by more is cleared. It would otherwise be denormal, which some CPUs are slow at.
+_LEAST_DECAY = 1e-20
 _LINE = 16  # floats in a cache line
 _ENTRIES_AHEAD = 3  # how far the prefetches of queries, keys and values are ahead of the arithmetic
 
@@ -164,7 +166,8 @@ def prepare(jobs: Job[DeltaRule], piece: int, thread: int) -> None:
             strengths[head] = 1 / (1 + math.exp(-np.float64(strengths[head])))
             logit = np.float64(decays[head]) + job.time_step_bias[head]
             softplus = max(logit, 0.0) + math.log1p(math.exp(-abs(logit)))
-            decays[head] = math.exp(-job.decay_rates[head] * softplus)
+            decay = math.exp(-job.decay_rates[head] * softplus)
+            decays[head] = decay if decay > _LEAST_DECAY else 0.0
 
 
 def recur(jobs: Job[DeltaRule], piece: int, thread: int) -> None:
