@@ -15,7 +15,7 @@ from ringmill.actors.scheduler.blocks import evict_all
 from ringmill.actors.scheduler.budget import paced_work
 from ringmill.actors.scheduler.overtaking import measure_overtakers
 from ringmill.actors.scheduler.sequences import admit, fork, preempt
-from ringmill.actors.scheduler.split import split_memory, window_blocks_for
+from ringmill.actors.scheduler.split import choose_split, split_memory
 from ringmill.actors.scheduler.state import SchedulerState
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import precompile
@@ -234,6 +234,8 @@ class Policy:
 
     def _admit_waiting(self, step: _Step, in_flight: bool) -> None:
         """Start sequences from the head of the queue, and plan them."""
+        if self._waiting and self._config.window_blocks and not step.rows:
+            self._move_the_split(self._waiting[0].slot)
         too_early = []
         while step.has_room and self._waiting:
             slot = self._waiting[0].slot
@@ -264,7 +266,7 @@ class Policy:
             return self._start_search(slot, now)
         if (prefill := self._prefill_of(slot)) is not None:
             return fork(self.state, slot, prefill, now)
-        return admit(self.state, self._slots_of(slot), 0, self._config.window_span, now)
+        return admit(self.state, self._slots_of(slot), 0, now)
 
     def _awaits_its_prefill(self, slot: int) -> bool:
         """A search forks from none, but it too must not end before its prompt's logprobs have been made."""
@@ -308,14 +310,14 @@ class Policy:
         return True
 
     def _move_the_split(self, slot: int) -> bool:
-        """If nothing is running, divide the KV memory so that `slot` can start. Tells whether it did."""
+        """In an empty engine, divide the KV memory anew if that is called for. Tells whether it did."""
         config = self._config
         if not config.window_blocks or self._table.held.any():
             return False
         blocks = self._most_blocks(slot)
         least = config.most_window_blocks(len(self._slots_of(slot)), blocks)
-        window_blocks = window_blocks_for(config, blocks, least)
-        if window_blocks == self.state.totals[0]["window_blocks_total"]:
+        window_blocks = choose_split(self.state, config, blocks, least, len(self._waiting))
+        if window_blocks is None:
             return False
         self.empty_cache()
         split_memory(self.state, config, window_blocks)
@@ -348,7 +350,7 @@ class Policy:
         headroom = self._most_blocks(slot) - math.ceil(prompt_length / self._config.block_size)
         table.known[slot] = prompt_length
         table.score[slot] = 0
-        if not admit(self.state, slots, headroom, len(slots) * self._config.window_span, now):
+        if not admit(self.state, slots, headroom, now):
             return False
         self._searches[slot] = BeamSearch.create(table, slot)
         return True
@@ -385,7 +387,7 @@ class Policy:
         precompile(steps.release_ended, state, self._tokens)
         precompile(steps.publish_usage, state)
         precompile(evict_all, state.pool)
-        precompile(admit, state, state.running, 0, 0, 0.0)
+        precompile(admit, state, state.running, 0, 0.0)
         precompile(fork, state, 0, 0, 0.0)
         precompile(preempt, state, state.running)
         precompile(beams.advance, state, self._vocabulary, search, 0)

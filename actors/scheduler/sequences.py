@@ -20,6 +20,7 @@ from ringmill.actors.scheduler.windows import (
     release_window,
     resume_window,
     share_window,
+    unclaimed,
 )
 from ringmill.shm.arrays import Ints
 from ringmill.shm.compiled import compiled, helper
@@ -172,11 +173,8 @@ def _first_wanted(state: SchedulerState, slot: int, hits: int, with_logprobs: in
 
 
 @compiled
-def admit(state: SchedulerState, slots: Ints, headroom: int, most_in_window: int, now: float) -> bool:
-    """Start a sequence, if its blocks and `headroom` more can be had. A search starts in its first slot.
-
-    Of those blocks, it will hold at most `most_in_window` as window blocks at once.
-    """
+def admit(state: SchedulerState, slots: Ints, headroom: int, now: float) -> bool:
+    """Start a sequence, if its blocks and `headroom` more can be had. A search starts in its first slot."""
     table = state.table
     pool = state.pool
     size = state.block_size
@@ -190,8 +188,8 @@ def admit(state: SchedulerState, slots: Ints, headroom: int, most_in_window: int
     matched = _first_wanted(state, slot, hits, with_logprobs)
     start = last_resumable(state, slot, matched)
     if state.window:
-        window_blocks = min(needed + headroom, most_in_window) - count_shared(state, slot, start)
-        if window_blocks > available(state.windows):
+        most_held = min(needed + headroom, len(slots) * state.window_span)
+        if most_held - count_shared(state, slot, start) > unclaimed(state, slot):
             return False
         resume_window(state, slot, start)
     if state.is_recurrent:
@@ -222,7 +220,7 @@ def admit(state: SchedulerState, slots: Ints, headroom: int, most_in_window: int
 @compiled
 def fork(state: SchedulerState, slot: int, prefill: int, now: float) -> bool:
     """Start a sample where its shared prefill left off, if there is room for it to write in."""
-    if not available(state.pool) or (state.window and not available(state.windows)):
+    if not available(state.pool) or (state.window and unclaimed(state, slot) < 1):
         return False
     if state.is_recurrent:
         if not available(state.states):

@@ -4,8 +4,8 @@
                                   the boundary
 
 Sequences that are shorter than the window need as many of one kind as of the other, so that is how it starts.
-A long sequence needs far more of the first. The boundary moves only for a sequence or a search that cannot
-start in an empty engine, since a move empties the prefix cache.
+A long sequence needs far more of the first. A move empties the prefix cache, so the boundary moves only in an
+empty engine: for a sequence or a search that could not start, or back again for a queue of short ones.
 """
 
 import numpy as np
@@ -24,10 +24,21 @@ def split_memory(state: SchedulerState, config: EngineConfig, window_blocks: int
     state.totals["window_blocks_total"] = window_blocks
 
 
-def window_blocks_for(config: EngineConfig, blocks: int, least: int) -> int:
-    """The split for what needs these KV blocks and `least` window blocks. It gets room to double."""
+def choose_split(
+    state: SchedulerState, config: EngineConfig, blocks: int, least: int, waiting: int
+) -> int | None:
+    """How many window blocks to hand out, or None to leave the boundary where it is.
+
+    The first of the `waiting` sequences needs `blocks` KV blocks and `least` window blocks. It gets room to
+    double in length.
+    """
+    totals = state.totals[0]
+    present = totals["window_blocks_total"]
     beside = (config.kv_bytes - 2 * blocks * config.block_bytes) // config.window_block_bytes
-    return min(max(beside, least, config.window_span), config.window_blocks)
+    best = min(max(beside, least, config.window_span), config.window_blocks)
+    fits = blocks <= totals["blocks_total"] and least <= present
+    is_holding_back_a_queue = waiting * least > present and best >= 2 * present
+    return best if best != present and (not fits or is_holding_back_a_queue) else None
 
 
 def _hand_out(pool: BlockPool, numbers: range) -> None:

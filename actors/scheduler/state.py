@@ -50,6 +50,7 @@ class SchedulerState(NamedTuple):
     latencies: Array
     block_size: int
     window: int  # 0 if there are no window blocks
+    window_span: int  # see EngineConfig
     is_recurrent: bool
     snapshot_interval: int  # in positions, and whole blocks
     prefix_caching: bool
@@ -77,6 +78,7 @@ class SchedulerState(NamedTuple):
             latencies=counters.latencies,
             block_size=config.block_size,
             window=window,
+            window_span=config.window_span,
             is_recurrent=config.states > 0,
             snapshot_interval=math.ceil(interval / config.block_size) * config.block_size,
             prefix_caching=config.prefix_caching,

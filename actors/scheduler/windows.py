@@ -20,7 +20,7 @@ from ringmill.actors.scheduler.blocks import (
     retain,
 )
 from ringmill.actors.scheduler.snapshots import next_snapshot_point
-from ringmill.actors.scheduler.state import SchedulerState
+from ringmill.actors.scheduler.state import SchedulerState, positions_needed
 from ringmill.shm.compiled import helper
 
 
@@ -99,11 +99,27 @@ def resume_window(state: SchedulerState, slot: int, start: int) -> None:
 
 
 @helper
-def positions_with_room(state: SchedulerState, slot: int) -> int:
-    """How many more positions the sequence could have window blocks for."""
+def unclaimed(state: SchedulerState, slot: int) -> int:
+    """The window blocks that are available, less those that the other running prefills have yet to take.
+
+    Without their claims, a short prompt could overtake a long one, take its last block, be preempted for it,
+    and overtake it again for ever.
+    """
     table = state.table
-    reach = (table.window_end[slot] + available(state.windows)) * state.block_size
-    return int(reach - table.planned[slot])
+    count = available(state.windows)
+    for other in state.running[: state.running_count[0]]:
+        to_come = -(-positions_needed(state, other) // state.block_size) - table.window_end[other]
+        if other != slot and table.held[other] and to_come > 0:
+            held = table.window_end[other] - table.window_start[other]
+            count -= min(to_come, max(1, state.window_span - held))
+    return count
+
+
+@helper
+def positions_with_room(state: SchedulerState, slot: int) -> int:
+    """How many more positions it could have window blocks for. Whatever others claim, it may take one."""
+    blocks = min(available(state.windows), max(1, unclaimed(state, slot)))
+    return int((state.table.window_end[slot] + blocks) * state.block_size - state.table.planned[slot])
 
 
 @helper

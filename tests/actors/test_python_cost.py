@@ -111,6 +111,24 @@ def test_python_lines_in_a_decode_step_do_not_grow_with_the_batch(tiny):
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
 
 
+@pytest.mark.parametrize("variant", ["qwen3.5-moe", "gemma4"])
+def test_states_snapshots_and_windows_add_no_python_for_each_sequence(checkpoint, variant):
+    def cost(batch):
+        """Lengths differ by one, so at every step some sequences take a snapshot or give back a block."""
+        with open_rig(checkpoint(variant), block_size=4, max_num_batched_tokens=32 * batch) as rig:
+            prompts = oracle.random_prompts([24 + number % 4 for number in range(batch)])
+            rig.submit(prompts, SamplingParams(max_tokens=30, **BUSY))
+            rig.step(8)
+            before = rig.totals["tokens_generated"]
+            lines = cost_of_a_step(rig, count_lines)
+            assert rig.totals["tokens_generated"] - before == 8 * batch
+            assert rig.totals["states_cached"] + rig.totals["window_blocks_cached"] >= batch
+            return lines
+
+    few, many = cost(8), cost(256)
+    assert all(many[actor] <= few[actor] for actor in few), (few, many)
+
+
 @pytest.mark.parametrize("measure", [count_lines, peak_objects])
 def test_streams_cost_python_only_in_the_front_and_only_for_each_event(tiny, measure):
     few, many = (steady_decode_cost(tiny, batch, measure, streaming=True, read=True) for batch in (8, 512))

@@ -144,6 +144,28 @@ def test_the_same_memory_serves_a_long_sequence_and_then_a_wide_search(checkpoin
     assert found.outputs[0].token_ids.tolist() == expected[0, 5:].tolist()
 
 
+def test_a_queue_of_short_prompts_gets_back_the_window_blocks_that_a_long_one_took(checkpoint):
+    with open_rig(checkpoint("gemma3"), kv_cache_memory_bytes=14 * BLOCK * 1024) as rig:
+        rig.generate(oracle.random_prompts([300]), params(1))
+        rig.generate(oracle.random_prompts([20]), params(1))
+        assert rig.totals["window_blocks_total"] == 5
+        rig.generate(oracle.random_prompts([20] * 4), params(1))
+        assert rig.totals["window_blocks_total"] == 14
+
+
+def test_short_prompts_cannot_keep_taking_the_window_block_that_a_long_one_needs(tmp_path):
+    folder = save_checkpoint(tmp_path, "mistral", sliding_window=17)
+    options = {"block_size": 4, "max_num_batched_tokens": 7, "kv_cache_memory_bytes": 9 * 4 * 640}
+    long, *short = oracle.random_prompts([109, 19, 8, 19, 8])
+    with open_rig(folder, **options) as rig:
+        requests = [rig.submit([long], params(1))]
+        rig.step(2)
+        requests += [rig.submit([prompt], params(1)) for prompt in short]
+        rig.run_dry()
+        assert all(request.done for request in requests)
+        assert rig.totals["preemptions"] == 0
+
+
 @pytest.mark.parametrize("variant", ["qwen3.5", "gemma4"])
 def test_emptying_the_cache_takes_the_snapshots_too_and_the_inspector_shows_them(checkpoint, variant):
     def line():

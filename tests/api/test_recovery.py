@@ -86,6 +86,26 @@ async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp
         assert texts[name] == expected.outputs[0].text, name
 
 
+@pytest.mark.parametrize("variant", ["qwen3.5", "gemma4"])
+async def test_states_and_windows_are_computed_again_after_a_death(checkpoint, tmp_path, variant):
+    gate = tmp_path / "gate"
+    (prompt,) = oracle.random_prompts([50])
+    args = {"gate": {"at": 35, "path": str(gate)}}
+    params = SamplingParams(seed=1, n=2, max_tokens=60, logprobs=3, ignore_eos=True, extra_args=args)
+    async with ringmill.open_engine(checkpoint(variant), logits_processors=plugins.ALL, threads=1) as engine:
+        expected = await engine.generate(prompt, params)
+        gate.touch()
+        table = engine.front.ports.table
+        async with engine.stream(prompt, params) as chunks:
+            await until(lambda: (table.known[table.state > 0] == 50 + 35).any())
+            os.kill(pid_of(engine, "executor"), signal.SIGKILL)
+            await until(lambda: restarts(engine) == 1)
+            gate.unlink()
+            async for _ in chunks:
+                pass
+    assert fingerprint(chunks.result()) == fingerprint(expected)
+
+
 async def test_a_stalled_actor_is_replaced_but_a_blocked_host_or_a_long_job_is_no_stall(tiny, llm):
     params = SamplingParams(seed=1, n=200, max_tokens=200, logprobs=20, ignore_eos=True)
     async with ringmill.open_engine(tiny, stall_timeout=3) as engine:
