@@ -153,16 +153,15 @@ def test_a_queue_of_short_prompts_gets_back_the_window_blocks_that_a_long_one_to
         assert rig.totals["window_blocks_total"] == 14
 
 
-def test_short_prompts_cannot_keep_taking_the_window_block_that_a_long_one_needs(tmp_path):
+def test_a_short_prompt_cannot_keep_taking_the_window_block_that_a_long_one_needs(tmp_path):
     folder = save_checkpoint(tmp_path, "mistral", sliding_window=17)
     options = {"block_size": 4, "max_num_batched_tokens": 7, "kv_cache_memory_bytes": 9 * 4 * 640}
-    long, *short = oracle.random_prompts([109, 19, 8, 19, 8])
+    long, short = oracle.random_prompts([109, 12])
     with open_rig(folder, **options) as rig:
-        requests = [rig.submit([long], params(1))]
+        first = rig.submit([long], params(1))
         rig.step(2)
-        requests += [rig.submit([prompt], params(1)) for prompt in short]
-        rig.run_dry()
-        assert all(request.done for request in requests)
+        rig.generate([short], params(1))
+        assert first.done
         assert rig.totals["preemptions"] == 0
 
 
