@@ -32,6 +32,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 _NULLABLE = ("sliding_window", "num_key_value_heads")
 # What `layer_types` calls the mixers that are not attention.
 _RECURRENT_TYPES = {"convolution": "conv", "delta_rule": "linear_attention"}
+_OLDER_TYPES = {"attention": "full_attention"}  # as Granite 4 was published
 _MOST_LAYERS = 4096
 _MOST_EXPERTS = 4096
 
@@ -140,7 +141,7 @@ def _layer(config: Settings, family: Family, differences: Settings) -> Settings:
 def _check(model: ModelConfig, config: Settings) -> None:
     for kind, layer in zip(config.get("layer_types", ()), model.layers, strict=False):
         usual = "sliding_attention" if layer.window > 0 else "full_attention"
-        if kind != _RECURRENT_TYPES.get(layer.mixer, usual):
+        if _OLDER_TYPES.get(kind, kind) != _RECURRENT_TYPES.get(layer.mixer, usual):
             raise unsupported("layer_types", kind)
     for layer in model.layers:
         _check_layer(model, layer)

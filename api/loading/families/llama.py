@@ -1,8 +1,11 @@
 """Llama, and the families that differ little from it."""
 
+from ringmill.actors.errors import StartupError
 from ringmill.actors.model.names import Names
 from ringmill.actors.model.rotary import ORIGINAL
 from ringmill.loading.families.family import Family, Settings, attention_biases, layers_of, windows
+
+_DENSE_GRANITE = "Use a Granite 4 with no -h- in its name, such as granite-4.0-micro."
 
 
 def _llama(config: Settings) -> Settings:
@@ -28,6 +31,26 @@ def _granite(config: Settings) -> Settings:
         "query_scale": config.get("attention_multiplier", 1.0),
         "residual_scale": config.get("residual_multiplier", 1.0),
         "logit_scale": 1 / config.get("logits_scaling", 1.0),
+    }
+
+
+def _granite4(config: Settings) -> Settings:
+    """Those of its models that have only attention and no experts, such as granite-4.0-micro."""
+    # With no layer_types, every layer is a Mamba layer.
+    if {"mamba", "linear_attention"} & set(config.get("layer_types", ["mamba"])):
+        raise StartupError(
+            f"The model's layer_types has Mamba layers, which are not supported. {_DENSE_GRANITE}"
+        )
+    if config["num_local_experts"]:
+        raise StartupError(
+            f"The model's num_local_experts is not 0, which is not supported. {_DENSE_GRANITE}"
+        )
+    rotates = config.get("position_embedding_type") == "rope"
+    return _granite(config) | {
+        "names": Names(up=("shared_mlp.input_linear",), down="shared_mlp.output_linear"),
+        "mlp_bias": False,
+        "intermediate_size": [config["shared_intermediate_size"] for _ in layers_of(config)],
+        "rotary_dim": [None if rotates else 0 for _ in layers_of(config)],
     }
 
 
@@ -68,4 +91,9 @@ FAMILIES = {
         _smollm3,
     ),
     "granite": Family("GraniteForCausalLM", {"max_position_embeddings": 2048}, _granite),
+    "granitemoehybrid": Family(
+        "GraniteMoeHybridForCausalLM",
+        {"max_position_embeddings": 2048, "num_local_experts": 8, "shared_intermediate_size": 1024},
+        _granite4,
+    ),
 }
