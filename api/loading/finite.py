@@ -70,11 +70,18 @@ def _largest_magnitude(values: Array, dtype: str) -> Array:
 
 def _rounded_dtype(name: str, tensor: AnyTensor, config: EngineConfig) -> str:
     """The float type whose range the tensor must fit, as CpuStorage or TorchStorage will keep it."""
-    if len(tensor.shape) == 1:
+    names = config.model.names
+    part = name.rpartition(".")[0]
+    if names.convolution and part.endswith(f".{names.convolution}"):
+        is_rounded = False
+    elif len(tensor.shape) == 1:
         is_rounded = config.backend != "cpu" and name.endswith(".bias")
+    elif name.endswith("_bias"):  # gpt-oss has those of all its experts in one tensor.
+        is_rounded = config.backend != "cpu"
     else:
-        # A quantized matrix checks its own scales. A router is never quantized.
-        is_rounded = not config.quantization or name.endswith(f".{config.model.names.router}.weight")
+        # A quantized matrix checks its own scales. Routers and gates are never quantized.
+        unquantized = tuple(f".{each}" for each in (names.router, names.mlp_gate, *names.delta_gates))
+        is_rounded = not config.quantization or part.endswith(unquantized)
     return config.dtype if is_rounded and config.dtype in STORAGE else "float32"
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -73,6 +74,26 @@ def test_a_value_is_refused_exactly_when_torch_rounds_it_to_infinity(tiny, tmp_p
 def test_a_large_value_that_is_never_rounded_is_accepted(tiny, tmp_path):
     for name, options in ((NORM, {}), (MATRIX, {"quantization": "int8"})):
         path, _ = spoiled_copy(tiny, tmp_path / name, name, 1e5)
+        load(path.parent, dtype="float16", **options)
+
+
+@pytest.mark.parametrize(
+    ("variant", "part", "options", "is_rounded"),
+    [
+        ("qwen3.5-moe", "linear_attn.in_proj_a.weight", {"quantization": "int8"}, True),
+        ("qwen3.5-moe", "mlp.shared_expert_gate.weight", {"quantization": "int8"}, True),
+        ("qwen3.5-moe", "linear_attn.conv1d.weight", {}, False),
+        ("lfm2", "conv.conv.bias", {"backend": "torch"}, False),
+        ("gpt-oss", "mlp.experts.down_proj_bias", {}, False),
+        ("gpt-oss", "mlp.experts.down_proj_bias", {"backend": "torch"}, True),
+        ("gpt-oss", "mlp.experts.down_proj", {}, True),
+    ],
+)
+def test_gates_filters_and_experts_must_fit_the_type_that_they_are_kept_in(
+    checkpoint, tmp_path, variant, part, options, is_rounded
+):
+    path, _ = spoiled_copy(checkpoint(variant), tmp_path / "model", f"model.layers.0.{part}", 1e5)
+    with pytest.raises(StartupError, match=f"{part} .* infinity in float16") if is_rounded else nullcontext():
         load(path.parent, dtype="float16", **options)
 
 
