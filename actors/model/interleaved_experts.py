@@ -56,7 +56,12 @@ def _mxfp4_parts(
     checkpoint: Checkpoint, name: str, shape: tuple[int, int, int], expert: int, parts: int
 ) -> tuple[QuantizedTensor, ...]:
     count, total, depth = shape
-    spans = depth // MXFP4.span
+    spans, rest = divmod(depth, MXFP4.span)
+    if rest:
+        raise StartupError(
+            f"{name}_blocks in {checkpoint.place} is MXFP4, whose rows are multiples of {MXFP4.span}, but "
+            f"the model's config implies rows of {depth}."
+        )
 
     def experts_rows(suffix: str, *row_shape: int) -> StoredTensor:
         tensor = checkpoint.tensors.get(name + suffix)

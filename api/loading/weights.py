@@ -24,6 +24,7 @@ from ringmill.actors.model.safetensors import (
 from ringmill.actors.model.stored import STORAGE, StoredTensor, changed_while_read
 from ringmill.actors.model.weight_files import stamp_of
 from ringmill.loading.config import read_model_config
+from ringmill.loading.families import TOWERS
 from ringmill.loading.finite import find_fault
 from ringmill.loading.model import Model
 from ringmill.loading.tied_head import have_equal_values
@@ -155,9 +156,7 @@ def _checked(model: Model, given: _Named) -> _Named:
     head = given.pop(head_name, None) if model.config.model.tied_embeddings else None
     if head:
         given.setdefault(embeddings, head)
-    given = {name: pair for name, pair in given.items() if name not in model.unused_tensors}
-    # Fused experts come whole and also one by one, and the model takes them in one of those ways.
-    given = {name: pair for name, pair in given.items() if name in model.tensors or not fused_parts(name)}
+    given = {name: pair for name, pair in given.items() if not _is_passed_over(model, name)}
     if not given:
         raise ValueError("No tensor was given.")
     tensors = model.tensors
@@ -174,6 +173,16 @@ def _checked(model: Model, given: _Named) -> _Named:
                 "Start the engine on a model whose head is not tied."
             )
     return given
+
+
+def _is_passed_over(model: Model, name: str) -> bool:
+    """Whether a trainer may well have this tensor, though the decoder has no use for it."""
+    if name in model.tensors:
+        return False
+    # A live model's names for a tower's tensors need not be those that it saves.
+    is_in_tower = name.removeprefix("model.").partition(".")[0] in TOWERS
+    # Fused experts come whole and also one by one, and the model takes them in one of those ways.
+    return name in model.unused_tensors or is_in_tower or bool(fused_parts(name))
 
 
 def _table_names(model: Model) -> tuple[str, str]:

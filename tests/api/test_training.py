@@ -22,6 +22,7 @@ from ringmill.shm.cache import cache_root
 from support import oracle
 from support.checkpoints import edit_json, save_checkpoint
 from support.live import figures, fingerprint, is_gone, open_server, until, wait_for
+from support.rig import open_rig
 
 pytestmark = pytest.mark.slow
 
@@ -222,3 +223,20 @@ def test_the_example_runs_with_the_engine_and_the_trainer_in_step(tiny):
     said = subprocess.run([sys.executable, example, tiny, "2"], capture_output=True, check=True).stdout
     rounds = re.findall(rb"version (\d): reward \S+, logprob gap (\S+)", said)
     assert [(int(version), float(gap) < 1e-3) for version, gap in rounds] == [(0, True), (1, True)]
+
+
+@pytest.mark.parametrize("variant", ["lfm2-moe", "qwen3.5-moe", "gemma4-moe", "gpt-oss"])
+def test_a_live_models_tensors_give_the_bits_of_a_cold_start(checkpoint, tmp_path, variant):
+    """The buffers, such as `expert_bias`, are not among the parameters, and so keep their last values."""
+    trained = save_checkpoint(tmp_path, variant, seed=1)
+    live = transformers.AutoModelForCausalLM.from_pretrained(trained)
+    with open_rig(trained) as rig:
+        expected = fingerprint(rig.generate([PROMPT], GREEDY)[0])
+    with ringmill.LLM(checkpoint(variant), threads=1) as llm:
+        llm.generate(PROMPT, GREEDY)
+        llm.update_weights(live.state_dict())
+        assert fingerprint(llm.generate(PROMPT, GREEDY)[0]) == expected
+        llm.update_weights(oracle.reference(checkpoint(variant)).named_parameters())
+        assert fingerprint(llm.generate(PROMPT, GREEDY)[0]) != expected
+        llm.update_weights(live.named_parameters())
+        assert fingerprint(llm.generate(PROMPT, GREEDY)[0]) == expected

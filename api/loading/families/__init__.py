@@ -3,7 +3,7 @@
 from ringmill.loading.families import gemma, gpt, lfm2, llama, olmo, qwen
 from ringmill.loading.families.family import Family, Settings
 
-__all__ = ["FAMILIES", "MULTIMODAL", "Family", "Settings"]
+__all__ = ["FAMILIES", "MULTIMODAL", "TOWERS", "Family", "Settings"]
 
 # By config.json's model_type.
 FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | lfm2.FAMILIES | olmo.FAMILIES | gpt.FAMILIES
@@ -18,3 +18,5 @@ MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+# What transformers calls the parts of those models that see and hear.
+TOWERS = ("audio_tower", "embed_audio", "embed_vision", "multi_modal_projector", "vision_tower", "visual")
