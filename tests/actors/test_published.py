@@ -26,9 +26,12 @@ from support.published_folders import (
     without_weights,
 )
 
-# In float32, these would not fit in that memory with their whole vocabularies.
+# What else must be cut for transformers to fit in that memory, in float32.
 TO_FIT = {
-    name: {"vocab_size": 65536} for name in ("Qwen3.6-27B", "Qwen3.5-35B-A3B", "gemma-4-31B", "gpt-oss-20b")
+    "Qwen3.6-27B": {"vocab_size": 65536},
+    "Qwen3.5-35B-A3B": {"vocab_size": 65536, "num_experts": 64},
+    "gemma-4-31B": {"vocab_size": 65536},
+    "gpt-oss-20b": {"vocab_size": 65536},
 }
 
 
@@ -65,8 +68,9 @@ def test_a_few_layers_match_transformers_past_the_window(tmp_path, name):
     length = (text.get("sliding_window") or 100) + 40
     # The ids that stand for images and sounds come last.
     (prompt,) = oracle.random_prompts([length], vocabulary=int(0.98 * text["vocab_size"]))
+    is_quantized = "quantization_config" in config
     try:
-        save_folder(tmp_path, config, to_mxfp4 if "quantization_config" in config else None)
+        save_folder(tmp_path, config, to_mxfp4 if is_quantized else None)
         gc.collect()  # Each of these steps leaves gigabytes in cycles.
         result = generate(tmp_path, prompt, kv_cache_memory_bytes="512MiB")
         gc.collect()
@@ -75,4 +79,5 @@ def test_a_few_layers_match_transformers_past_the_window(tmp_path, name):
         gc.collect()
         shutil.rmtree(tmp_path)
     print(f"{name}: the largest error of a logprob is {error:.1e}")
-    assert error < 1e-3
+    # The kernels for quantized matrices round the activations to 8 bits.
+    assert error < (0.02 if is_quantized else 1e-3)
