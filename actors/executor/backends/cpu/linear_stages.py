@@ -14,7 +14,7 @@ from ringmill.actors.executor.parallel.strips import STRIP, ceil_div
 
 _MIN_PIECES_PER_THREAD = 4
 _QUANTIZED_PIECES_PER_THREAD = 8
-_WIDEST_BAND = 256 // STRIP
+_WIDEST_BAND = 16  # in strips
 
 
 class LinearStages:

@@ -10,7 +10,7 @@ from ringmill.actors.model.quantized import WIDEST_PANEL, Layout
 # Narrow panels are tuned on Zen 3, which reads faster from several places at once than from one.
 _STREAMS = 4
 # Wide panels are tuned on Zen 5, which reads fastest from one place. Its prefetches run this far ahead.
-_LEAD_BYTES = 3 << 10
+_LEAD_BYTES = 4608
 # Zen 5 is about 5% faster if lines come straight to its first-level cache. Other CPUs are untried.
 _CACHE_LEVEL = 1 if CPU_NAME == "znver5" else 2
 
