@@ -4,6 +4,7 @@ Kernels run without numba's allocator and without the interpreter lock: they wor
 caller owns, and one that tried to allocate would not compile.
 """
 
+import functools
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from ringmill.shm.cache import cache_root, key_of, prune, read_entry, write_entr
 from ringmill.shm.code_keys import code_key, source_has_changed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 COMPILING = "Compiling kernels, which can take a minute (later starts reuse them)"
 # One release makes about a hundred entries of 100 kB, so this leaves room for several side by side.
@@ -136,6 +138,15 @@ def callback(function: Callable[..., None], signature: Any) -> Any:
 def precompile(kernel: Any, *examples: Any) -> None:
     """Compile a kernel for arguments like these, so that no request has to wait for it."""
     kernel.compile(tuple(map(numba.typeof, examples)))
+
+
+def bind(kernel: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+    """A call of a kernel with these very arguments, compiled now.
+
+    It spares numba from finding their types at every call, which takes microseconds for a tuple of arrays.
+    """
+    entry_point = cast(Any, kernel).compile(tuple(map(numba.typeof, arguments)))
+    return functools.partial(entry_point, *arguments)
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

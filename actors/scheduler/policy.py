@@ -18,7 +18,7 @@ from ringmill.actors.scheduler.sequences import admit, fork, preempt
 from ringmill.actors.scheduler.split import choose_split, split_memory
 from ringmill.actors.scheduler.state import SchedulerState
 from ringmill.shm.arrays import Array, Ints
-from ringmill.shm.compiled import precompile
+from ringmill.shm.compiled import bind, precompile
 from ringmill.shm.counters import Counters
 from ringmill.shm.records import FAILED, PLAN, RESULT, TOKEN
 from ringmill.shm.table import State, Table, Vocabulary
@@ -96,13 +96,13 @@ class Policy:
         if in_flight and self._last_step_was_long:
             # Planning ahead would save next to nothing, and a request that came now would wait a step more.
             return self._plan[:0]
-        while not steps.has_room(self.state):
+        while not self._has_room():
             if in_flight:
                 return self._plan[:0]  # That step may free blocks, and nothing can be preempted under it.
             if not self._end_an_idle_prefill():
                 self._preempt_last()
         budget = self._config.max_num_batched_tokens
-        rows, prefills = steps.plan_decodes(self.state, self._plan, budget, self._prefilling)
+        rows, prefills = self._plan_decodes()
         self._last_step_was_long = False
         if prefills or self._waiting:
             step = _Step(rows, positions=budget - rows, work=budget)
@@ -130,7 +130,7 @@ class Policy:
 
     def release_ended(self) -> Array:
         """Forget what has ended. Returns a RELEASED record for each slot, good until the next call."""
-        count, any_was_waiting = steps.release_ended(self.state, self._tokens)
+        count, any_was_waiting = self._release_ended()
         released = self._tokens[:count]
         if any_was_waiting:
             gone = set(released["slot"].tolist())
@@ -327,7 +327,7 @@ class Policy:
         """Those that a sequence needs to start, or a search to finish."""
         settings = self._table.settings[slot]
         if not settings["in_beam_search"]:
-            return math.ceil(self._table.known[slot] / self._config.block_size)
+            return math.ceil(int(self._table.known[slot]) / self._config.block_size)
         width = len(self._slots_of(slot))
         return self._config.beam_blocks(width, int(settings["prompt_length"]), int(settings["max_length"]))
 
@@ -378,13 +378,14 @@ class Policy:
     def _compile(self) -> None:
         state = self.state
         search = BeamSearch.create(self._table, 0)
-        precompile(steps.has_room, state)
-        precompile(steps.plan_decodes, state, self._plan, 0, self._prefilling)
+        budget = self._config.max_num_batched_tokens
+        self._has_room = bind(steps.has_room, state)
+        self._plan_decodes = bind(steps.plan_decodes, state, self._plan, budget, self._prefilling)
+        self._release_ended = bind(steps.release_ended, state, self._tokens)
         precompile(steps.plan_chunk, state, 0, self._plan, 0, 0, 0.0)
         precompile(steps.work_left, state, 0)
         precompile(measure_overtakers, state, 0, self._overtakers)
         precompile(steps.apply_results, state, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
-        precompile(steps.release_ended, state, self._tokens)
         precompile(steps.publish_usage, state)
         precompile(evict_all, state.pool)
         precompile(admit, state, state.running, 0, 0.0)

@@ -68,7 +68,7 @@ class Recurrence:
             return (queries[entry, :, :, None] * state).sum(1) * rule.key_dim**-0.5
 
         results = self._scan(self._matrices[number], advance)
-        normed = functional.rms_norm(results, delta.norm.shape, delta.norm, self._model.norm_epsilon)
+        normed: Tensor = functional.rms_norm(results, delta.norm.shape, delta.norm, self._model.norm_epsilon)
         output_gates: Tensor = functional.silu(projected[:, rule.channels :].float())
         return (normed.flatten(1) * output_gates).to(projected.dtype)
 
