@@ -1,5 +1,6 @@
 """The recurrent mixers in plain torch."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -65,11 +66,11 @@ class Recurrence:
             state *= decays[entry, :, None, None]
             change = (values[entry] - (key * state).sum(1)) * strengths[entry, :, None]
             state += key * change[:, None]
-            return (queries[entry, :, :, None] * state).sum(1) * rule.key_dim**-0.5
+            return (queries[entry, :, :, None] * state).sum(1) / math.sqrt(rule.key_dim)
 
         results = self._scan(self._matrices[number], advance)
-        normed: Tensor = functional.rms_norm(results, delta.norm.shape, delta.norm, self._model.norm_epsilon)
-        output_gates: Tensor = functional.silu(projected[:, rule.channels :].float())
+        normed = functional.rms_norm(results, delta.norm.shape, delta.norm, self._model.norm_epsilon)
+        output_gates = functional.silu(projected[:, rule.channels :].float())
         return (normed.flatten(1) * output_gates).to(projected.dtype)
 
     def _convolve(self, x: Tensor, number: int, filter: Filter[Tensor]) -> Tensor:
