@@ -15,10 +15,18 @@ ORIGINAL = "original_max_position_embeddings"
 
 def rotary_tables(model: ModelConfig, positions: int) -> list[Floats]:
     """Each layer's table [positions, rotary_dim]: cosines, then sines. Layers that are alike share one."""
-    keys = [repr((layer.rope, layer.rotary_dim, layer.head_dim)) for layer in model.layers]
-    distinct = dict(zip(keys, model.layers, strict=True))
+    distinct = {_table_key(layer): layer for layer in model.layers}
     tables = {key: _table(layer, positions) for key, layer in distinct.items()}
-    return [tables[key] for key in keys]
+    return [tables[_table_key(layer)] for layer in model.layers]
+
+
+def rotary_bytes(model: ModelConfig, positions: int) -> int:
+    """The size of those tables."""
+    return 4 * positions * sum({_table_key(layer): layer.rotary_dim for layer in model.layers}.values())
+
+
+def _table_key(layer: LayerConfig) -> str:
+    return repr((layer.rope, layer.rotary_dim, layer.head_dim))
 
 
 def pair_distance(layer: LayerConfig) -> int:

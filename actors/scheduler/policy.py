@@ -15,7 +15,7 @@ from ringmill.actors.scheduler.blocks import evict_all
 from ringmill.actors.scheduler.budget import paced_work
 from ringmill.actors.scheduler.overtaking import measure_overtakers
 from ringmill.actors.scheduler.sequences import admit, fork, preempt
-from ringmill.actors.scheduler.split import choose_split, split_memory
+from ringmill.actors.scheduler.split import Split
 from ringmill.actors.scheduler.state import SchedulerState
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.compiled import bind, precompile
@@ -73,7 +73,8 @@ class Policy:
         self._last_step_was_long = False
         self._tokens = np.zeros(config.slots, TOKEN)
         self._flushed_at = 0.0
-        split_memory(self.state, config, config.window_blocks)
+        self._split = Split(self.state, config)
+        self._is_draining = False  # Nothing is admitted until the split has moved back.
         counters.totals["states_total"] = config.states
         self._compile()
 
@@ -234,7 +235,13 @@ class Policy:
 
     def _admit_waiting(self, step: _Step, in_flight: bool) -> None:
         """Start sequences from the head of the queue, and plan them."""
-        if self._waiting and self._config.window_blocks and not step.rows:
+        if self._is_draining and self._waiting:
+            if not step.rows and not in_flight:
+                while self._end_an_idle_prefill():
+                    pass
+            if self._table.held.any():
+                return
+            self._is_draining = False
             self._move_the_split(self._waiting[0].slot)
         too_early = []
         while step.has_room and self._waiting:
@@ -245,6 +252,8 @@ class Policy:
                 heapq.heappop(self._waiting)
                 self._plan_chunk(step, slot)
             elif step.rows or in_flight or not (self._end_an_idle_prefill() or self._move_the_split(slot)):
+                if not self._split.is_even:
+                    self._is_draining = self._split.should_move_back(self._most_blocks(slot))
                 break
         for entry in too_early:
             heapq.heappush(self._waiting, entry)
@@ -310,17 +319,14 @@ class Policy:
         return True
 
     def _move_the_split(self, slot: int) -> bool:
-        """In an empty engine, divide the KV memory anew if that is called for. Tells whether it did."""
-        config = self._config
-        if not config.window_blocks or self._table.held.any():
+        """If the engine is empty, divide the KV memory as `slot` needs it. Tells whether that changed it."""
+        if not self._config.window_blocks or self._table.held.any():
             return False
-        blocks = self._most_blocks(slot)
-        least = config.most_window_blocks(len(self._slots_of(slot)), blocks)
-        window_blocks = choose_split(self.state, config, blocks, least, len(self._waiting))
+        window_blocks = self._split.choose(self._most_blocks(slot), len(self._slots_of(slot)))
         if window_blocks is None:
             return False
         self.empty_cache()
-        split_memory(self.state, config, window_blocks)
+        self._split.move(window_blocks)
         return True
 
     def _most_blocks(self, slot: int) -> int:

@@ -5,6 +5,8 @@ that the executor must copy first. That copy is in the very next plan, so the so
 """
 
 from ringmill.actors.scheduler.blocks import (
+    FREE,
+    IDLE,
     NONE,
     allocate,
     attach,
@@ -21,6 +23,8 @@ from ringmill.shm.compiled import helper
 
 # Waiting for a snapshot costs a step or two, so it is worth it only to save this many positions.
 _WORTH_WAITING = 64
+# The one that its turn started from, and those of its prompt and its reply.
+_SNAPSHOTS_OF_A_CHAT = 3
 
 
 @helper
@@ -72,21 +76,41 @@ def positions_for_one_snapshot(state: SchedulerState, slot: int) -> int:
 
 
 @helper
+def _make_room_for_a_reply(state: SchedulerState, slot: int) -> bool:
+    """Tells whether there is a state for a snapshot of its output, which is worth less than a prompt's.
+
+    So it evicts another only if there are many more than the running sequences' own prompts have left.
+    Otherwise it takes the place of the sequence's last one.
+    """
+    pool = state.states
+    private = state.private[slot]
+    if pool.counts[FREE] or pool.counts[IDLE] > _SNAPSHOTS_OF_A_CHAT * state.running_count[0]:
+        return True
+    if private.reply_snapshot != NONE:
+        detach(pool, state.table.blocks[slot, private.reply_snapshot])
+        private.reply_snapshot = NONE
+    return bool(pool.counts[FREE] > 0)
+
+
+@helper
 def plan_snapshot(state: SchedulerState, slot: int, row: Record) -> None:
     """Have the row take a snapshot, if it passes a point or ends a block of output, and there is room."""
     settings = state.table.settings[slot]
     end = row.start + row.count
     point = next_snapshot_point(state, slot, row.start)
-    if point > end:
-        if end % state.block_size or end <= settings.prompt_length:
-            return
-        point = end
-    if point > settings.prompt_length and not settings.caches_output:
+    is_a_point = point <= end
+    if not is_a_point and (end % state.block_size or end <= settings.prompt_length):
         return
-    is_cached = point <= state.private[slot].blocks_in_cache * state.block_size
-    if available(state.states) and not (is_cached and snapshot_before(state, slot, point) != NONE):
+    position = min(point, end)
+    if position > settings.prompt_length and not settings.caches_output:
+        return
+    is_cached = position <= state.private[slot].blocks_in_cache * state.block_size
+    if is_cached and snapshot_before(state, slot, position) != NONE:
+        return
+    has_room = available(state.states) > 0 if is_a_point else _make_room_for_a_reply(state, slot)
+    if has_room:
         row.snapshot = allocate(state.states)
-        row.snapshot_at = point
+        row.snapshot_at = position
 
 
 @helper

@@ -25,7 +25,7 @@ def with_caches(
     config = replace(config, states=_count_states(config, options, spare, min(_USUAL_BYTES, by_default // 3)))
     for_states = config.states * config.state_bytes
     if options.kv_cache_memory_bytes is not None:
-        size = _given_size(options.kv_cache_memory_bytes, "kv_cache_memory_bytes", spare - for_states)
+        size = _given_size(options.kv_cache_memory_bytes, "kv_cache_memory_bytes", spare, for_states)
         return _with_blocks(config, options, size)
     sequence_bytes = _context_blocks(config) * config.block_size * config.kv_bytes_per_token
     size = min(max(0, by_default - for_states), sequence_bytes * config.max_num_seqs)
@@ -34,12 +34,13 @@ def with_caches(
     return _with_blocks(config, options, size)
 
 
-def _given_size(given: int | str, name: str, spare: int) -> int:
+def _given_size(given: int | str, name: str, spare: int, for_states: int = 0) -> int:
     size = parse_size(given, name)
-    if size > spare:
+    if size > spare - for_states:
+        states = f" and {format_size(for_states)} of states (--state-memory-bytes)" if for_states else ""
         raise StartupError(
             f"Too little memory: --{name.replace('_', '-')} is {format_size(size)}, "
-            f"but only {format_size(spare)} is available beside the weights. Lower it."
+            f"but only {format_size(spare - for_states)} is available beside the weights{states}. Lower it."
         )
     return size
 
@@ -95,8 +96,4 @@ def _most_window_blocks(config: EngineConfig, size: int) -> int:
     if not config.model.windowed_kv_values_per_token or config.backend == "triton":
         return 0
     whole_blocks = size // (config.kv_bytes_per_token * config.block_size)
-    if config.window_span >= min(whole_blocks, _context_blocks(config)):
-        return 0
-    # Each sequence may hold a span and leave two as snapshots, and a step adds its chunks.
-    usable = 3 * config.max_num_seqs * config.window_span + config.max_step_tokens // config.block_size
-    return min(whole_blocks, usable)
+    return whole_blocks if config.window_span < min(whole_blocks, _context_blocks(config)) else 0

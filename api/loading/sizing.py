@@ -9,6 +9,7 @@ from typing import Any
 from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.rotary import rotary_bytes
 from ringmill.loading import devices, machine
 from ringmill.loading.cache_sizing import with_caches
 from ringmill.loading.inventory import Inventory
@@ -66,7 +67,11 @@ def fit_config(
 
     is_quantized = options.quantization or inventory.is_quantized
     could_be_gpu = options.backend != "cpu" and not is_quantized and devices.may_have_a_gpu()
-    if options.backend == "auto" and devices.missing_from_triton(model):
+    if could_be_gpu and options.backend == options.device == "auto" and devices.missing_from_triton(model):
+        logger.warning(
+            "The triton backend lacks this model's kernels, so the CPU is used. For the GPU, use "
+            "--backend torch."
+        )
         could_be_gpu = False
     if not find_spec("torch"):
         _refuse_what_needs_torch(options, processors)
@@ -173,7 +178,7 @@ def _arithmetic(
 
 def _room_on_host(config: EngineConfig, inventory: Inventory) -> int:
     """The most memory that the caches could take."""
-    weights = inventory.size(config)
+    weights = inventory.size(config) + rotary_bytes(config.model, config.max_model_len)
     memory = machine.usable_memory()
     spare = memory - weights - _PROCESSES_BYTES
     if spare <= 0:

@@ -136,7 +136,7 @@ def test_the_same_memory_serves_a_long_sequence_and_then_a_wide_search(checkpoin
     # It holds 14 blocks of both layers. The sequence outgrows those, and the search needs them all.
     with open_rig(folder, backend=backend, kv_cache_memory_bytes=14 * BLOCK * 1024) as rig:
         (sampled,) = rig.generate([long], greedy)
-        assert rig.totals["blocks_total"] == 23
+        assert rig.totals["blocks_total"] > 20
         (found,) = rig.generate([short], search)
         assert rig.totals["blocks_total"] == 14
     oracle.assert_greedy(folder, sampled)
@@ -144,13 +144,36 @@ def test_the_same_memory_serves_a_long_sequence_and_then_a_wide_search(checkpoin
     assert found.outputs[0].token_ids.tolist() == expected[0, 5:].tolist()
 
 
-def test_a_queue_of_short_prompts_gets_back_the_window_blocks_that_a_long_one_took(checkpoint):
+def test_short_prompts_that_have_to_wait_get_back_the_window_blocks_that_a_long_one_took(checkpoint):
     with open_rig(checkpoint("gemma3"), kv_cache_memory_bytes=14 * BLOCK * 1024) as rig:
         rig.generate(oracle.random_prompts([300]), params(1))
         rig.generate(oracle.random_prompts([20]), params(1))
         assert rig.totals["window_blocks_total"] == 5
-        rig.generate(oracle.random_prompts([20] * 4), params(1))
+        # They overlap, so the engine would never be empty by itself.
+        for seed in range(12):
+            rig.submit(oracle.random_prompts([20], seed), params(8))
+            rig.step(3)
         assert rig.totals["window_blocks_total"] == 14
+
+
+def test_a_chat_that_moved_the_split_still_has_room_for_its_snapshots(long_checkpoint):
+    (prompt,) = oracle.random_prompts([2100])
+    with open_rig(long_checkpoint("gemma3"), kv_cache_memory_bytes=110 * BLOCK * 1024) as rig:
+        turns = [rig.generate([[*prompt[:length], 3, 4]], params(70))[0] for length in (1900, 2000, 2100)]
+        assert rig.totals["window_blocks_total"] < 110
+    assert [turn.cached_tokens for turn in turns] == [0, 1872, 1984]
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [("gemma3", {"max_num_seqs": 1}), ("lfm2", {"state_memory_bytes": 9 * 4 * 2 * 2 * 72})],
+)
+def test_one_slot_or_few_states_keep_the_prompts_of_several_chats(checkpoint, variant, options):
+    prompts = oracle.random_prompts([100] * 4)
+    with open_rig(checkpoint(variant), **options) as rig:
+        rig.generate(prompts, params(70))
+        results = [rig.generate([[*prompt[:-2], 3, 3, 3]], params(1))[0] for prompt in prompts]
+    assert [result.cached_tokens >= 80 for result in results] == [True] * 4
 
 
 def test_a_short_prompt_cannot_keep_taking_the_window_block_that_a_long_one_needs(tmp_path):

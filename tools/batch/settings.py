@@ -23,6 +23,7 @@ OPTIONS_THAT_KEEP_RESULTS = (
     "max_num_batched_tokens",
     "block_size",
     "kv_cache_memory_bytes",
+    "state_memory_bytes",
     "gpu_memory_utilization",
     "enforce_eager",
     "enable_prefix_caching",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ringmill.actors.executor.backends.cpu.tiles import TILE_ROWS
 from ringmill.shm.arrays import Ints, Longs
-from ringmill.shm.compiled import compiled
+from ringmill.shm.compiled import compiled, helper
 
 FIRST, COUNT, COMMON, NEEDS_LOGITS = range(4)
 BUNDLE_QUERIES = 4 * TILE_ROWS
@@ -28,6 +28,14 @@ class Bundling(NamedTuple):
     block_size: int
     group: int  # the query heads for each KV head
     window: int  # If it is not 0, the tables' entries behind it are stale.
+
+
+@helper
+def _first_seen(bundling: Bundling, entry: int) -> int:
+    """The index of the first block that an entry attends to."""
+    if not bundling.window:
+        return 0
+    return int(max(0, bundling.positions[entry] + 1 - bundling.window) // bundling.block_size)
 
 
 @compiled
@@ -50,14 +58,15 @@ def list_bundles(bundling: Bundling, prompt_entries: Ints, sampled_entries: Ints
         if end == first + 1:
             # A lone entry is joined by the lone entries after it, for as long as they share enough blocks.
             shared = positions[first] // block_size
+            seen_by_all = _first_seen(bundling, first)
             while end < limit and (end + 1 == size or slots[end + 1] != slots[end]):
-                unseen = max(0, positions[end] + 1 - bundling.window) // block_size if bundling.window else 0
-                same = unseen
+                same = _first_seen(bundling, end)
+                seen_by_all = max(seen_by_all, same)
                 most = min(shared, positions[end] // block_size)
                 while same < most and tables[slots[end], same] == tables[slots[first], same]:
                     same += 1
-                is_too_few = same - unseen < _MIN_SHARED_BLOCKS
-                if is_too_few or (end > first + 1 and 2 * (same - unseen) < shared - unseen):
+                useful = same - seen_by_all
+                if useful < _MIN_SHARED_BLOCKS or (end > first + 1 and 2 * useful < shared - seen_by_all):
                     break
                 shared = same
                 common = same * block_size
