@@ -54,7 +54,9 @@ HOST_MODELS = {
     ),
     "gemma4": shape(
         "gemma4_text",
-        *(300, 72, 100, 3, 2, 1, 64),
+        # It does not scale its queries. With large random heads, rounding would swing its softmax.
+        *(300, 72, 100, 3, 2, 1, 8),
+        global_head_dim=16,
         sliding_window=9,
         final_logit_softcapping=30.0,
         enable_moe_block=True,
