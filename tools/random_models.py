@@ -104,7 +104,9 @@ def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.0
         is_norm_weight = len(tensor.shape) == 1 and name.endswith(".weight")
         is_offset = is_norm_weight and not name.endswith(f".{model.names.delta_norm}.weight")
         is_factor = is_norm_weight or name.endswith(("scale", "scalar"))
-        mean = (1 if is_factor else 0) - (model.norm_offset if is_offset else 0)
+        mean = 1.0 if is_factor else 0.0
+        if is_offset:
+            mean -= model.norm_offset
         return np.resize(converted(values + mean, tensor.dtype), count)
 
     with (folder / SINGLE_FILE).open("wb") as file:

@@ -235,14 +235,8 @@ class Policy:
 
     def _admit_waiting(self, step: _Step, in_flight: bool) -> None:
         """Start sequences from the head of the queue, and plan them."""
-        if self._is_draining and self._waiting:
-            if not step.rows and not in_flight:
-                while self._end_an_idle_prefill():
-                    pass
-            if self._table.held.any():
-                return
-            self._is_draining = False
-            self._move_the_split(self._waiting[0].slot)
+        if self._is_draining and self._waiting and not self._finish_draining(step, in_flight):
+            return
         too_early = []
         while step.has_room and self._waiting:
             slot = self._waiting[0].slot
@@ -316,6 +310,17 @@ class Policy:
             return False
         preempt(self.state, newest)
         table.state[newest] = State.ENDING
+        return True
+
+    def _finish_draining(self, step: _Step, in_flight: bool) -> bool:
+        """Move the split if the running sequences have all ended. Tells whether they have."""
+        # A shared prefill would otherwise wait for ever, since its forks are not admitted.
+        while not step.rows and not in_flight and self._end_an_idle_prefill():
+            pass
+        if self._table.held.any():
+            return False
+        self._is_draining = False
+        self._move_the_split(self._waiting[0].slot)
         return True
 
     def _move_the_split(self, slot: int) -> bool:

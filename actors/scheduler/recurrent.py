@@ -23,7 +23,7 @@ from ringmill.shm.compiled import helper
 
 # Waiting for a snapshot costs a step or two, so it is worth it only to save this many positions.
 _WORTH_WAITING = 64
-# The one that its turn started from, and those of its prompt and its reply.
+# A chat needs the snapshot that its turn started from, and those of its prompt and its reply.
 _SNAPSHOTS_OF_A_CHAT = 3
 
 
@@ -77,10 +77,11 @@ def positions_for_one_snapshot(state: SchedulerState, slot: int) -> int:
 
 @helper
 def _make_room_for_a_reply(state: SchedulerState, slot: int) -> bool:
-    """Tells whether there is a state for a snapshot of its output, which is worth less than a prompt's.
+    """Tells whether there is a state for a snapshot of its output, and frees one if it may.
 
-    So it evicts another only if there are many more than the running sequences' own prompts have left.
-    Otherwise it takes the place of the sequence's last one.
+    The next turn can always use a prompt's snapshot, and only sometimes a reply's. So a reply's may evict
+    another only while the cache has more than the running chats need. Otherwise it replaces the previous
+    snapshot of the same reply.
     """
     pool = state.states
     private = state.private[slot]

@@ -12,7 +12,7 @@ from ringmill.actors.scheduler.blocks import (
 )
 from ringmill.actors.scheduler.recurrent import release_state, snapshot_before, snapshot_is_coming, take_state
 from ringmill.actors.scheduler.snapshots import set_parting
-from ringmill.actors.scheduler.state import SchedulerState, allocate_block, positions_needed
+from ringmill.actors.scheduler.state import SchedulerState, allocate_block, blocks_for, positions_needed
 from ringmill.actors.scheduler.windows import (
     cache_window,
     count_shared,
@@ -148,7 +148,7 @@ def last_resumable(state: SchedulerState, slot: int, matched: int) -> int:
     size = state.block_size
     best = 0
     unbroken_from = 0  # Every block from this one on has its window block.
-    for index in range(-(-matched // size)):
+    for index in range(blocks_for(state, matched)):
         position = min((index + 1) * size, matched)
         if state.window and attached(state.windows, state.table.blocks[slot, index]) == NONE:
             unbroken_from = index + 1
@@ -177,12 +177,11 @@ def admit(state: SchedulerState, slots: Ints, headroom: int, now: float) -> bool
     """Start a sequence, if its blocks and `headroom` more can be had. A search starts in its first slot."""
     table = state.table
     pool = state.pool
-    size = state.block_size
     slot = slots[0]
     settings = table.settings[slot]
     end = positions_needed(state, slot)
     hits, with_logprobs, idle = find_cached_prefix(state, slot, end)
-    needed = (end + size - 1) // size
+    needed = blocks_for(state, end)
     if needed - hits + headroom > available(pool) - idle:
         return False
     matched = _first_wanted(state, slot, hits, with_logprobs)

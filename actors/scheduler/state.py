@@ -94,6 +94,12 @@ def positions_needed(state: SchedulerState, slot: int) -> int:
 
 
 @helper
+def blocks_for(state: SchedulerState, positions: int) -> int:
+    """How many blocks hold that many positions."""
+    return (positions + state.block_size - 1) // state.block_size
+
+
+@helper
 def allocate_block(state: SchedulerState) -> int:
     """Take a KV block. If it was cached, what was attached to it is of no more use."""
     number = allocate(state.pool)

@@ -20,7 +20,7 @@ from ringmill.actors.scheduler.blocks import (
     retain,
 )
 from ringmill.actors.scheduler.snapshots import next_snapshot_point
-from ringmill.actors.scheduler.state import SchedulerState, positions_needed
+from ringmill.actors.scheduler.state import SchedulerState, blocks_for, positions_needed
 from ringmill.shm.compiled import helper
 
 
@@ -58,7 +58,9 @@ def release_window(state: SchedulerState, slot: int) -> None:
         number = table.window_blocks[slot, index]
         state.windows.blocks[number].in_snapshot = True
         release(state.windows, number)
-    table.window_start[slot] = table.window_end[slot] = private.windows_offered = 0
+    table.window_start[slot] = 0
+    table.window_end[slot] = 0
+    private.windows_offered = 0
 
 
 @helper
@@ -78,7 +80,7 @@ def count_shared(state: SchedulerState, slot: int, start: int) -> int:
     """How many of the cached blocks that `resume_window` would take are in use already."""
     table = state.table
     count = 0
-    for index in range(first_in_window(state, start), -(-start // state.block_size)):
+    for index in range(first_in_window(state, start), blocks_for(state, start)):
         if state.windows.blocks[attached(state.windows, table.blocks[slot, index])].users:
             count += 1
     return count
@@ -90,7 +92,8 @@ def resume_window(state: SchedulerState, slot: int, start: int) -> None:
     table = state.table
     private = state.private[slot]
     table.window_start[slot] = first_in_window(state, start)
-    table.window_end[slot] = private.windows_offered = -(-start // state.block_size)
+    table.window_end[slot] = blocks_for(state, start)
+    private.windows_offered = table.window_end[slot]
     for index in range(table.window_start[slot], table.window_end[slot]):
         number = attached(state.windows, table.blocks[slot, index])
         retain(state.windows, number)
@@ -108,7 +111,7 @@ def unclaimed(state: SchedulerState, slot: int) -> int:
     table = state.table
     count = available(state.windows)
     for other in state.running[: state.running_count[0]]:
-        to_come = -(-positions_needed(state, other) // state.block_size) - table.window_end[other]
+        to_come = blocks_for(state, positions_needed(state, other)) - table.window_end[other]
         if other != slot and table.held[other] and to_come > 0:
             held = table.window_end[other] - table.window_start[other]
             count -= min(to_come, max(1, state.window_span - held))

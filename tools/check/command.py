@@ -32,13 +32,7 @@ _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "top_k_experts": 2, "moe
 HOST_MODELS = {
     "lfm2-moe": shape(
         "lfm2_moe",
-        300,
-        72,
-        100,
-        2,
-        2,
-        1,
-        64,
+        *(300, 72, 100, 2, 2, 1, 64),
         layer_types=["conv", "full_attention"],
         num_dense_layers=1,
         **_EXPERTS,
@@ -107,7 +101,7 @@ def run_check(model: str | None, given: dict[str, Any]) -> int:
             write_random_model(folder, models[folder.name], SPREAD)
         config = Model.load(str(folders[0]), EngineOptions.checked(options), lambda _: None).config
         if config.backend == "triton":
-            folders = folders[: len(MODELS)]
+            folders = [folder for folder in folders if folder.name not in HOST_MODELS]
         print(
             f"Checking the {config.backend} backend on {config.device} against torch in float32.", flush=True
         )

@@ -43,6 +43,7 @@ class AttentionStages:
         )
         self._logits = zeros((config.threads, logits_size))
         self._sums = zeros((config.threads, *sums_shape))
+        # A step may be bundled before any stage is recorded, as in `ringmill check`.
         for layer in model.attention_layers:
             self._bundling(layer)
 
