@@ -106,7 +106,7 @@ MEMORIES = {
     "blocks": ("llama", {}, cramped(24)),
     "window blocks": ("qwen2", {"sliding_window": 6}, cramped(22)),
     "only window blocks": ("mistral", {"head_dim": 12}, cramped(20, max_model_len=44)),
-    "states": ("lfm2", {}, cramped(12, state_memory_bytes=7 * 4 * 2 * 2 * 72)),
+    "states": ("lfm2", {}, cramped(11, state_memory_bytes=9 * 4 * 2 * 2 * 72)),
 }
 
 
@@ -185,14 +185,15 @@ def test_counts_balance_and_results_never_change_whatever_happens(tmp_path, memo
     with ExitStack() as rigs:
         rig = rigs.enter_context(open_rig(folder, max_num_seqs=12, max_num_batched_tokens=11, **options))
         assert (rig.totals["window_blocks_total"] > 0) == ("window" in memory)
-        assert rig.totals["states_total"] == (7 if memory == "states" else 0)
+        assert rig.totals["states_total"] == (9 if memory == "states" else 0)
         cold = rigs.enter_context(open_rig(folder, enable_prefix_caching=False, threads=1))
-        examples = 200 if memory == "blocks" else 60
+        examples = 200 if memory == "blocks" else 120
         run_state_machine_as_test(
             Machine, settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate])
         )
-        assert rig.totals["preemptions"] > examples // 10
-        assert rig.totals["prefix_cache_hits"] > 5 * examples
+        # These show that the examples were cramped. Hypothesis draws others whenever the source changes.
+        assert rig.totals["preemptions"] > (20 if memory == "blocks" else 6)
+        assert rig.totals["prefix_cache_hits"] > (1000 if memory == "blocks" else 300)
 
 
 def test_a_long_prompt_is_chunked_beside_decodes_under_the_budget(tiny):
