@@ -106,7 +106,7 @@ MEMORIES = {
     "blocks": ("llama", {}, cramped(24)),
     "window blocks": ("qwen2", {"sliding_window": 6}, cramped(22)),
     "only window blocks": ("mistral", {"head_dim": 12}, cramped(20, max_model_len=44)),
-    "states": ("lfm2", {}, cramped(11, state_memory_bytes=9 * 4 * 2 * 2 * 72)),
+    "states": ("lfm2", {}, cramped(12, state_memory_bytes=9 * 4 * 2 * 2 * 72)),
 }
 
 
@@ -187,11 +187,13 @@ def test_counts_balance_and_results_never_change_whatever_happens(tmp_path, memo
         assert (rig.totals["window_blocks_total"] > 0) == ("window" in memory)
         assert rig.totals["states_total"] == (9 if memory == "states" else 0)
         cold = rigs.enter_context(open_rig(folder, enable_prefix_caching=False, threads=1))
+        # The largest search is seldom drawn. An engine that is too cramped for it must fail here every time.
+        rig.generate([PREFIXES[0] + [3] * 5], SamplingParams(n=4, use_beam_search=True, max_tokens=14))
         examples = 200 if memory == "blocks" else 120
         run_state_machine_as_test(
             Machine, settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate])
         )
-        # These show that the examples were cramped. Hypothesis draws others whenever the source changes.
+        # These show that the examples were cramped.
         assert rig.totals["preemptions"] > (20 if memory == "blocks" else 6)
         assert rig.totals["prefix_cache_hits"] > (1000 if memory == "blocks" else 300)
 
