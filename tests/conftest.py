@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
@@ -22,6 +23,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whatever source a worker has imported so far, which undoes the seed.
+# It has no setting against that.
+providers._get_local_constants = providers.Constants
 # A shell starts background jobs with Ctrl-C ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if find_spec("triton"):
