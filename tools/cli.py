@@ -212,7 +212,8 @@ def bench(
     context: Context,
     words: Annotated[list[str] | None, Argument(metavar="[compare] [WORKLOAD]...", hidden=True)] = None,
     model: Annotated[
-        str | None, Option(metavar="NAME", help="Also toy, random-qwen3-0.6b, random-qwen3-8b.")
+        str | None,
+        Option(metavar="NAME", help="Also toy, random-qwen3-0.6b, random-qwen3-8b, random-qwen3.5-0.8b."),
     ] = None,
     against: Annotated[str, Option(metavar="A,B", help="Of http, python and the peers.")] = "",
     url: Annotated[
