@@ -73,15 +73,22 @@ def test_beams_equal_transformers(llm, tiny, likely_ends, width, length_penalty,
     assert_equal_to_transformers(result, tiny, width, [checkpoints.EOS, *likely_ends], **options)
 
 
-@pytest.mark.parametrize("variant", ["lfm2-moe", "qwen3.5", "gemma4", "gpt-oss"])
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
-def test_beams_that_copy_states_and_windows_equal_transformers(checkpoint, variant, backend):
+@pytest.mark.parametrize(
+    ("variant", "backend"),
+    [(variant, "cpu") for variant in checkpoints.VARIANTS]
+    # These have states or windows, which each backend copies in its own way.
+    + [(variant, "torch") for variant in ("lfm2-moe", "qwen3.5", "gemma4", "gpt-oss")],
+)
+def test_every_familys_beams_equal_transformers_cold_and_warm(checkpoint, variant, backend):
     folder = checkpoint(variant)
-    with open_rig(folder, backend=backend) as rig:
+    # In a longer context, Phi-3 would use its long rope factors, where transformers uses the short ones.
+    with open_rig(folder, backend=backend, max_model_len=200) as rig:
         cold, warm = (rig.generate([PROMPT], beams(5, max_tokens=30))[0] for _ in range(2))
     assert warm.cached_tokens > 0
     for result in (cold, warm):
         assert_equal_to_transformers(result, folder, 5, checkpoints.EOS, max_new_tokens=30)
+    if backend == "cpu":
+        assert fingerprint(warm) == fingerprint(cold)
 
 
 def test_every_eos_id_of_the_model_ends_a_beam(tmp_path, likely_ends):
