@@ -156,6 +156,9 @@ def _checked(model: Model, given: _Named) -> _Named:
     head = given.pop(head_name, None) if model.config.model.tied_embeddings else None
     if head:
         given.setdefault(embeddings, head)
+    for name, (tensor, _) in given.items():
+        if fused_parts(name):
+            _check_fused(name, tensor, model.config.model.experts.count)
     given = {name: pair for name, pair in given.items() if not _is_passed_over(model, name)}
     if not given:
         raise ValueError("No tensor was given.")
@@ -196,6 +199,14 @@ def _check_form(name: str, tensor: AnyTensor, served: AnyTensor) -> None:
         raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(served.shape)}.")
     if tensor.dtype not in STORAGE:
         raise ValueError(f"{name} is {tensor.dtype}. Use {', '.join(STORAGE)}.")
+
+
+def _check_fused(name: str, tensor: AnyTensor, experts: int) -> None:
+    """The matrices that it splits into are checked one by one, which would not show that some are missing."""
+    if len(tensor.shape) != 3 or tensor.shape[0] != experts:
+        raise ValueError(
+            f"{name:.200} has the shape {list(tensor.shape)}, not one matrix for each of {experts} experts."
+        )
 
 
 def _flat_values(tensor: AnyTensor, read: Callable[[], Array]) -> Array:

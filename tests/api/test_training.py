@@ -240,3 +240,7 @@ def test_a_live_models_tensors_give_the_bits_of_a_cold_start(checkpoint, tmp_pat
         assert fingerprint(llm.generate(PROMPT, GREEDY)[0]) != expected
         llm.update_weights(live.named_parameters())
         assert fingerprint(llm.generate(PROMPT, GREEDY)[0]) == expected
+        name, fused = next(pair for pair in live.named_parameters() if pair[0].endswith("experts.down_proj"))
+        for misshapen in (fused.flatten(0, 1), fused[None], fused[:3]):
+            with pytest.raises(RequestError, match=f"{name} has the shape"):
+                llm.update_weights(live.state_dict() | {name: misshapen})
