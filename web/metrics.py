@@ -75,7 +75,8 @@ class Metrics(Collector):
         yield self._single("vllm:kv_cache_usage_perc", "KV blocks in use, from 0 to 1.", statistics.kv_usage)
         cache_labels = {
             "block_size": str(config.block_size),
-            "num_gpu_blocks": str(config.blocks),
+            # The blocks that every layer can have at once. With windows, `blocks` is only an upper limit.
+            "num_gpu_blocks": str(config.window_blocks or config.blocks),
             "enable_prefix_caching": str(config.prefix_caching),
         }
         yield self._single("vllm:cache_config_info", "The KV cache's settings.", 1, **cache_labels)
