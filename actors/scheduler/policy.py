@@ -74,7 +74,8 @@ class Policy:
         self._tokens = np.zeros(config.slots, TOKEN)
         self._flushed_at = 0.0
         self._split = Split(self.state, config)
-        self._is_draining = False  # Nothing is admitted until the split has moved back.
+        # While this one heads the queue, nothing is admitted until the split has moved back.
+        self._draining_for: _Waiting | None = None
         counters.totals["states_total"] = config.states
         self._compile()
 
@@ -235,7 +236,8 @@ class Policy:
 
     def _admit_waiting(self, step: _Step, in_flight: bool) -> None:
         """Start sequences from the head of the queue, and plan them."""
-        if self._is_draining and self._waiting and not self._finish_draining(step, in_flight):
+        is_draining = bool(self._waiting) and self._waiting[0] is self._draining_for
+        if is_draining and not self._finish_draining(step, in_flight):
             return
         too_early = []
         while step.has_room and self._waiting:
@@ -246,8 +248,8 @@ class Policy:
                 heapq.heappop(self._waiting)
                 self._plan_chunk(step, slot)
             elif step.rows or in_flight or not (self._end_an_idle_prefill() or self._move_the_split(slot)):
-                if not self._split.is_even:
-                    self._is_draining = self._split.should_move_back(self._most_blocks(slot))
+                if not self._split.is_even and self._split.should_move_back(self._most_blocks(slot)):
+                    self._draining_for = self._waiting[0]
                 break
         for entry in too_early:
             heapq.heappush(self._waiting, entry)
@@ -319,7 +321,7 @@ class Policy:
             pass
         if self._table.held.any():
             return False
-        self._is_draining = False
+        self._draining_for = None
         self._move_the_split(self._waiting[0].slot)
         return True
 

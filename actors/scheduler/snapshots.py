@@ -5,7 +5,7 @@ cached block. It needs a snapshot at that block's end: the state, or the window'
 so they are taken only where prompts tend to part:
 
     0 ─────────┬───────────┬─────────────────┬───┤ prompt's end ──────────┬─┤ reply's end
-            parting   every few thousand   a block or two before       the last whole block
+            parting   every few thousand   a few tokens before         the last whole block
 
 The first three are known in advance, and are called its snapshot points. The parting is where it matched
 cached keys and found no snapshot, as at the end of a system prompt. The point before the prompt's end is for
@@ -17,11 +17,17 @@ import numpy as np
 from ringmill.actors.scheduler.state import SchedulerState
 from ringmill.shm.compiled import helper
 
+# The next turn may rewrite this many of a prompt's last tokens, and still find the snapshot before them.
+_REWRITTEN = 16
+
 
 @helper
 def _prompt_point(state: SchedulerState, slot: int) -> int:
-    size = state.block_size
-    return int((state.table.settings[slot].prompt_length // size - 1) * size)
+    settings = state.table.settings[slot]
+    blocks = (settings.prompt_length - _REWRITTEN) // state.block_size
+    if settings.prompt_logprobs >= 0:
+        blocks -= 1  # The next turn will want them too, and so starts a position before its last hit ends.
+    return int(blocks * state.block_size)
 
 
 @helper

@@ -73,6 +73,22 @@ def test_each_of_ten_turns_computes_little_more_than_what_is_new(long_checkpoint
     assert_same_when_cold(folder, results, params(70))
 
 
+@pytest.mark.parametrize(("block_size", "prompt_logprobs"), [(1, None), (64, None), (BLOCK, 0)])
+def test_the_next_turn_finds_a_snapshot_wherever_in_a_block_the_prompt_ended(
+    checkpoint, block_size, prompt_logprobs
+):
+    settings = params(1, prompt_logprobs=prompt_logprobs)
+    rewritten = 4
+    most_repeated = 16 + block_size * (1 if prompt_logprobs is None else 2)
+    results = []
+    with open_rig(checkpoint("qwen3.5"), block_size=block_size) as rig:
+        for prompt in oracle.random_prompts([128, 131, 139, 191]):
+            rig.generate([prompt], settings)
+            results += rig.generate([prompt[:-rewritten] + [3] * 30], settings)
+            assert len(prompt) - results[-1].cached_tokens < most_repeated
+    assert_same_when_cold(checkpoint("qwen3.5"), results, settings)
+
+
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("variant", KINDS)
 def test_a_long_system_prompt_is_shared_from_the_third_request_on(long_checkpoint, variant, together):
@@ -154,6 +170,23 @@ def test_short_prompts_that_have_to_wait_get_back_the_window_blocks_that_a_long_
             rig.submit(oracle.random_prompts([20], seed), params(8))
             rig.step(3)
         assert rig.totals["window_blocks_total"] == 14
+
+
+@pytest.mark.parametrize("aborted", [True, False])
+def test_a_wait_for_the_split_holds_up_only_those_behind_it_in_the_queue(checkpoint, aborted):
+    with open_rig(checkpoint("gemma3"), kv_cache_memory_bytes=14 * BLOCK * 1024) as rig:
+        rig.generate(oracle.random_prompts([300]), params(1))
+        running = rig.submit(oracle.random_prompts([20]), params(150))
+        rig.step(3)
+        waiting = rig.submit(oracle.random_prompts([100]), params(1))
+        rig.step(3)
+        assert not waiting.done
+        if aborted:
+            rig.front.abort(waiting)
+        short = rig.submit([[3, 4, 5]], params(1, priority=0 if aborted else -1))
+        rig.step(6)
+        assert short.done
+        assert not running.done
 
 
 def test_a_chat_that_moved_the_split_still_has_room_for_its_snapshots(long_checkpoint):
