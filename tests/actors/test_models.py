@@ -45,6 +45,8 @@ def test_small_models_match_alone_ragged_chunked_and_preempted(checkpoint, varia
     with open_rig(folder, **options, **scarce) as rig:
         preempted = rig.generate(prompts, params)
         assert rig.totals["preemptions"] > 0
+        # The forks should start warm, but in so little memory the others may have evicted the snapshot.
+        rig.generate(prompts[-1:], replace(params, max_tokens=1))
         (forked,) = rig.generate(prompts[-1:], replace(params, n=3))
         assert forked.cached_tokens > 0
     assert alone[4].outputs[0].token_ids.tolist() == oracle.greedy(folder, prompts[4], 24)
