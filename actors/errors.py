@@ -17,6 +17,15 @@ class RequestError(RingmillError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(RequestError):
+    """The prompt does not fit the context. An agent that is told so shortens its history and tries again."""
+
+    def __init__(self, message: str, param: str | None = None, tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message, param)
+        self.tokens = tokens
+        self.limit = limit
+
+
 class EngineError(RingmillError):
     """The engine failed, or was closed, before it finished the request."""
 

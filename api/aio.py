@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import trio
 
 from ringmill import engine as trio_api
-from ringmill.chat.template import Message
+from ringmill.chat.messages import Message
 from ringmill.front.controls import Mode, PauseMode
 from ringmill.front.forks import asyncio_loop_kept_from_forks
 from ringmill.inputs.prompts import Prompt
@@ -179,9 +179,9 @@ class Engine:
         return await self._bridge.call(lambda: self._inner.generate_batch(prompts, params))
 
     async def chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
     ) -> Result:
-        return await self._bridge.call(lambda: self._inner.chat(messages, params, **template))
+        return await self._bridge.call(lambda: self._inner.chat(messages, params, **options))
 
     async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
         return await self._bridge.call(lambda: self._inner.score(context, continuations))
@@ -192,9 +192,9 @@ class Engine:
         return _StreamBlock(self._bridge, self._inner.stream(prompt, params))
 
     def stream_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
     ) -> AbstractAsyncContextManager[Stream]:
-        return _StreamBlock(self._bridge, self._inner.stream_chat(messages, params, **template))
+        return _StreamBlock(self._bridge, self._inner.stream_chat(messages, params, **options))
 
     @property
     def is_paused(self) -> bool:

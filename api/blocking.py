@@ -11,8 +11,10 @@ from typing import Any, Self, TypeVar
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ringmill.bulk import Bulk
-from ringmill.chat.template import Message
+from ringmill.bulk import Bulk, params_for_each
+from ringmill.chat.messages import Message
+from ringmill.chat.pipeline import ChatOptions
+from ringmill.chat.reading import MessageReader
 from ringmill.front.controls import Mode, PauseMode
 from ringmill.inputs.prompts import Prompt
 from ringmill.loading.progress import startup_progress
@@ -74,18 +76,28 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         progress: bool = True,
-        **template: Any,
+        **options: Any,
     ) -> list[Result]:
         """One result for a conversation, or for each of a list of them.
 
         Without `params`, an answer may fill the context. With them, their `max_tokens` holds, and its
-        default is 16.
+        default is 16. `options` are those of `Engine.chat`.
         """
         given: Any = messages
         conversations = given if given and isinstance(given[0], list | tuple) else [given]
-        prompts = [self._engine.chat_template.render(each, **template) for each in conversations]
-        bulk = Bulk(self._engine, prompts, params or SamplingParams(max_tokens=None), chat=True)
-        return self._run_bulk(bulk, progress)
+        asked = params_for_each(params or SamplingParams(max_tokens=None), len(conversations))
+        plans = self._engine.chat_pipeline.plan_all(conversations, asked, ChatOptions(**options))
+        bulk = Bulk(
+            self._engine,
+            [plan.prompt for plan in plans],
+            [plan.params for plan in plans],
+            grammars=[plan.grammar for plan in plans],
+        )
+        tokenizer = self._engine.model.tokenizer
+        return [
+            MessageReader(plan, its_params, tokenizer).read_result(result)
+            for plan, its_params, result in zip(plans, asked, self._run_bulk(bulk, progress), strict=True)
+        ]
 
     def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
         return self._call(lambda: self._engine.score(context, continuations))

@@ -13,6 +13,15 @@ from ringmill.params import SamplingParams
 _SEQUENCES_IN_A_REQUEST = 512
 
 
+def params_for_each(params: SamplingParams | Sequence[SamplingParams], count: int) -> list[SamplingParams]:
+    listed = list(params) if isinstance(params, Sequence) else [params] * count
+    if not all(isinstance(each, SamplingParams) for each in listed):
+        raise RequestError("params must be a SamplingParams, or a list with one for each prompt.")
+    if len(listed) != count:
+        raise RequestError(f"There are {count:,} prompts but {len(listed):,} params.")
+    return listed
+
+
 class Bulk:
     """One call of LLM.generate or LLM.chat. It keeps the engine full without overfilling its queue."""
 
@@ -22,16 +31,14 @@ class Bulk:
         prompts: Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams],
         *,
-        chat: bool = False,
+        grammars: Sequence[str] | None = None,
     ) -> None:
+        """For a chat, `grammars` has that of each prompt's ChatPlan."""
         self._engine = engine
         self._prompts = prompts
-        self._chat = chat
-        self._params = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
-        if not all(isinstance(each, SamplingParams) for each in self._params):
-            raise RequestError("params must be a SamplingParams, or a list with one for each prompt.")
-        if len(self._params) != len(prompts):
-            raise RequestError(f"There are {len(prompts):,} prompts but {len(self._params):,} params.")
+        self._chat = grammars is not None
+        self._grammars = grammars or [""] * len(prompts)
+        self._params = params_for_each(params, len(prompts))
         self.total = sum(each.n for each in self._params)  # in sequences
         self._submitted = 0
         self._open: set[Request] = set()
@@ -59,7 +66,11 @@ class Bulk:
                 for first, end in self._divide():
                     await room.acquire()
                     request = await engine.prepare(
-                        self._prompts[first:end], self._params[first], chat=self._chat, wait=True
+                        self._prompts[first:end],
+                        self._params[first],
+                        chat=self._chat,
+                        grammar=self._grammars[first],
+                        wait=True,
                     )
                     nursery.start_soon(complete, first, request)
         except ExceptionGroup as group:
@@ -67,13 +78,15 @@ class Bulk:
         return [result for first in sorted(results) for result in results[first]]
 
     def _divide(self) -> Iterator[tuple[int, int]]:
-        """The range of prompts in each request. Neighbours share one if they have the very same params."""
+        """The range of prompts in each request. Neighbours with the same params and grammar share one."""
         first = 0
         while first < len(self._prompts):
             params = self._params[first]
             limit = min(len(self._prompts), first + self._prompts_in_a_request(params))
             end = first + 1
-            while end < limit and self._params[end] is params:
+            while (
+                end < limit and self._params[end] is params and self._grammars[end] == self._grammars[first]
+            ):
                 end += 1
             yield first, end
             first = end

@@ -10,8 +10,10 @@ import trio
 
 from ringmill.actors.errors import EngineError, RequestError, RingmillError
 from ringmill.actors.gc_policy import GcPolicy
+from ringmill.chat.messages import Message
 from ringmill.chat.model import ChatModel
-from ringmill.chat.template import Message
+from ringmill.chat.pipeline import ChatOptions, ChatPipeline
+from ringmill.chat.reading import MessageReader
 from ringmill.front.actor import Front, Status
 from ringmill.front.controls import Controls
 from ringmill.front.forks import Owner
@@ -35,8 +37,9 @@ _ONLY_PROMPT_LOGPROBS = SamplingParams(max_tokens=0, prompt_logprobs=0, detokeni
 class Stream:
     """The chunks of one prompt's outputs. A chunk holds all that is new, which may be several tokens."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, reader: MessageReader | None = None) -> None:
         self._request = request
+        self._reader = reader  # for a chat
         self._owner = Owner()
         self._chunks: deque[Output] = deque()
 
@@ -46,14 +49,16 @@ class Stream:
     async def __anext__(self) -> Output:
         self._owner.check()
         if not self._chunks:
-            self._chunks += await self._request.take_chunks()
+            chunks = await self._request.take_chunks()
+            self._chunks += map(self._reader.read_chunk, chunks) if self._reader else chunks
         if not self._chunks:
             raise StopAsyncIteration
         return self._chunks.popleft()
 
     def result(self) -> Result:
         """All that the stream has given so far, in one piece."""
-        return self._request.result(0)
+        result = self._request.result(0)
+        return self._reader.with_messages(result) if self._reader else result
 
 
 class Engine(Controls):
@@ -65,7 +70,9 @@ class Engine(Controls):
 
     def __init__(self, model: ChatModel, front: Front) -> None:
         super().__init__(model, front)
+        self.chat_model = model
         self.chat_template = model.chat_template
+        self.chat_pipeline = ChatPipeline(model)
         self._inputs = InputProcessor(model)
 
     @property
@@ -88,18 +95,17 @@ class Engine(Controls):
         return await self.complete(await self.prepare(list(prompts), params or _DEFAULTS, wait=True))
 
     async def chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
     ) -> Result:
         """Answer a conversation.
 
         Without `params`, the answer may fill the context. With them, their `max_tokens` holds, and its
-        default is 16. `template` takes tools, add_generation_prompt, continue_final_message and
-        chat_template_kwargs.
+        default is 16. `options` are the fields of ChatOptions, such as tools and reasoning_effort. Each
+        output's `message` can be appended to `messages`.
         """
-        prompt = self.chat_template.render(messages, **template)
-        request = await self.prepare([prompt], params or _CHAT_DEFAULTS, chat=True, wait=True)
+        request, reader = await self._prepare_chat(messages, params, options, streaming=False)
         (result,) = await self.complete(request)
-        return result
+        return reader.read_result(result)
 
     @asynccontextmanager
     async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncIterator[Stream]:
@@ -111,14 +117,27 @@ class Engine(Controls):
 
     @asynccontextmanager
     async def stream_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **template: Any
+        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Any
     ) -> AsyncIterator[Stream]:
         """As `chat`, chunk by chunk."""
-        prompt = self.chat_template.render(messages, **template)
-        request = await self.prepare([prompt], params or _CHAT_DEFAULTS, streaming=True, chat=True, wait=True)
+        request, reader = await self._prepare_chat(messages, params, options, streaming=True)
         with self.running(request):
             await request.wait_until_accepted()
-            yield Stream(request)
+            yield Stream(request, reader)
+
+    async def _prepare_chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams | None,
+        options: dict[str, Any],
+        streaming: bool,
+    ) -> tuple[Request, MessageReader]:
+        params = params or _CHAT_DEFAULTS
+        plan = self.chat_pipeline.plan(messages, params, ChatOptions(**options))
+        request = await self.prepare(
+            [plan.prompt], plan.params, streaming=streaming, chat=True, grammar=plan.grammar, wait=True
+        )
+        return request, MessageReader(plan, params, self.model.tokenizer)
 
     async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
         """The logprob of each token of each continuation. Text is tokenized apart from its context."""
@@ -143,23 +162,24 @@ class Engine(Controls):
         *,
         streaming: bool = False,
         chat: bool = False,
+        grammar: str = "",
         exact: bool = False,
         wait: bool = False,
     ) -> Request:
         """Check and tokenize a request, which `running` then starts.
 
-        `chat` says that the prompts come from the chat template. With `exact`, a max_tokens that the
-        context cannot hold is refused, and not cut to fit. With `wait`, a request for which there is no
-        memory waits for some, and does not raise an OverloadedError.
+        `chat` says that the prompts come from the chat template, and `grammar` is that of their ChatPlan.
+        With `exact`, a max_tokens that the context cannot hold is refused, and not cut to fit. With `wait`,
+        a request for which there is no memory waits for some, and does not raise an OverloadedError.
         """
         self.front.check_capacity()
         self._inputs.check_arguments(prompts, params)
-        size = request_bytes(prompts, params)
+        size = request_bytes(prompts, params) + len(grammar)
         with self.reserve_memory() as memory:
             if wait:
                 await memory.wait_for_room(size)
             memory.grow(size)
-            checked = await self._inputs.process(prompts, params, chat=chat, exact=exact)
+            checked = await self._inputs.process(prompts, params, chat=chat, exact=exact, grammar=grammar)
             return Request(checked, streaming=streaming, size=size, patient=wait)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """What a request gives back. Ids and logprobs stay numpy arrays."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ringmill.shm.arrays import Floats, Ints
 
@@ -54,6 +54,8 @@ class Output:
     stop_reason: str | int | None  # the stop string or id that ended it, unless that was EOS
     score: float | None  # of a beam
     weight_version: int = 0  # how many updates came before the weights that made it
+    # In a chat, the assistant's message as chat completions shape it. A stream's chunk has what it adds.
+    message: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -28,7 +28,7 @@ _INTEGERS = {
 _TINY = 1e-30  # It stands for "above 0".
 _NUMBERS = {
     "temperature": (0, 1e6),
-    "top_p": (_TINY, 1),
+    "top_p": (0, 1),
     "min_p": (0, 1),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
@@ -95,6 +95,11 @@ class SamplingParams:
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
+        for name in _INTEGERS:
+            if isinstance(value := getattr(self, name), float):
+                object.__setattr__(self, name, whole_number(value))
+        if self.max_tokens == -1:  # That is llama.cpp's way to say that there is no limit.
+            object.__setattr__(self, "max_tokens", None)
         for name, (low, high) in (_INTEGERS | _NUMBERS).items():
             if getattr(self, name) is not None or name in _NEVER_NONE:
                 _check_range(name, getattr(self, name), low, high)
@@ -157,6 +162,8 @@ class SamplingParams:
         complaint = f"{name} must be a list of {'strings' if kind is str else 'token ids'}."
         _require(isinstance(values, Iterable | None), complaint, name)
         items = () if values is None else tuple(values)
+        if kind is Integral:
+            items = whole_numbers(items)
         _require(are_all(items, kind), complaint, name)
         object.__setattr__(self, name, items)
 
@@ -164,6 +171,16 @@ class SamplingParams:
 def are_all(items: Iterable[Any], kind: type) -> bool:
     """Whether every item is of this kind, where a bool is not a number. It is quick on long lists."""
     return all(issubclass(found, kind) and found is not bool for found in set(map(type, items)))
+
+
+def whole_number(value: Any) -> Any:
+    """40.0 as 40, since many languages have one kind of number. Any other value is returned as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def whole_numbers(values: Any) -> Any:
+    """The same for each of a list's values. It is quick on a long list that has no floats."""
+    return tuple(map(whole_number, values)) if float in set(map(type, values)) else values
 
 
 def check_text(text: object, name: str) -> None:

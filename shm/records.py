@@ -84,5 +84,5 @@ LOGPROBS = record(
 GRAMMAR = record(key="i8", start="i4", end="i4")
 
 # executor → front: why a slot failed, or with slot -1, that a grammar is ready (no message) or is not.
-# One that is ready is reported again whenever its memory has grown.
+# One that is ready is reported again whenever its memory has grown. With no grammar either, it is a warning.
 NOTICE = record(grammar="i8", grammar_bytes="i8", slot="i4", message="S1004")

@@ -30,7 +30,7 @@ Model = Annotated[
 Names = Annotated[
     list[str] | None, Option("--served-model-name", metavar="NAME", help="What clients call the model.")
 ]
-ToolCallParser = Annotated[str | None, Option(metavar="NAME", help="hermes or llama3_json.")]
+ToolCallParser = Annotated[str | None, Option(metavar="NAME", help="Overrides the model's own.")]
 MaxTokens = Annotated[int | None, Option(help="The most tokens in a reply.")]
 Temperature = Annotated[float | None, Option(help="0 is greedy.")]
 TopP = Annotated[float | None, Option(help="Sample from this much probability.")]
@@ -38,6 +38,8 @@ TopK = Annotated[int | None, Option(help="Sample from this many tokens.")]
 _WHICH_ENGINE = "Optional if only one engine runs."
 Source = Annotated[str | None, Argument(metavar="[PID|FILE]", help=_WHICH_ENGINE)]
 _SERVER_DEFAULTS = ServerSettings()
+# vLLM's names for the kinds of thought that are parsed anyway.
+_REASONING_PARSERS = (None, "qwen3", "deepseek_r1", "gemma4", "mistral", "olmo3", "openai_gptoss")
 
 
 def _show_version(asked: bool) -> None:
@@ -75,13 +77,13 @@ def serve(
     shutdown_timeout: Annotated[float, Option(metavar="SECONDS")] = _SERVER_DEFAULTS.shutdown_timeout,
     enable_admin_api: Annotated[bool, Option("--enable-admin-api", help="Routes for trainers.")] = False,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     from ringmill.tools.running import run_with_engine
     from ringmill.web import server
 
-    if reasoning_parser not in (None, "qwen3", "deepseek_r1"):
+    if reasoning_parser not in _REASONING_PARSERS:
         raise StartupError(
-            f"--reasoning-parser {reasoning_parser} is not supported: only <think> tags are parsed."
+            f"--reasoning-parser {reasoning_parser} is not supported. Leave it out: the model's own is found."
         )
     settings = ServerSettings(
         host=host,
@@ -126,7 +128,17 @@ def generate(
 def chat(
     context: Context,
     model: Model,
+    prompt: Annotated[
+        str | None,
+        Argument(
+            metavar="[PROMPT]", help="Ask only this, after any text that is piped in. - is that text alone."
+        ),
+    ] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
+    reasoning_effort: Annotated[
+        str | None, Option(metavar="LEVEL", help="none, low, medium or high.")
+    ] = None,
+    thinking_token_budget: Annotated[int | None, Option(metavar="N", help="The longest thought.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_p: TopP = None,
@@ -137,7 +149,13 @@ def chat(
     from ringmill.tools.running import run_with_engine
 
     params = ringmill.SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
-    run_with_engine(model, context.obj, lambda engine: talk.chat(engine, system, params))
+    thinking = {"reasoning_effort": reasoning_effort, "thinking_token_budget": thinking_token_budget}
+    settings = talk.ChatSettings(system, params, thinking)
+    if prompt is None:
+        run_with_engine(model, context.obj, lambda engine: talk.chat(engine, settings))
+    else:
+        question = talk.one_question(prompt)
+        run_with_engine(model, context.obj, lambda engine: talk.answer_once(engine, settings, question))
 
 
 @app.command(epilog=flag_summary())

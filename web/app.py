@@ -16,11 +16,13 @@ import ringmill
 from ringmill.actors.errors import RingmillError
 from ringmill.engine import Engine
 from ringmill.web.admin import add_admin_routes
+from ringmill.web.anthropic import errors as anthropic_errors
+from ringmill.web.anthropic.routes import MESSAGES_PATH, add_anthropic_routes
 from ringmill.web.errors import HttpError, http_status
 from ringmill.web.http import json_response
 from ringmill.web.metrics import Metrics
 from ringmill.web.middleware import RequestMiddleware
-from ringmill.web.openai.errors import error_body
+from ringmill.web.openai import errors as openai_errors
 from ringmill.web.openai.routes import add_openai_routes
 from ringmill.web.openai.service import Service
 from ringmill.web.origins import refuse_other_sites
@@ -55,6 +57,7 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
         refuse_other_sites(app, settings)
 
     add_openai_routes(app, service)
+    add_anthropic_routes(app, service.served)
     if settings.enable_admin_api:
         add_admin_routes(app, engine)
     _add_operational_routes(app, engine, model_name=service.names[0])
@@ -73,11 +76,15 @@ def _require_key(app: QuartTrio, settings: ServerSettings) -> None:
         if request.path in _PATHS_WITHOUT_A_KEY or request.method == "OPTIONS":
             return
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        offered = hashlib.sha256(key.strip().encode("latin-1", "replace")).digest()
+        # Anthropic's clients use a header of their own, and some send both.
+        keys = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        offered = [hashlib.sha256(each.strip().encode("latin-1", "replace")).digest() for each in keys]
         # Every key is compared, so the time does not tell which one matched either.
-        matches = [hmac.compare_digest(offered, digest) for digest in digests]
-        if not any(matches) or scheme.lower() != "bearer":
-            raise HttpError(401, "The API key is missing or wrong. Send it as Authorization: Bearer KEY.")
+        matches = [hmac.compare_digest(each, digest) for each in offered for digest in digests]
+        if not any(matches):
+            raise HttpError(
+                401, "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or as x-api-key."
+            )
 
 
 def _add_operational_routes(app: QuartTrio, engine: Engine, model_name: str) -> None:
@@ -119,7 +126,7 @@ def _add_page(app: QuartTrio) -> None:
 
 
 def _add_error_handler(app: QuartTrio, settings: ServerSettings) -> None:
-    """Errors have OpenAI's shape on every route, since that is what the server's clients can read."""
+    """Errors have Anthropic's shape on its routes, and OpenAI's on all others."""
 
     @app.errorhandler(Exception)
     async def error_response(error: Exception) -> Response:
@@ -128,7 +135,8 @@ def _add_error_handler(app: QuartTrio, settings: ServerSettings) -> None:
         elif not isinstance(error, RingmillError):
             logger.error("A request failed.", exc_info=error)
         status = http_status(error)
-        response = json_response(error_body(error), status)
+        protocol = anthropic_errors if quart.request.path.startswith(MESSAGES_PATH) else openai_errors
+        response = json_response(protocol.error_body(error), status)
         if status in (429, 503):
             response.headers["Retry-After"] = "1"
         return response

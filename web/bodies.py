@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,9 +20,18 @@ def read_body(data: bytes, kind: type[Body], limits: EngineOptions) -> Body:
     data = bytes(data).removeprefix(codecs.BOM_UTF8)
     check_json_shape(data, limits)
     try:
-        return msgspec.json.decode(data, type=kind)
+        # It is not strict, so that 40.0 is an integer. Many languages have only one kind of number.
+        return msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.ValidationError as error:
         field = _FIELD_IN_ERROR.search(str(error))
         raise RequestError(f"The request is not valid: {error!s:.300}", field[1] if field else None) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The request is not valid JSON: {error}") from None
+
+
+def read_part(value: Any, kind: type[Body], where: str) -> Body:
+    """For a part of a body whose type is known only once some of it has been read. `where` is its path."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"{where} is not valid: {error!s:.300}", re.split(r"\W", where)[0]) from None

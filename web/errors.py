@@ -17,4 +17,10 @@ class HttpError(RingmillError):
 def http_status(error: Exception) -> int:
     if isinstance(error, HttpError):
         return error.status
-    return _STATUSES.get(type(error), 500)
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def error_message(error: Exception) -> str:
+    message = str(error) if isinstance(error, RingmillError) else "The server failed; its log says why."
+    # It may quote a lone surrogate from the request, which cannot be written as UTF-8.
+    return message.encode(errors="replace").decode()

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ringmill.actors.errors import StartupError
-from ringmill.chat.parser import CallFormat
 
-# vLLM's names for its tool call parsers, and the format that each reads.
-TOOL_CALL_PARSERS: dict[str, CallFormat] = {"hermes": "hermes", "llama3_json": "json"}
 STALLED_READER_SECONDS = 300  # A client that takes nothing of its reply for this long is dropped.
 
 
@@ -34,6 +31,11 @@ class ServerSettings:
 
 
 def check_tool_call_parser(name: str | None) -> None:
-    if name is not None and name not in TOOL_CALL_PARSERS:
-        supported = " or ".join(TOOL_CALL_PARSERS)
+    if name is None:
+        return
+    # Every command imports this file, and help should not wait for the dialects.
+    from ringmill.chat.dialects.table import DIALECTS
+
+    if name not in DIALECTS:
+        supported = ", ".join(DIALECTS)
         raise StartupError(f"--tool-call-parser {name} is not supported. It can be {supported}.")

@@ -21,8 +21,10 @@ from ringmill.actors.grammars import GrammarLimits
 from ringmill.actors.ports import Ports
 from ringmill.shm.arrays import Array
 from ringmill.shm.layout import TOKENIZER_JSON
+from ringmill.shm.table import Vocabulary
 
 _GROWTH_WORTH_REPORTING = 4 << 20
+_EVERY_TOKEN = -1  # a word of a mask
 
 
 class _RequestRows(NamedTuple):
@@ -52,18 +54,23 @@ class Matchers:
         # A request may be in a few more steps before the front has heard that it failed.
         self._failed: dict[float, Failure] = {}
         self._retried: deque[float] = deque(maxlen=ports.config.slots)  # the requests that had a second try
+        self._unconstrained: deque[float] = deque(maxlen=ports.config.slots)  # Their optional grammar failed.
+        self._warnings: deque[str] = deque()
 
     # Compiling.
 
     def has_work(self) -> bool:
-        return bool(self._ring.pending()) or not self._to_report.empty()
+        return bool(self._ring.pending()) or not self._to_report.empty() or bool(self._warnings)
 
     def poll(self) -> Iterator[tuple[int, str, int]]:
-        """Read the `grammars` ring. Yields (key, error, bytes) for each that is done or has grown."""
+        """Read the `grammars` ring. Yields (key, error, bytes) for each that is done or has grown.
+
+        With the key 0, the message is a warning for the log.
+        """
         if len(records := self._ring.peek()):
             for key, start, end in records.tolist():
                 if end > start:
-                    self._grammars[key] = Grammar(key, self._table.arena[start:end].tobytes())
+                    self._grammars[key] = Grammar.of(key, self._table.arena[start:end].tobytes())
                     self._compiler.add(self._grammars[key])
                 elif grammar := self._grammars.pop(key, None):
                     self._compiler.remove(grammar)
@@ -78,6 +85,8 @@ class Matchers:
             elif grammar.process:
                 grammar.reported_bytes = grammar.process.memory_bytes
                 yield grammar.key, "", grammar.reported_bytes
+        while self._warnings:
+            yield 0, self._warnings.popleft(), 0
 
     def close(self) -> None:
         """For an executor that ends before its process does."""
@@ -86,11 +95,18 @@ class Matchers:
         self._compiler.close()
 
     def _launch(self) -> Launcher:
-        launcher = Launcher(self._ports.segment.arrays[TOKENIZER_JSON], self._ports.config.eos_ids)
+        segment = self._ports.segment
+        launcher = Launcher(
+            segment.arrays[TOKENIZER_JSON], Vocabulary.view(segment), self._ports.config.eos_ids
+        )
         self._ports.control.grammars_group = launcher.process_group
         return launcher
 
     def _on_compiled(self, grammar: Grammar) -> None:
+        if grammar.process and (tools := grammar.process.loosened_tools):
+            self._warnings.append(
+                f"llguidance cannot compile the schemas of the tools {tools!r:.500}, and ignores them."
+            )
         self._to_report.put(grammar)
         self._ports.bells["executor"].ring()
 
@@ -111,18 +127,30 @@ class Matchers:
             bits = np.frombuffer(masks.bits, np.int32).reshape(len(places), -1)
             width = min(bits.shape[1], self._space.masks.shape[1])
             self._space.masks[places, :width] = bits[:, :width]
+            self._space.masks[places, width:] = 0  # Another kind of grammar may have left a wider mask there.
             errors |= {places[row]: error for row, error in masks.errors.items()}
             overruns[request] = masks.overrun
         for request in self._budget.charge(overruns):
             self._failed[request] = Failure(Cause.TIME)
 
-        for requests in by_grammar.values():
+        for key, requests in by_grammar.items():
             for request, places, _ in requests:
                 if request in self._failed:
                     errors |= dict.fromkeys(places, self._why_not_followed(self._failed[request]))
+                if errors and self._grammars[key].is_optional:
+                    self._lift_masks(request, places, errors)
         while len(self._failed) > self._ports.config.slots:
             del self._failed[next(iter(self._failed))]
         return {place: f"The grammar could not be followed: {error}" for place, error in errors.items()}
+
+    def _lift_masks(self, request: float, places: list[int], errors: dict[int, str]) -> None:
+        """Let those of a request's rows that have failed go on without their grammar."""
+        for place in errors.keys() & places:
+            self._space.masks[place] = _EVERY_TOKEN
+            error = errors.pop(place)
+            if request not in self._unconstrained:
+                self._unconstrained.append(request)
+                self._warnings.append(f"A reply goes on without the grammar for its calls: {error!r:.700}")
 
     def _list_requests(self, plan: Array) -> dict[int, list[_RequestRows]]:
         """The step's requests that have a grammar, by its key."""

@@ -1,260 +1,205 @@
-"""Splits a model's text into reasoning, content and tool calls, as it arrives.
+"""Splits a model's text into its thought, its content and its tool calls, as it arrives."""
 
-No decision is made while later text could change it, so the parts are the same however the text is cut.
-"""
-
-import json
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
-THINK = "<think>"
-END_THINK = "</think>"
-CALL = "<tool_call>"
-END_CALL = "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
+import msgspec
 
-# "hermes" wraps each call in tags; "json" is bare calls, in a list or not; "named" is one call's arguments.
-CallFormat = Literal["hermes", "json", "named"]
+from ringmill.chat.cursor import SPACE, Cursor, Reading
+from ringmill.chat.dialects.dialect import Dialect, Thought
+from ringmill.chat.parts import Arguments, Content, Part, PartWriter, Reasoning
+from ringmill.chat.tools import ToolChoice
+from ringmill.outputs import FinishReason
 
-# This matches a call up to the opening brace of its arguments, and captures its name.
-_CALL_HEAD = re.compile(
-    r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
-)
-_BEFORE_A_BARE_CALL = re.compile(rf"(?:[\s\[\],;]|{re.escape(PYTHON_TAG)})*")
+_BETWEEN_CALLS = SPACE + "[],;"
+_END_OF_A_LIST = re.compile(r"(\s*\])?")
+# Looking for the calls that end a thought starts over at each opener, so only the last ones are tried.
+_MAX_OPENERS_TRIED = 64
 
 
-@dataclass(frozen=True)
-class Content:
-    """Text that is meant for the user."""
+class ReplyFormat(NamedTuple):
+    """What to expect of the replies to one prompt."""
 
-    text: str
+    dialect: Dialect
+    choice: ToolChoice
+    thought: Thought | None = None  # None if the model will not think
+    is_thinking: bool = False  # The prompt has opened the thought.
+    is_structured: bool = False  # Its text follows the caller's grammar, so no marker in that counts.
+    includes_reasoning: bool = True
 
-
-@dataclass(frozen=True)
-class Reasoning:
-    """Text from between the <think> tags."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Call:
-    """The start of a tool call. A reply's calls are numbered from 0."""
-
-    number: int
-    name: str
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """More of the JSON arguments of the call with this number."""
-
-    number: int
-    text: str
-
-
-Part = Content | Reasoning | Call | Arguments
-
-
-class _ObjectScanner:
-    """Finds the end of a JSON object that comes in pieces, by counting the braces outside strings."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._quoted = False
-        self._escaped = False
-
-    def end_in(self, text: str) -> int | None:
-        """The offset in this piece just after the closing brace, or None if that has not come."""
-        for index, character in enumerate(text):
-            if self._quoted:
-                self._quoted = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-            elif character == '"':
-                self._quoted = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return index + 1
-        return None
+    @property
+    def is_plain(self) -> bool:
+        """Whether all of a reply is content."""
+        return not (self.thought or self.choice.tools or self.dialect.silent)
 
 
 class Parser:
-    """A state machine for one reply, whose states are its methods.
+    """Parses one reply."""
 
-    Each state takes what it can from the pending text, and returns the next state, or None to wait for more.
-    """
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._format = reply_format
+        # A reply with nothing to look for costs next to nothing.
+        self._reader = None if reply_format.is_plain else _Reader(reply_format, Cursor())
+        # The generator is kept here, since in the reader it would make a reference cycle.
+        self._reading = self._reader.read_reply() if self._reader else None
 
-    def __init__(
-        self,
-        *,
-        may_think: bool,
-        is_thinking: bool,
-        call_format: CallFormat | None,
-        tools: Collection[str],
-        one_call: bool = False,
-    ) -> None:
-        """`is_thinking` is for a prompt that ends in <think>. With `one_call`, later calls are dropped."""
-        self.calls = 0
-        self._format = call_format
-        self._tools = tools
-        self._one_call = one_call
-        self._pending = ""
-        self._final = False
-        self._parts: list[Part] = []
-        self._scanner = _ObjectScanner()
-        # A state is a plain function. A bound method would make each parser a reference cycle.
-        self._state: State = Parser._answer
-        if is_thinking:
-            self._state = Parser._thinking
-        elif may_think:
-            self._state = Parser._opening
+    def feed(self, text: str, finish_reason: FinishReason | None) -> list[Part]:
+        """The parts that this text completes."""
+        if not (self._reader and self._reading):
+            return [Content(text)] if text else []
+        self._reader.cursor.text += text
+        self._reader.cursor.is_final = finish_reason is not None
+        self._reader.has_stopped = finish_reason == "stop"
+        next(self._reading, None)
+        parts = self._reader.out.parts
+        self._reader.out.parts = []
+        if self._format.includes_reasoning:
+            return parts
+        return [part for part in parts if not isinstance(part, Reasoning)]
 
-    def feed(self, text: str, *, final: bool) -> list[Part]:
-        """The parts that this text completes. With `final`, no more text will come."""
-        self._pending += text
-        self._final = final
-        self._parts = []
-        while state := self._state(self):
-            self._state = state
-        if self._one_call:
-            return [part for part in self._parts if not (isinstance(part, Call | Arguments) and part.number)]
-        return self._parts
+    @property
+    def has_called(self) -> bool:
+        """Whether the reply has calls, and none of them is unfinished."""
+        return self._reader is not None and self._reader.out.calls > 0 and not self.is_inside_call
 
-    def _opening(self) -> "State | None":
-        """At the very start, where a <think> may come."""
-        start = self._pending.lstrip()
-        if start.startswith(THINK):
-            self._pending = start.removeprefix(THINK)
-            return Parser._thinking
-        return None if THINK.startswith(start) and not self._final else Parser._answer
+    @property
+    def is_inside_call(self) -> bool:
+        return self._reader is not None and self._reader.out.is_inside_call
 
-    def _thinking(self) -> "State | None":
-        return Parser._answer if self._pass_until(END_THINK, Reasoning) else None
+    @property
+    def thought_length(self) -> int:
+        """How many characters of the reply were thoughts, with their markers."""
+        return self._reader.thought_length if self._reader else 0
 
-    def _answer(self) -> "State | None":
-        """After any reasoning. The call format decides how the rest is read."""
-        if self._format == "named":
-            self._begin_call(next(iter(self._tools)))
-            return Parser._rest_is_arguments
-        if self._format == "hermes":
-            return Parser._prose
-        if self._format == "json":
-            return Parser._bare_call
-        return Parser._rest_is_content
+    @property
+    def calls_start(self) -> int | None:
+        """How many characters of the reply came before its first call, if it has one."""
+        return self._reader.calls_start if self._reader else None
 
-    def _rest_is_content(self) -> None:
-        self._emit(Content, len(self._pending))
 
-    def _rest_is_arguments(self) -> None:
-        self._emit(self._arguments_part, len(self._pending))
+class _Reader:
+    """The steps of parsing a reply. Each waits where it needs more text; see cursor.py."""
 
-    def _prose(self) -> "State | None":
-        """Outside <tool_call> tags. After a call, white space alone is not content."""
-        if self.calls and not self._pending.partition(CALL)[0].strip():
-            if CALL not in self._pending:
-                return None  # So far there is only the space between calls.
-            self._pending = self._pending.lstrip()
-        elif self.calls and CALL.startswith(self._pending.lstrip()) and not self._final:
-            return None
-        return Parser._more_prose
+    def __init__(self, reply_format: ReplyFormat, cursor: Cursor) -> None:
+        self.cursor = cursor
+        self.out = PartWriter()
+        self.has_stopped = False  # The model ended the reply, and no limit did.
+        self.thought_length = 0
+        self.calls_start: int | None = None
+        self._format = reply_format
+        self._dialect = reply_format.dialect
+        self._tools = reply_format.choice.tools
+        self._openers = self._dialect.openers if self._tools else ()
 
-    def _more_prose(self) -> "State | None":
-        return Parser._tagged_call if self._pass_until(CALL, Content) else None
+    def read_reply(self) -> Reading[None]:
+        thought = self._format.thought
+        if thought and (self._format.is_thinking or (yield from self._take_first((thought.opener,)))):
+            yield from self._read_thought(thought, start=0)
+        yield from self.read_answer()
+        self.out.finish()
 
-    def _tagged_call(self) -> "State | None":
-        """After a <tool_call>. If what follows is no call, it is content, and so is the tag."""
-        if self._take_head(0):
-            return Parser._arguments
-        inside, closed, rest = self._pending.partition(END_CALL)
-        if not closed and not self._final:
-            return None
-        if self._take_whole_call(inside):
-            self._pending = rest
-            return Parser._prose
-        self._parts.append(Content(CALL))
-        return Parser._more_prose
+    def read_answer(self) -> Reading[None]:
+        dialect = self._dialect
+        if self._tools and dialect.has_bare_calls:
+            yield from self._read_calls(opener="")
+        if self._format.is_structured:
+            while opener := (yield from self._take_first(self._openers + dialect.silent)):
+                yield from self._handle(opener)
+            yield from self.cursor.pass_until((), self.out.content)
+            return
 
-    def _bare_call(self) -> "State | None":
-        """Where a call without tags may start. If none does, all the rest is content."""
-        start = len(_BEFORE_A_BARE_CALL.match(self._pending)[0])  # type: ignore[index]
-        rest = self._pending[start:]
-        if self._take_head(start):
-            return Parser._arguments
-        if not rest and self.calls:
-            return None
-        end = _ObjectScanner().end_in(rest) if rest.startswith("{") else None
-        if end and self._take_whole_call(rest[:end]):
-            self._pending = rest[end:]
-            return Parser._bare_call
-        undecided = PYTHON_TAG.startswith(rest) or (rest.startswith("{") and not end)
-        return None if undecided and not self._final else Parser._rest_is_content
+        markers = self._openers + dialect.silent
+        if (thought := self._format.thought) and thought.may_recur:
+            markers += (thought.opener,)
+        if not markers:
+            self.out.holds_space = False
+        while marker := (yield from self.cursor.pass_until(markers, self.out.content)):
+            yield from self._handle(marker)
 
-    def _arguments(self) -> "State | None":
-        end = self._scanner.end_in(self._pending)
-        self._emit(self._arguments_part, end or len(self._pending))
-        return Parser._after_arguments if end else None
+    def _handle(self, marker: str) -> Reading[None]:
+        thought = self._format.thought
+        if thought and marker == thought.opener:
+            yield from self._read_thought(thought, start=self.cursor.at - len(marker))
+        elif marker in self._openers and not (yield from self._read_calls(marker)):
+            self.out.content(marker)
 
-    def _after_arguments(self) -> "State | None":
-        """Skip to the end of the call."""
-        _, found, rest = self._pending.partition(END_CALL if self._format == "hermes" else "}")
-        if not found:
-            return None
-        self._pending = rest
-        return Parser._prose if self._format == "hermes" else Parser._bare_call
+    def _take_first(self, markers: tuple[str, ...]) -> Reading[str | None]:
+        """Pass one of the markers, if nothing but white space comes before it."""
+        start = self.cursor.at
+        # A marker may itself start with a space, so the spaces are passed one by one.
+        while not (marker := (yield from self.cursor.take(markers))):
+            if not (yield from self.cursor.take(SPACE)):
+                self.cursor.at = start
+                break
+        return marker
 
-    def _take_head(self, start: int) -> bool:
-        """Begin a call whose name comes before its arguments, so that those can stream. Tells if it did."""
-        head = _CALL_HEAD.match(self._pending, start)
-        if not head or head[1] not in self._tools:
-            return False
-        self._begin_call(head[1])
-        self._pending = self._pending[head.end() :]
-        self._scanner = _ObjectScanner()
-        return True
+    def _read_thought(self, thought: Thought, start: int) -> Reading[None]:
+        self.out.pass_thought_marker()
+        marker = yield from self.cursor.pass_until((thought.closer, *self._openers), self.out.reasoning)
+        if marker and marker != thought.closer:
+            # A call in a thought is only a draft, unless the reply ends with it. So the rest is held back.
+            rest, closer = yield from self.cursor.read_until((thought.closer,))
+            held = marker + rest
+            calls = self._final_calls(held) if self.has_stopped and not closer else ""
+            self.out.reasoning(held.removesuffix(calls))
+            self.cursor.at -= len(calls)
+        self.out.pass_thought_marker()
+        self.thought_length += self.cursor.at - start
 
-    def _take_whole_call(self, text: str) -> bool:
-        """For a call whose arguments could not stream. Tells whether `text` is a call to a known tool."""
-        try:
-            call = json.loads(text)
-            name = call["name"]
-            arguments = call.get("arguments", call.get("parameters", {}))
-            arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            if name not in self._tools:
-                return False
-            arguments.encode()  # This fails on a lone surrogate, which no reply could carry.
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return False
-        self._begin_call(name)
-        self._parts.append(self._arguments_part(arguments))
-        return True
+    def _final_calls(self, text: str) -> str:
+        """The longest end of the text that is nothing but whole, valid calls."""
+        starts = [found.start() for found in re.finditer("|".join(map(re.escape, self._openers)), text)]
+        for start in starts[-_MAX_OPENERS_TRIED:]:
+            trial = _Reader(self._format, Cursor(text[start:], is_final=True))
+            next(trial.read_answer(), None)
+            if trial.out.calls and not trial.out.is_inside_call and all(map(_is_of_a_call, trial.out.parts)):
+                return text[start:]
+        return ""
 
-    def _begin_call(self, name: str) -> None:
-        self._parts.append(Call(self.calls, name))
-        self.calls += 1
+    def _read_calls(self, opener: str) -> Reading[bool]:
+        """The calls after an opener, and their closer. If there are none, the cursor stays where it was."""
+        cursor = self.cursor
+        closer = self._dialect.closer
+        before = self.out.calls
+        opener_start = cursor.at - len(opener)
+        while True:
+            start = cursor.at
+            yield from cursor.skip(_BETWEEN_CALLS)
+            has_calls = self.out.calls > before
+            if has_calls and closer and (yield from self._take_closer(closer)):
+                return True
+            if not (yield from self._read_call()):
+                end_of_list = _END_OF_A_LIST.match(cursor.text, start)
+                cursor.at = end_of_list.end() if has_calls and end_of_list else start
+                return has_calls
+            if self.out.calls == 1:
+                self.calls_start = opener_start
 
-    def _arguments_part(self, text: str) -> Arguments:
-        return Arguments(self.calls - 1, text)
-
-    def _pass_until(self, tag: str, kind: Callable[[str], Part]) -> bool:
-        """Emit the text before `tag`, or all that cannot be its start. Tells whether the tag has come."""
-        found = self._pending.find(tag)
-        if found >= 0:
-            self._emit(kind, found)
-            self._pending = self._pending.removeprefix(tag)
+    def _take_closer(self, closer: str) -> Reading[bool]:
+        """The reply may be cut off inside it."""
+        cursor = self.cursor
+        if (yield from cursor.take((closer,))):
             return True
-        tag_start = self._pending.rfind(tag[0])
-        held = tag_start >= 0 and tag.startswith(self._pending[tag_start:]) and not self._final
-        self._emit(kind, tag_start if held else len(self._pending))
+        if cursor.is_final and closer.startswith(cursor.text[cursor.at :]):
+            cursor.at = len(cursor.text)
+            return True
         return False
 
-    def _emit(self, kind: Callable[[str], Part], count: int) -> None:
-        """Make the first `count` pending characters a part."""
-        if count:
-            self._parts.append(kind(self._pending[:count]))
-            self._pending = self._pending[count:]
+    def _read_call(self) -> Reading[bool]:
+        if self._format.choice.is_single and self.out.calls:
+            return False
+        start = self.cursor.at
+        for syntax in self._dialect.syntaxes:
+            self.cursor.at = start
+            if (yield from syntax.read(self.cursor, self._tools, self.out)):
+                return True
+        return False
 
 
-State = Callable[[Parser], "State | None"]
+def _is_of_a_call(part: Part) -> bool:
+    if isinstance(part, Arguments):
+        try:
+            msgspec.json.decode(part.text, type=msgspec.Raw)
+        except (msgspec.DecodeError, RecursionError):
+            return False
+    return not isinstance(part, Content | Reasoning)

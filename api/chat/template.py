@@ -14,16 +14,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ringmill.actors.errors import RequestError, StartupError
+from ringmill.chat.messages import Message, PlainMessage, plain_messages
 from ringmill.loading.chat_templates import read_chat_templates
 from ringmill.loading.files import read_text
 from ringmill.loading.tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
-
 # To continue a message, this is put at its end, and the prompt is cut where it comes out.
 _CONTINUE_HERE = "\N{INVISIBLE SEPARATOR}ringmill continues here\N{INVISIBLE SEPARATOR}"
-# Clients send a message's thought under any of these names, and templates read one of the first two.
-_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template"}
 
 
@@ -70,16 +67,23 @@ class ChatTemplate:
             raise StartupError(f"The chat template cannot be used: {error}") from None
         self.source = self.sources.get("default")
 
-    def render(
+    def source_for(self, has_tools: bool) -> str | None:
+        return self.sources.get(self._name_for(has_tools))
+
+    def render(self, messages: Sequence[Message], **options: Any) -> str:
+        """What the template alone makes of the messages, even if it drops some. The options are `fill`'s."""
+        return self.fill(plain_messages(messages), **options)
+
+    def fill(
         self,
-        messages: Sequence[Message],
+        messages: list[PlainMessage],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        template = self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")
+        template = self._templates.get(self._name_for(bool(tools)))
         if template is None:
             raise RequestError(
                 "This model has no chat template. "
@@ -90,16 +94,13 @@ class ChatTemplate:
             raise RequestError("add_generation_prompt and continue_final_message cannot both be true.")
         if reserved := _RESERVED.intersection(chat_template_kwargs or ()):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise RequestError("messages must be a list with at least one message.", "messages")
 
-        plain = [_plain_message(message, number) for number, message in enumerate(messages)]
         if continue_final_message:
-            plain[-1]["content"] += f"{_CONTINUE_HERE} "
+            messages[-1]["content"] += f"{_CONTINUE_HERE} "
         variables = {**self._special_tokens, "documents": None, **(chat_template_kwargs or {})}
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
-        variables.update(messages=plain, tools=tools or None, add_generation_prompt=add_generation_prompt)
+        variables.update(messages=messages, tools=tools or None, add_generation_prompt=add_generation_prompt)
         try:
             text = template.render(variables)
         except Exception as error:  # A template is a program, and may fail in any way on what it is given.
@@ -114,50 +115,12 @@ class ChatTemplate:
         # A template that trimmed the space after the mark would have trimmed the message's own too.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
+    def _name_for(self, has_tools: bool) -> str:
+        return "tool_use" if has_tools and "tool_use" in self.sources else "default"
+
 
 def _find_sources(tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
     if override is not None:
         literal = "{" in override and not os.path.isfile(override)
         return {"default": override if literal else read_text(Path(override).expanduser())}
     return read_chat_templates(tokenizer.files)
-
-
-def _plain_message(message: Message, number: int) -> dict[str, Any]:
-    """A message as templates expect it: content as one string, and tool arguments as objects."""
-    where = f"messages[{number}]"
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{where} must be an object with a role.", "messages")
-    plain = {name: value for name, value in message.items() if value is not None}
-    content = plain.get("content", "")
-    if isinstance(content, list):
-        content = "\n".join(_part_text(part, where) for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
-    plain["content"] = content
-    if thoughts := [plain[name] for name in _THOUGHT_FIELDS if name in plain]:
-        plain.setdefault("reasoning_content", thoughts[0])
-        plain.setdefault("thinking", thoughts[0])
-    try:
-        if calls := plain.pop("tool_calls", None):
-            plain["tool_calls"] = [
-                {**call, "function": _with_parsed_arguments(call["function"])} for call in calls
-            ]
-    except (TypeError, KeyError, ValueError, AttributeError, RecursionError):
-        raise RequestError(
-            f"{where}.tool_calls must hold functions whose arguments are JSON.", "messages"
-        ) from None
-    return plain
-
-
-def _with_parsed_arguments(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
-    return {**function, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
-
-
-def _part_text(part: Any, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
-    if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-        raise RequestError(f"{where} has a part of type {kind!r:.40}. Only text is supported.", "messages")
-    return str(part[kind])

@@ -1,17 +1,20 @@
 """A token's way out: from the rings into its sequence's buffers, and the news of it to its caller."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
 import trio
 
 from ringmill.actors.ports import Ports
-from ringmill.front.endings import end_sequence
+from ringmill.front.endings import end_sequence, note_cached_tokens
 from ringmill.front.inbox import store_logprobs, store_output
 from ringmill.front.open_requests import OpenRequests
 from ringmill.front.slots import SlotAllocator
 from ringmill.shm.compiled import precompile
 from ringmill.shm.records import Ending
+
+logger = logging.getLogger("ringmill")
 
 _FLUSH_TIMEOUT_SECONDS = 1  # It bounds the wait for a detokenizer that has stalled.
 
@@ -65,7 +68,9 @@ class Delivery:
     def _handle_notice(self, notice: np.void) -> None:
         slot = int(notice["slot"])
         message = notice["message"].decode(errors="replace")
-        if slot < 0:
+        if slot < 0 and not notice["grammar"]:
+            logger.warning("%s", message)
+        elif slot < 0:
             self._on_grammar_compiled(int(notice["grammar"]), message, int(notice["grammar_bytes"]))
         else:
             # It may be about a step past the sequence's end, so only a FAILED ending makes it an error.
@@ -83,6 +88,8 @@ class Delivery:
             if sequence.finish_reason is not None or request.done:
                 continue
             if not inbox["ending"]:
+                if not sequence.first_chunk_read:  # Some protocols open a stream with its usage.
+                    note_cached_tokens(self._table, request, sequence)
                 request.notify(sequence)
             elif error := end_sequence(self._table, request, sequence, Ending(int(inbox["ending"]))):
                 self._requests.abort(request, error)

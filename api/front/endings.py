@@ -15,6 +15,14 @@ _OVERFLOW = (
 _WITHOUT_A_RESULT = (Ending.NO_TOKEN, Ending.FAILED)
 
 
+def note_cached_tokens(table: Table, request: Request, sequence: Sequence) -> None:
+    """The count is known once the sequence has a token or has ended."""
+    group = request.prompts[sequence.prompt_index]
+    computed_the_prompt = group.prefill if group.prefill_has_work else group.samples[0]
+    if sequence is computed_the_prompt:
+        group.cached_tokens = min(int(table.cached[sequence.slot]), len(group.ids))
+
+
 def end_sequence(table: Table, request: Request, sequence: Sequence, ending: Ending) -> RequestError | None:
     """Finish the sequence, or return the error that its whole request must fail with."""
     group = request.prompts[sequence.prompt_index]
@@ -24,9 +32,7 @@ def end_sequence(table: Table, request: Request, sequence: Sequence, ending: End
     if ending in _WITHOUT_A_RESULT and not may_be_absent:
         return RequestError(_why_no_result(request, ending))
 
-    computed_the_prompt = group.prefill if group.prefill_has_work else group.samples[0]
-    if sequence is computed_the_prompt:
-        group.cached_tokens = min(int(table.cached[sequence.slot]), len(group.ids))
+    note_cached_tokens(table, request, sequence)
 
     if traits.ends_with_prefill:
         _finish_prefill(request, group, sequence)

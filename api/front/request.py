@@ -107,6 +107,11 @@ class Request:
             await self._waiters.park()
         self._raise_any_error()
 
+    async def wait_for_a_chunk(self) -> None:
+        """Wait until `take_chunks` would not."""
+        while not self._unread and not self.done:
+            await self._waiters.park()
+
     async def take_chunks(self, gather: float = 0) -> list[Output]:
         """Wait for all that is new: a chunk for each sequence that has any. At the end, there are none.
 
@@ -116,8 +121,7 @@ class Request:
             await self._wait_for_the_end(gather)
         elif self._unread or self.done:
             await trio.lowlevel.checkpoint()
-        while not self._unread and not self.done:
-            await self._waiters.park()
+        await self.wait_for_a_chunk()
         if not self._unread:
             self._raise_any_error()
         unread = self._unread

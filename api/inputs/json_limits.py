@@ -1,5 +1,7 @@
 """Measures JSON before it is parsed. Measuring takes no memory, and parsing up to thirty times its size."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ringmill.actors.errors import RequestError
@@ -46,7 +48,17 @@ def compile_json_limits() -> None:
 
 def check_json_shape(data: bytes, limits: EngineOptions) -> int:
     """Refuse JSON that is nested too deep or has too many values. Returns its rough size once parsed."""
-    depth, items, commas = _measure(np.frombuffer(data, np.uint8))
+    return check_json_shapes([data], limits)
+
+
+def check_json_shapes(documents: Sequence[bytes], limits: EngineOptions) -> int:
+    """The same for several documents, which share the limits on values."""
+    depth = items = commas = 0
+    for data in documents:
+        its_depth, its_items, its_commas = _measure(np.frombuffer(data, np.uint8))
+        depth = max(depth, its_depth)
+        items += its_items
+        commas += its_commas
     if depth > limits.max_json_depth:
         raise RequestError(
             f"The JSON is nested {depth:,} deep; the limit is {limits.max_json_depth} (--max-json-depth)."
@@ -60,4 +72,4 @@ def check_json_shape(data: bytes, limits: EngineOptions) -> int:
         raise RequestError(
             f"The JSON has over {commas:,} values; the limit is {_VALUES_PER_ITEM} times --max-json-items."
         )
-    return len(data) + _BYTES_PER_ITEM * items + _BYTES_PER_VALUE * commas
+    return sum(map(len, documents)) + _BYTES_PER_ITEM * items + _BYTES_PER_VALUE * commas

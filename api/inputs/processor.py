@@ -57,7 +57,7 @@ class InputProcessor:
         self._seeds = random.Random(model.options.seed)
 
     async def process(
-        self, prompts: Sequence[Prompt], params: SamplingParams, *, chat: bool, exact: bool
+        self, prompts: Sequence[Prompt], params: SamplingParams, *, chat: bool, exact: bool, grammar: str
     ) -> CheckedRequest:
         """Call `check_arguments` first.
 
@@ -66,10 +66,10 @@ class InputProcessor:
         if self._encoder.takes_long(params):
             limiter = long_texts() if settings_bytes(params) > _LARGE_SETTINGS_BYTES else None
             settings = await trio.to_thread.run_sync(
-                self._encoder.encode, params, limiter=limiter, abandon_on_cancel=True
+                self._encoder.encode, params, grammar, limiter=limiter, abandon_on_cancel=True
             )
         else:
-            settings = self._encoder.encode(params)
+            settings = self._encoder.encode(params, grammar)
 
         checked = []
         for prompt, ids in zip(prompts, await self._tokenize(prompts, params, chat), strict=True):

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import trio
 
-from ringmill.actors.errors import RequestError
+from ringmill.actors.errors import PromptTooLongError, RequestError
 from ringmill.loading.model import Model
-from ringmill.params import are_all, check_text
+from ringmill.params import are_all, check_text, whole_numbers
 from ringmill.shm.arrays import Array, Ints
 
 Prompt: TypeAlias = str | Sequence[int] | Array
@@ -75,11 +75,11 @@ def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
     if isinstance(prompt, str):
         # Tokenizing takes a hundred times the text's size in memory, and here the answer is known already.
         if len(prompt) > limit * longest and keep_last is None:
-            raise _too_long(f"at least {len(prompt) // longest:,}", limit)
+            raise _too_long(len(prompt) // longest, limit, is_exact=False)
         return prompt[-limit * longest :]
     kept = prompt if keep_last is None else prompt[-keep_last:]
     if len(kept) >= limit:
-        raise _too_long(f"{len(kept):,}", limit)
+        raise _too_long(len(kept), limit, is_exact=True)
     return kept
 
 
@@ -94,8 +94,12 @@ def long_texts() -> trio.CapacityLimiter:
 def vocabulary_ids(model: Model, values: Collection[int] | Array, param: str) -> Ints:
     """A copy of `values` as an array, if they are all the model's token ids."""
     size = model.config.model.vocab_size
-    # numpy would make a list with one string in it into an array of strings, each as long as that one.
-    ids = np.asarray(values if hasattr(values, "ndim") or are_all(values, Integral) else None)
+    if not hasattr(values, "ndim") and not are_all(values, Integral):
+        # numpy would make a list with one string in it into an array of strings, each as long as that one.
+        whole = whole_numbers(values)
+        ids = np.asarray(whole if are_all(whole, Integral) else None)
+    else:
+        ids = np.asarray(values)
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
         expected = "text or token ids" if param == "prompt" else "token ids"
         raise RequestError(f"{param} must be {expected} from 0 to {size - 1:,}.", param)
@@ -107,9 +111,12 @@ def vocabulary_ids(model: Model, values: Collection[int] | Array, param: str) ->
     return ids.astype(np.int32)
 
 
-def _too_long(count: str, limit: int) -> RequestError:
-    return RequestError(
+def _too_long(tokens: int, limit: int, *, is_exact: bool) -> PromptTooLongError:
+    count = f"{tokens:,}" if is_exact else f"at least {tokens:,}"
+    return PromptTooLongError(
         f"The prompt has {count} tokens; the context limit is {limit:,}, with room needed for one more. "
         "Shorten it or raise --max-model-len.",
         "prompt",
+        tokens,
+        limit,
     )

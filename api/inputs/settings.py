@@ -10,7 +10,7 @@ import numpy as np
 from ringmill.actors.config import MAX_CANDIDATES_PER_BEAM
 from ringmill.actors.errors import RequestError
 from ringmill.inputs.prompts import vocabulary_ids
-from ringmill.inputs.structured_outputs import read_constraint
+from ringmill.inputs.structured_outputs import Constraint, read_constraint
 from ringmill.loading.model import Model
 from ringmill.params import LOGPROBS_MODES, SamplingParams
 from ringmill.shm.arrays import Array, Ints
@@ -38,11 +38,6 @@ class EncodedSettings(NamedTuple):
     @property
     def arena_words(self) -> int:
         return sum(map(len, self.arena_parts.values()))
-
-    @property
-    def is_constrained(self) -> bool:
-        """Whether the output must follow a grammar or be one of some choices."""
-        return bool(self.grammar) or "choices" in self.arena_parts
 
     def beam_search_words(self, width: int, steps: int) -> dict[str, int]:
         """The room in the arena that each beam search needs for itself, by the name of its field."""
@@ -73,14 +68,16 @@ class SettingsEncoder:
         size = sum(map(len, lists)) + sum(map(len, params.stop))
         return bool(params.structured_outputs or params.response_format or params.bad_words or size > 1000)
 
-    def encode(self, params: SamplingParams) -> EncodedSettings:
+    def encode(self, params: SamplingParams, grammar: str = "") -> EncodedSettings:
+        """A chat gives a `grammar` of its own, which includes the params' structured output."""
         record = np.zeros(1, SETTINGS)
         row = record[0]
         traits = BEAM if params.use_beam_search else SAMPLE
         write_traits(row, traits)
         self._write_fixed_fields(row, params)
 
-        grammar, choices = read_constraint(params, self._model.options)
+        source, choices = Constraint() if grammar else read_constraint(params, self._model.options)
+        grammar = source.to_json() if source else grammar
         constrained = bool(grammar or choices)
         if constrained and not len(self._eos_ids):
             raise RequestError(
@@ -109,6 +106,9 @@ class SettingsEncoder:
             if name == "top_k" and value >= model.config.model.vocab_size:
                 value = 0  # It rules nothing out, and might not fit its field.
             row[name] = value
+        if row["top_p"] == 0:  # That leaves only the likeliest token.
+            row["top_p"] = 1
+            row["temperature"] = 0
         if row["temperature"] < _GREEDY_BELOW:
             row["temperature"] = 0
         row["presence_penalty"] = params.presence_penalty

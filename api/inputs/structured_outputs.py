@@ -7,20 +7,19 @@ from typing import Any, NamedTuple
 from ringmill.actors.errors import RequestError
 from ringmill.actors.grammars import GrammarSource
 from ringmill.inputs.json_limits import check_json_shape
+from ringmill.inputs.schemas import JSON_WHITESPACE, is_nested_deeper, normalized
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams, check_text
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _OPTIONS = ("disable_any_whitespace", "whitespace_pattern")
 _PARAM = "structured_outputs"
-# Some whitespace, for models that expect it, but not the endless run that a small model can fall into.
-_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"
 
 
 class Constraint(NamedTuple):
     """What the output must follow. At most one of the two is set."""
 
-    grammar: str = ""  # a GrammarSource, as JSON
+    grammar: GrammarSource | None = None
     choices: tuple[str, ...] = ()
 
 
@@ -57,15 +56,14 @@ def read_constraint(params: SamplingParams, limits: EngineOptions) -> Constraint
         whitespace = _whitespace(fields, limits)
     check_text(value, kind)
     _check_size(len(value), limits.max_grammar_bytes)
-    source = GrammarSource(kind, value, whitespace)
-    return Constraint(grammar=json.dumps(source._asdict(), ensure_ascii=False))
+    return Constraint(grammar=GrammarSource(kind, value, whitespace))
 
 
 def _whitespace(fields: Mapping[str, Any], limits: EngineOptions) -> str | None:
     if fields.get("disable_any_whitespace"):
         return None
     if "whitespace_pattern" not in fields:
-        return _WHITESPACE
+        return JSON_WHITESPACE
     pattern: str = fields["whitespace_pattern"]
     check_text(pattern, "whitespace_pattern")
     _check_size(len(pattern), limits.max_grammar_bytes)
@@ -95,27 +93,16 @@ def _schema_text(schema: Any, limits: EngineOptions) -> str:
         check_json_shape(schema.encode(errors="replace"), limits)
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
-        _check_nesting(schema, limits.max_schema_depth)
-        return json.dumps(schema, allow_nan=False)
+        if is_nested_deeper(schema, limits.max_schema_depth):
+            raise RequestError(
+                f"The JSON schema is nested more than {limits.max_schema_depth} deep (--max-schema-depth).",
+                _PARAM,
+            )
+        return json.dumps(normalized(schema), allow_nan=False)
     except RequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The JSON schema is not JSON: {error}", _PARAM) from None
-
-
-def _check_nesting(value: Any, deepest: int) -> None:
-    """It goes level by level, since recursion is what a deep schema would exhaust."""
-    level = [value]
-    for _ in range(deepest + 1):
-        containers = [
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        ]
-        if not containers:
-            return
-        level = [item for container in containers for item in container]
-    raise RequestError(f"The JSON schema is nested more than {deepest} deep (--max-schema-depth).", _PARAM)
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -195,7 +195,8 @@ def test_those_that_overrun_share_one_allowance_and_the_worst_fail_first():
 def test_masks_are_those_of_the_tokenizer_file_as_it_was_at_the_start(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     reference = LLTokenizer(str(tiny / "tokenizer.json"), eos_token=EOS)
-    regex = "the wheel[a-z ]{3}an added token.{20}"
+    # llguidance's own reading takes <think> for a special token, so the regex leaves no room for that one.
+    regex = "the wheel[a-z ]{3}an added token[^<]{20}"
     with open_rig(folder, max_logprobs=-1) as rig:
         (folder / "tokenizer.json").unlink()
         asked = params({"regex": regex}, logprobs=-1, logprobs_mode="processed_logprobs")

@@ -180,7 +180,7 @@ def test_leaving_no_token_possible_is_an_error(llm):
         {"n": 0},
         {"detokenize": None},
         {"temperature": float("nan")},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"max_tokens": 1.5},
         {"min_tokens": 17},
         {"stop": [""]},

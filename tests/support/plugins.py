@@ -48,6 +48,15 @@ class Script(Keyed):
         row[ids[generated] if generated < len(ids) else 2] = 0
 
 
+class Wish(Keyed):
+    """Favours these ids, and then EOS. A grammar can still rule them out, as it could with a real model."""
+
+    key = "wish"
+
+    def change(self, row, ids, history, generated):
+        row[ids[generated] if generated < len(ids) else 2] += 1000
+
+
 class Record(Keyed):
     """Appends each history that it is shown to a file."""
 
@@ -87,5 +96,5 @@ class Crash(Keyed):
             raise SystemExit("a last word from the plugin")
 
 
-ALL = [Ban, Script, Record, Dawdle, Gate, Crash]
+ALL = [Ban, Script, Wish, Record, Dawdle, Gate, Crash]
 NAMES = [f"support.plugins:{plugin.__name__}" for plugin in ALL]

@@ -277,12 +277,11 @@ def test_truncation_and_cached_tokens(server):
         (
             {
                 "messages": HELLO,
-                "guided_regex": "a",
                 "tools": [{"function": {"name": "f"}}],
-                "tool_choice": "required",
+                "tool_choice": {"type": "function", "function": {"name": "g"}},
             },
             400,
-            "combined",
+            "must name one of the functions",
         ),
         ({"prompt": [403]}, 400, "403, outside the vocabulary"),
         ({"prompt": [-1]}, 400, "-1, outside the vocabulary"),

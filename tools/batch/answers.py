@@ -1,6 +1,8 @@
-"""Answers one line of a batch file through the OpenAI routes."""
+"""Answers one line of a batch file through the server's routes."""
 
+import functools
 import logging
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 import msgspec
@@ -8,10 +10,12 @@ import msgspec
 from ringmill.actors.errors import RequestError, RingmillError
 from ringmill.options import EngineOptions
 from ringmill.tools.batch.lines import MAX_LINE_CHARACTERS, InputLine
-from ringmill.tools.batch.settings import RouteSettings
+from ringmill.tools.batch.settings import RouteSettings, Settings
+from ringmill.web.anthropic.service import create_message
 from ringmill.web.bodies import read_body
 from ringmill.web.openai.errors import error_body
 from ringmill.web.openai.service import Service
+from ringmill.web.replies import Reply
 
 logger = logging.getLogger("ringmill")
 
@@ -54,14 +58,16 @@ def _read_request(line: InputLine, limits: EngineOptions) -> _BatchRequest:
 
 
 async def _run(service: Service, settings: RouteSettings, request: _BatchRequest) -> dict[str, Any]:
-    routes = {
+    routes: dict[str, tuple[Callable[..., Awaitable[Reply]], Settings]] = {
         "/v1/completions": (service.completions, settings.completions),
         "/v1/chat/completions": (service.chat, settings.chat),
+        "/v1/responses": (service.responses, settings.chat),
+        "/v1/messages": (functools.partial(create_message, service.served), settings.chat),
     }
     if not isinstance(request.custom_id, str | int):
         raise RequestError("It needs a custom_id, as a string.", "custom_id")
     if not isinstance(request.url, str) or request.url not in routes:
-        raise RequestError(f"Its url must be {' or '.join(routes)}.", "url")
+        raise RequestError(f"Its url must be one of {', '.join(routes)}.", "url")
     route, route_settings = routes[request.url]
     reply = await route(bytes(request.body), may_stream=False)
     with service.engine.running(reply.request):

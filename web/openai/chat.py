@@ -1,19 +1,18 @@
 """The choices of /v1/chat/completions."""
 
-import uuid
-from collections.abc import Callable
-
-from ringmill.chat.parser import Arguments, Call, Content, Parser, Part
+from ringmill.chat.parser import Parser, ReplyFormat
+from ringmill.chat.parts import Content, message_delta, whole_message
 from ringmill.engine import Request
 from ringmill.outputs import Output
 from ringmill.web.openai.protocol import Generation
-from ringmill.web.openai.replies import Json, Reply
+from ringmill.web.openai.replies import ChoicesReply
 from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
+from ringmill.web.replies import Json
 
 _EMPTY_MESSAGE = {"role": "assistant", "content": ""}
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     """A reply whose choices are messages. Each has a parser, which finds reasoning and tool calls in it."""
 
     ID_PREFIX = "chatcmpl"
@@ -26,12 +25,12 @@ class ChatReply(Reply):
         body: Generation,
         writer: TokenWriter,
         model_name: str,
-        new_parser: Callable[[], Parser],
+        reply_format: ReplyFormat,
         echo: str,
     ) -> None:
         """`echo` is text that each choice's content starts with."""
         super().__init__(request, body, writer, model_name)
-        self._new_parser = new_parser
+        self._format = reply_format
         self._echo = echo
         self._parsers: dict[int, Parser] = {}
 
@@ -44,19 +43,19 @@ class ChatReply(Reply):
 
     def choice_fields(self, output: Output, *, first: bool) -> Json:
         if first:
-            self._parsers[output.index] = self._new_parser()
+            self._parsers[output.index] = Parser(self._format)
         parser = self._parsers[output.index]
-        parts = parser.feed(output.text, final=output.finish_reason is not None)
+        parts = parser.feed(output.text, output.finish_reason)
         if first and self._echo:
             parts = [Content(self._echo), *parts]
 
-        delta = _delta(parts)
+        delta = message_delta(parts)
         if self.request.streaming:
             fields: Json = {"delta": delta}
         else:
-            fields = {"message": _whole_message(delta)}
+            fields = {"message": whole_message([delta])}
         fields["logprobs"] = self._logprobs(output)
-        if parser.calls and output.finish_reason == "stop":
+        if output.finish_reason == "stop" and parser.has_called:
             fields["finish_reason"] = "tool_calls"
         return fields
 
@@ -68,37 +67,3 @@ class ChatReply(Reply):
             return as_base64(logprobs)
         skip_special = self.request.params.skip_special_tokens
         return self.writer.chat_logprobs(logprobs, as_ids=self._as_ids, skip_special=skip_special)
-
-
-def _delta(parts: list[Part]) -> Json:
-    """What the parts add to a message."""
-    delta: Json = {}
-    calls: dict[int, Json] = {}
-    for part in parts:
-        if isinstance(part, Call):
-            calls[part.number] = {
-                "id": f"call_{uuid.uuid4().hex[:24]}",
-                "type": "function",
-                "function": {"name": part.name, "arguments": ""},
-            }
-        elif isinstance(part, Arguments):
-            # The call may have begun in an earlier chunk.
-            call = calls.setdefault(part.number, {"function": {"arguments": ""}})
-            call["function"]["arguments"] += part.text
-        else:
-            field = "content" if isinstance(part, Content) else "reasoning"
-            delta[field] = delta.get(field, "") + part.text
-    if calls:
-        delta["tool_calls"] = [{"index": number} | call for number, call in calls.items()]
-    return delta
-
-
-def _whole_message(delta: Json) -> Json:
-    """The message of a reply that is not streamed, from the one delta that holds all of it."""
-    message: Json = _EMPTY_MESSAGE | delta
-    calls = message.get("tool_calls", [])
-    for call in calls:
-        del call["index"]
-    if calls and not message["content"]:
-        message["content"] = None
-    return message

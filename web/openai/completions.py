@@ -7,11 +7,12 @@ from ringmill.outputs import Output
 from ringmill.shm.arrays import Ints
 from ringmill.web.openai.json_kernels import TokenLogprobs
 from ringmill.web.openai.protocol import Generation
-from ringmill.web.openai.replies import Json, Reply
+from ringmill.web.openai.replies import ChoicesReply
 from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
+from ringmill.web.replies import Json
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     """A reply whose choices are plain text. There are `n` of them for each prompt."""
 
     ID_PREFIX = "cmpl"

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ringmill.actors.errors import RingmillError
-from ringmill.web.errors import http_status
+from ringmill.web.errors import error_message, http_status
 
 _TYPES = {
     401: "authentication_error",
@@ -16,10 +15,8 @@ _TYPES = {
 
 def error_body(error: Exception) -> dict[str, Any]:
     status = http_status(error)
-    message = str(error) if isinstance(error, RingmillError) else "The server failed; its log says why."
     details = {
-        # A message may quote a lone surrogate from the request, which cannot be written as UTF-8.
-        "message": message.encode(errors="replace").decode(),
+        "message": error_message(error),
         "type": _TYPES.get(status, "invalid_request_error"),
         "param": getattr(error, "param", None),
         "code": status,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ringmill.actors.errors import RequestError
+from ringmill.chat.pipeline import ChatOptions
 from ringmill.inputs.prompts import Prompt
 from ringmill.params import SamplingParams
 
@@ -18,7 +19,7 @@ class StreamOptions(Struct):
 
 
 class Generation(Struct, kw_only=True):
-    """The fields that both completion routes take."""
+    """The fields that every route which generates takes."""
 
     model: str | None = None
     stream: bool | None = None
@@ -35,6 +36,9 @@ class Generation(Struct, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+    # These two are llama.cpp's names for guided_grammar and guided_json.
+    grammar: str | None = None
+    json_schema: Any = None
 
     # These pass to the fields of SamplingParams that have the same names. A new sampling field goes here.
     n: int | None = None
@@ -93,7 +97,9 @@ class Generation(Struct, kw_only=True):
         given["extra_args"] = self.vllm_xargs
         given["stop"] = self.stop or None
         # The guided_* fields are vLLM's older spelling of structured_outputs.
-        if guided := _without_nulls({kind: getattr(self, f"guided_{kind}") for kind in _GUIDED_KINDS}):
+        guided = _without_nulls({"grammar": self.grammar or None, "json": self.json_schema})
+        guided |= _without_nulls({kind: getattr(self, f"guided_{kind}") for kind in _GUIDED_KINDS})
+        if guided:
             if self.structured_outputs:
                 raise RequestError(
                     "Give structured_outputs or the guided_* fields, not both.", "structured_outputs"
@@ -147,31 +153,60 @@ class Completion(Generation, kw_only=True):
         return self.prompt
 
 
-class Conversation(Generation, kw_only=True):
-    """The fields that go to the chat template, which both chat and /tokenize take."""
+class ChatFields(Generation, kw_only=True):
+    """The fields that the chat of every protocol takes, beside those that the protocol itself defines."""
 
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
-    documents: list[dict[str, Any]] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None
+    include_reasoning: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     chat_template: Any = None
 
-    def template_fields(self) -> dict[str, Any]:
-        """The keyword arguments for rendering the chat template."""
+    def chat_options(self, **protocols_own: Any) -> ChatOptions:
+        """Where both are given, the field in the body wins over what the protocol's own imply."""
         if self.chat_template:
             raise RequestError(
                 "A request cannot supply a template. Start the server with --chat-template.", "chat_template"
             )
-        documents = {"documents": self.documents} if self.documents else {}
-        return {
-            "messages": self.messages or [],
-            "tools": self.tools,
-            "add_generation_prompt": self.add_generation_prompt,
-            "continue_final_message": bool(self.continue_final_message),
-            "chat_template_kwargs": documents | (self.chat_template_kwargs or {}),
+        variables = (protocols_own.get("chat_template_kwargs") or {}) | (self.chat_template_kwargs or {})
+        given = {
+            "reasoning_effort": self.reasoning_effort,
+            "thinking_token_budget": self.thinking_token_budget,
+            "include_reasoning": self.include_reasoning,
+            "chat_template_kwargs": variables,
         }
+        return ChatOptions(**protocols_own | _without_nulls(given))
+
+
+class SingleChat(ChatFields, kw_only=True):
+    """For a protocol whose reply is one message."""
+
+    def sampling_fields(self) -> dict[str, Any]:
+        if self.n not in (None, 1):
+            raise RequestError("This route gives one reply. For several, use chat completions.", "n")
+        return super().sampling_fields()
+
+
+class Conversation(ChatFields, kw_only=True):
+    """The fields that decide a chat's prompt, which both chat completions and /tokenize take."""
+
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def options(self) -> ChatOptions:
+        return self.chat_options(
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=bool(self.continue_final_message),
+            chat_template_kwargs={"documents": self.documents} if self.documents else None,
+        )
 
 
 class Chat(Conversation, kw_only=True):
@@ -179,8 +214,11 @@ class Chat(Conversation, kw_only=True):
 
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
+
+    def sampling_fields(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return super().sampling_fields() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
 
 class Tokenize(Conversation, kw_only=True):

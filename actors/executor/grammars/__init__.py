@@ -6,9 +6,10 @@ any token, so no trial beforehand proves a grammar safe, and only a process can 
     executor ── launcher ─┬─ a grammar's keeper ── its follower
                           └─ a grammar's keeper ── its follower
 
-The launcher (`__main__.py`) starts with the first grammar, and holds the tokenizer. It forks a keeper
-(`keeper.py`) for each grammar, which compiles it. The keeper forks a follower (`follower.py`) to compute
-masks, and another whenever one is lost, so a request that kills a follower costs the others no compiling.
+The launcher (`__main__.py`) starts with the first grammar, and holds the vocabulary (`tokenizers.py`). It
+forks a keeper (`keeper.py`) for each grammar, which compiles it (`building.py`). The keeper forks a follower
+(`follower.py`) to compute masks, and another whenever one is lost, so a request that kills a follower costs
+the others no compiling. A chat reply's grammar is several that `reply_matcher.py` follows side by side.
 
 `processes.py`, `compiler.py` and `budget.py` are the executor's side. `messages.py` is what they all say.
 """

@@ -9,16 +9,15 @@ import signal
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 
-from llguidance import LLTokenizer
-
 from ringmill.actors.executor.grammars.children import fork, make_expendable, wait_for_end
 from ringmill.actors.executor.grammars.keeper import keep
+from ringmill.actors.executor.grammars.tokenizers import Tokenizers
 
 
 def _serve(executor: Connection) -> None:
-    tokenizer_json, eos_ids = executor.recv()
+    tokenizer_json, vocabulary, eos_ids = executor.recv()
     try:
-        tokenizer = LLTokenizer(tokenizer_json.decode("utf-8-sig"), eos_token=eos_ids)
+        tokenizers = Tokenizers(tokenizer_json, vocabulary, eos_ids)
     except BaseException as error:  # A Rust panic is not an Exception.
         executor.send(f"llguidance cannot read this model's tokenizer: {error}")
         return
@@ -26,8 +25,10 @@ def _serve(executor: Connection) -> None:
     gc.freeze()  # A collection in a fork would copy every page that it looked at.
     while True:
         match executor.recv():
-            case ["start"]:
-                _start_keeper(executor, tokenizer)
+            case ["start", is_reply]:
+                if is_reply:
+                    _ = tokenizers.for_replies  # Built here, it serves every later keeper too.
+                _start_keeper(executor, tokenizers)
             case ["kill", pid]:
                 # A keeper is waited for only here, so its id cannot have passed to another process.
                 os.kill(pid, signal.SIGKILL)
@@ -36,14 +37,14 @@ def _serve(executor: Connection) -> None:
                 executor.send(wait_for_end(pid))
 
 
-def _start_keeper(executor: Connection, tokenizer: LLTokenizer) -> None:
+def _start_keeper(executor: Connection, tokenizers: Tokenizers) -> None:
     """Answer with its id and a socket to it, or with why it could not start."""
     keepers_end, executors_end = Pipe()
 
     def in_the_keeper() -> None:
         executor.close()
         executors_end.close()
-        keep(keepers_end, tokenizer)
+        keep(keepers_end, tokenizers)
 
     with keepers_end, executors_end:
         try:

@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Self
+
+import msgspec
 
 from ringmill.actors.executor.grammars.messages import Cause, CompileOrder, Failure
 from ringmill.actors.executor.grammars.processes import GrammarProcess, Launcher
@@ -16,16 +19,31 @@ _QUICK_SECONDS = 0.2
 _FAILURES_KEPT = 1024
 
 
+class _Header(msgspec.Struct):
+    """The fields of a GrammarSource that the executor needs. Its text may be long, and is skipped."""
+
+    kind: str
+    is_optional: bool
+
+
 @dataclass(eq=False)
 class Grammar:
     """One that the front has asked for. When it is done, it has either a process or a failure."""
 
     key: int
     source: bytes
+    is_reply: bool
+    is_optional: bool
+    may_loosen: bool = False  # It has failed with every tool's schema in it.
     cancelled: bool = False
     process: GrammarProcess | None = None
     failure: Failure | None = None
     reported_bytes: int = 0  # its process's memory, as the front last heard
+
+    @classmethod
+    def of(cls, key: int, source: bytes) -> Self:
+        header = msgspec.json.decode(source, type=_Header)
+        return cls(key, source, header.kind == "reply", header.is_optional)
 
 
 class _Line:
@@ -120,10 +138,19 @@ class Compiler:
         if outcome == Failure(Cause.TIME):
             self._slow.add(grammar)
         else:
-            self._finish(grammar, outcome)
+            self._finish_or_loosen(grammar, outcome)
 
     def _try_in_full(self, grammar: Grammar) -> None:
-        self._finish(grammar, self._compile_with_room(grammar, self._limits.compile_seconds))
+        self._finish_or_loosen(grammar, self._compile_with_room(grammar, self._limits.compile_seconds))
+
+    def _finish_or_loosen(self, grammar: Grammar, outcome: GrammarProcess | Failure) -> None:
+        """A reply's grammar that fails gets one more try, since a single tool may be to blame."""
+        is_at_fault = isinstance(outcome, Failure) and outcome.cause != Cause.LOST
+        if is_at_fault and grammar.is_reply and not grammar.may_loosen:
+            grammar.may_loosen = True
+            self._slow.add(grammar)
+        else:
+            self._finish(grammar, outcome)
 
     def _compile_with_room(self, grammar: Grammar, seconds: float) -> GrammarProcess | Failure:
         self._room.acquire()
@@ -140,10 +167,10 @@ class Compiler:
             return grammar.cancelled
 
         try:
-            process = GrammarProcess(self._live_launcher())
+            process = GrammarProcess(self._live_launcher(), grammar.is_reply)
         except (OSError, EOFError, RuntimeError) as error:  # The last is for having no descriptor to spare.
             return Failure(Cause.LOST, str(error))
-        order = CompileOrder(grammar.source, seconds, self._limits.memory_bytes)
+        order = CompileOrder(grammar.source, seconds, self._limits.memory_bytes, grammar.may_loosen)
         return process.compile(order, is_cancelled) or process
 
     def _finish(self, grammar: Grammar, outcome: GrammarProcess | Failure) -> None:

@@ -10,6 +10,9 @@ from llguidance import LLMatcher
 from ringmill.actors.executor.grammars.budget import spare_after
 from ringmill.actors.executor.grammars.children import limit_time, peak_memory
 from ringmill.actors.executor.grammars.messages import Cause, Failure, MaskOrder, Masks, Row
+from ringmill.actors.executor.grammars.reply_matcher import ReplyMatcher
+
+Matcher = LLMatcher | ReplyMatcher
 
 # What consuming a token may take, beside its mask. A new follower consumes a sequence's whole output at once.
 _SECONDS_A_TOKEN = 1e-4
@@ -18,14 +21,14 @@ _SECONDS_A_TOKEN = 1e-4
 class _Progress(NamedTuple):
     """How far one sequence has come in the grammar."""
 
-    matcher: LLMatcher
+    matcher: Matcher
     consumed: bytes  # ids, as int32
 
 
 class Follower:
     """Every row comes with its whole output, so what a follower remembers only saves it work."""
 
-    def __init__(self, start: LLMatcher, memory_before: int) -> None:
+    def __init__(self, start: Matcher, memory_before: int) -> None:
         self._start = start  # It has consumed nothing.
         self._memory_before = memory_before  # what the keeper had before it compiled the grammar
         self._sequences: dict[int, _Progress] = {}  # by slot
@@ -92,6 +95,6 @@ class Follower:
         return probe.is_error()
 
 
-def error_of(matcher: LLMatcher) -> str:
+def error_of(matcher: Matcher) -> str:
     """llguidance follows its message with a dump of its state and of the whole grammar."""
     return matcher.get_error().partition("<state>")[0].strip()[:600] or "llguidance gave no reason"

@@ -14,12 +14,14 @@ class CompileOrder(NamedTuple):
     source: bytes  # a GrammarSource, as JSON
     seconds: float
     memory_bytes: int
+    may_loosen: bool  # The schemas of tools that cannot be compiled are left out.
 
 
 class Compiled(NamedTuple):
     """The answer to a CompileOrder."""
 
     memory_bytes: int  # what the grammar takes
+    loosened_tools: list[str]
 
 
 # A sequence's slot, the slot whose history it took over since its last step, and its output's ids as int32.

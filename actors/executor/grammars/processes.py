@@ -17,6 +17,7 @@ from ringmill.actors.executor.grammars.messages import (
     Masks,
 )
 from ringmill.shm.arrays import Bytes
+from ringmill.shm.table import Vocabulary
 
 _CANCEL_CHECK_SECONDS = 0.02
 
@@ -24,7 +25,7 @@ _CANCEL_CHECK_SECONDS = 0.02
 class Launcher:
     """The process that forks the keepers. Any thread may use it."""
 
-    def __init__(self, tokenizer_json: Bytes, eos_ids: list[int]) -> None:
+    def __init__(self, tokenizer_json: Bytes, vocabulary: Vocabulary, eos_ids: list[int]) -> None:
         """It returns when the tokenizer is loaded. Raises OSError or EOFError if it cannot be."""
         self._lock = threading.Lock()
         self._socket, its_end = Pipe()
@@ -35,7 +36,7 @@ class Launcher:
                 stderr=subprocess.DEVNULL,  # Rust's last words may quote a caller's grammar.
                 start_new_session=True,
             )
-        self._socket.send((tokenizer_json.tobytes(), eos_ids))
+        self._socket.send((tokenizer_json.tobytes(), vocabulary, eos_ids))
         if error := self._socket.recv():
             self.close()
             raise OSError(error)
@@ -49,9 +50,9 @@ class Launcher:
             # It speaks only when asked, so anything to read is the socket's end.
             return not self._socket.closed and not self._socket.poll()
 
-    def start_keeper(self) -> tuple[int, Connection]:
+    def start_keeper(self, is_reply: bool) -> tuple[int, Connection]:
         with self._lock:
-            self._socket.send(["start"])
+            self._socket.send(["start", is_reply])
             answer = self._socket.recv()
             if isinstance(answer, str):
                 raise OSError(answer)
@@ -75,10 +76,11 @@ class Launcher:
 class GrammarProcess:
     """One grammar's keeper, and whichever follower it has. One thread at a time may use it."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, is_reply: bool) -> None:
         self._launcher = launcher
-        self._pid, self._socket = launcher.start_keeper()
+        self._pid, self._socket = launcher.start_keeper(is_reply)
         self.memory_bytes = 0  # as of its last answer
+        self.loosened_tools: list[str] = []
 
     def compile(self, order: CompileOrder, is_cancelled: Callable[[], bool]) -> Failure | None:
         """After a failure the keeper is gone, and there is nothing to close."""
@@ -90,6 +92,7 @@ class GrammarProcess:
                     answer: Compiled | Failure = self._socket.recv()
                     if isinstance(answer, Compiled):
                         self.memory_bytes = answer.memory_bytes
+                        self.loosened_tools = answer.loosened_tools
                         return None
                     failure = answer
         self._socket.close()

@@ -1,0 +1,79 @@
+"""What there is to know about how a model writes a reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ringmill.chat.cursor import Cursor, Reading
+from ringmill.chat.lark import Rules
+from ringmill.chat.parts import PartWriter
+from ringmill.chat.tools import Tool
+from ringmill.inputs.schemas import Schema
+
+
+class Thought(NamedTuple):
+    """The markers around a thought."""
+
+    opener: str
+    closer: str
+    after_closer: str = ""  # what the model always writes next
+    may_recur: bool = False  # A thought may come anywhere in a reply, and not only at its start.
+    padding: str = "\n"  # what the model writes between the markers and the text
+
+    def write(self, text: str) -> str:
+        padding = self.padding
+        return f"{self.opener}{padding}{text}{padding}{self.closer}{self.after_closer}{padding}{padding}"
+
+
+class CallSyntax(ABC):
+    """How one call is spelled, without the markers around it."""
+
+    @abstractmethod
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool], out: PartWriter) -> Reading[bool]:
+        """Read a call of one of the tools. If there is none here, write nothing and return False."""
+
+    @abstractmethod
+    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
+        """Lark for a call of the tool `name`, whose arguments match the rule `arguments`.
+
+        Its first lexeme starts with `separator`, and is lazy so that it wins over free text. If the call
+        `is_loose`, it may take shapes in which the arguments could not be held to a schema.
+        """
+
+    @abstractmethod
+    def arguments_rule(self, rules: Rules, schema: Schema) -> str:
+        """Lark for arguments that match the schema."""
+
+    @abstractmethod
+    def write(self, name: str, arguments: Any) -> str:
+        """A call as the model would have written it, for a template that does not show calls."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """A reply's calls stand between an opener and the closer, one or several at a time."""
+
+    syntaxes: tuple[CallSyntax, ...]  # They spell arguments alike. The first is the one that is written.
+    openers: tuple[str, ...]  # Likewise.
+    closer: str = ""
+    lists_calls: bool = False  # Calls may stand in brackets, with commas between them.
+    has_bare_calls: bool = False  # At the start of a reply, calls need no opener.
+    call_ends_turn: bool = False
+    layout: str = (
+        "{}"  # what is written between the opener and the closer. In brackets, it has all the calls.
+    )
+
+    thought: Thought | None = None  # if the dialect has markers of its own
+    expects_thoughts: bool = False  # Many vocabularies have markers that their models never learned to use.
+    answer_opener: str = ""  # what the model writes before text for the user
+    silent: tuple[str, ...] = ()  # markers that are no part of the content
+    stops: tuple[str, ...] = ()  # tokens that end a turn, though a model's files may not list them as EOS
+
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        """`calls` are pairs of a name and arguments."""
+        written = [self.syntaxes[0].write(name, arguments) for name, arguments in calls]
+        if self.layout.startswith("["):
+            written = [", ".join(written)]
+        opener = "" if self.has_bare_calls else self.openers[0]
+        return "\n".join(opener + self.layout.format(each) + self.closer for each in written)

@@ -1,0 +1,165 @@
+"""Calls whose arguments are JSON."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ringmill.chat.cursor import Cursor, Emit, Reading
+from ringmill.chat.dialects.dialect import CallSyntax
+from ringmill.chat.lark import Rules, either, json_value, literal
+from ringmill.chat.parts import PartWriter
+from ringmill.chat.tools import Tool
+from ringmill.inputs.schemas import Schema
+
+_STRING_BREAKS = ('"', "\\", *map(chr, range(0x20)))
+# What a call has between its own opening brace and that of its arguments, if its name comes first.
+_HEAD = re.compile(
+    r'\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
+)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+class _JsonArguments(CallSyntax):
+    """What the syntaxes in this file share."""
+
+    def arguments_rule(self, rules: Rules, schema: Schema) -> str:
+        return json_value(schema)
+
+    def _read_arguments(self, cursor: Cursor, name: str, out: PartWriter) -> Reading[None]:
+        """The cursor is past their opening brace."""
+        out.begin_call(name)
+        out.arguments("{")
+        if (yield from _copy_object(cursor, out.arguments)):
+            out.end_call()
+
+
+class JsonCall(_JsonArguments):
+    """{"name": "tide", "arguments": {"port": "Brest"}}"""
+
+    def __init__(self, key: str = "arguments") -> None:
+        self._key = key  # It is the one that is written. Either is read.
+
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool], out: PartWriter) -> Reading[bool]:
+        if not (yield from cursor.take("{")):
+            return False
+        start = cursor.at
+        text, brace = yield from cursor.read_until(("{", "}"))
+        head = _HEAD.fullmatch(text)
+        if brace != "{" or not head or head[1] not in tools:
+            cursor.at = start
+            return (yield from self._read_whole(cursor, tools, out))
+
+        yield from self._read_arguments(cursor, head[1], out)
+        end = cursor.at
+        yield from cursor.skip()
+        ending = yield from cursor.take(",}")
+        if ending == ",":  # Mistral's models add an id, which the protocols replace with their own.
+            yield from _copy_object(cursor, lambda _: None)
+        elif not ending:
+            cursor.at = end
+        return True
+
+    def _read_whole(self, cursor: Cursor, tools: Mapping[str, Tool], out: PartWriter) -> Reading[bool]:
+        """A call that cannot be streamed, because its arguments come first, are a string or are missing."""
+        pieces = ["{"]
+        yield from _copy_object(cursor, pieces.append)
+        try:
+            call = json.loads("".join(pieces))
+            name = call["name"]
+            arguments = call.get("arguments", call.get("parameters", {}))
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments, strict=False)
+            if name not in tools or not isinstance(arguments, dict):
+                return False
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            text.encode()  # This fails on a lone surrogate, which no reply could carry.
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return False
+        out.begin_call(name)
+        out.arguments(text)
+        out.end_call()
+        return True
+
+    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
+        def member(key: str, value: str) -> str:
+            return rules.lexeme(literal(f'"{key}"'), '":"', value)
+
+        opening = f'{separator} SPACE "{{" ({member("type", literal(to_json("function")))} SPACE ",")?'
+        named = member("name", literal(to_json(name)))
+        key = rules.lexeme(either(literal('"arguments"'), literal('"parameters"')), '":"')
+        identified = member("id", r'/"[0-9A-Za-z_-]{1,40}"/')
+        closing = rules.terminal(f'(SPACE "," {identified})? SPACE "}}"')
+
+        head = rules.lazy(f'{opening} {named} SPACE "," {key}')
+        shapes = [f"{head} SOME_SPACE? {arguments} {closing}"]
+        if is_loose:
+            shapes.append(rules.lazy(f'{opening} {named} SPACE "}}"'))
+            name_last = rules.terminal(f'SPACE "," {named} {closing}')
+            shapes.append(f"{rules.lazy(f'{opening} {key}')} SOME_SPACE? {arguments} {name_last}")
+        return either(*shapes)
+
+    def write(self, name: str, arguments: Any) -> str:
+        return to_json({"name": name, self._key: arguments})
+
+
+class NamedJsonCall(_JsonArguments):
+    """A name, a header, and then the arguments, as in tide[ARGS]{"port": "Brest"}"""
+
+    def __init__(self, variable_part: str, marker: str) -> None:
+        """The header is the regex `variable_part`, which may match nothing, and then the marker."""
+        self._variable_part = variable_part
+        self._marker = marker
+        self._name_in_head = re.compile(f"(.{{1,200}}?){variable_part}")
+
+    def read(self, cursor: Cursor, tools: Mapping[str, Tool], out: PartWriter) -> Reading[bool]:
+        start = cursor.at
+        if not (yield from cursor.take(tools)):
+            return False
+        cursor.at = start
+        text, _ = yield from cursor.read_until((self._marker,))
+        head = self._name_in_head.fullmatch(text)
+        yield from cursor.skip()
+        if not head or head[1] not in tools or not (yield from cursor.take("{")):
+            return False
+        yield from self._read_arguments(cursor, head[1], out)
+        return True
+
+    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
+        header = rules.terminal(f"/{self._variable_part}/ {literal(self._marker)}")
+        return f"{rules.lazy(f'SPACE {literal(name)} {header}')} SOME_SPACE? {arguments}"
+
+    def write(self, name: str, arguments: Any) -> str:
+        return name + self._marker + to_json(arguments)
+
+
+def _copy_object(cursor: Cursor, emit: Emit) -> Reading[bool]:
+    """Emit the rest of an object whose opening brace has been passed. Tells whether it was whole."""
+    depth = 1
+    while depth and (marker := (yield from cursor.pass_until(('"', "{", "}"), emit))):
+        emit(marker)
+        if marker == '"':
+            yield from _copy_string(cursor, emit)
+        else:
+            depth += 1 if marker == "{" else -1
+    return depth == 0
+
+
+def _copy_string(cursor: Cursor, emit: Emit) -> Reading[None]:
+    """A raw line break in it is escaped, since JSON has none."""
+    while marker := (yield from cursor.pass_until(_STRING_BREAKS, emit)):
+        if marker == '"':
+            emit(marker)
+            return
+        if marker == "\\":
+            emit(marker + (yield from cursor.take_count(1)))
+        else:
+            emit(escaped(marker))
+
+
+def escaped(text: str) -> str:
+    """Text as it stands inside a JSON string."""
+    return to_json(text)[1:-1]

@@ -1,0 +1,229 @@
+"""Rewrites a conversation so that the model's template shows all of it.
+
+What a template can show is left as it is. Every message keeps its place, and how it is rewritten does not
+depend on later turns, so that each turn's prompt goes on from the last and finds it in the prefix cache.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ringmill.chat import fallback
+from ringmill.chat.abilities import Abilities
+from ringmill.chat.dialects.dialect import Dialect
+from ringmill.chat.messages import THOUGHT_FIELDS, PlainMessage
+from ringmill.chat.tools import function_of
+from ringmill.chat.warnings import warn_once
+
+Messages = list[PlainMessage]
+
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+
+
+def fit_messages(
+    messages: Messages, tools: Sequence[Any], may_call: bool, abilities: Abilities, dialect: Dialect
+) -> Messages:
+    """It may change the messages that it is given."""
+    messages = [_fit_role(message, abilities) for message in messages]
+    has_calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
+    if tools and not abilities.shows_tools and (may_call or has_calls):
+        messages = _with_description(messages, fallback.describe_tools(tools, dialect))
+        if not may_call and messages[-1]["role"] != "assistant":
+            # Leaving the description out instead would change the whole prompt.
+            messages[-1]["content"] = _joined(messages[-1]["content"], fallback.NO_MORE_CALLS)
+    for message in messages:
+        if message["role"] == "assistant":
+            _fit_thought(message, abilities, dialect)
+    if has_calls:
+        messages = _fit_calls(messages, abilities, dialect)
+    messages = _fit_systems(messages, abilities)
+    return _fit_order(messages, abilities)
+
+
+def fit_tools(tools: Sequence[Any], abilities: Abilities) -> Sequence[Any]:
+    if not tools or not abilities.needs_descriptions:
+        return tools
+    functions = ({"description": "", "parameters": {}} | function_of(tool) for tool in tools)
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _from_user(text: str) -> PlainMessage:
+    return {"role": "user", "content": text}
+
+
+def _fit_role(message: PlainMessage, abilities: Abilities) -> PlainMessage:
+    role = message["role"]
+    if role == "developer":
+        return message if abilities.knows_developer else message | {"role": "system"}
+    if role not in _USUAL_ROLES and abilities.drops_role(role):
+        return _from_user(f"{role}: {message['content']}")
+    return message
+
+
+def _with_description(messages: Messages, description: str) -> Messages:
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": description}, *messages]
+    return [first | {"content": _joined(first["content"], description)}, *rest]
+
+
+def _fit_thought(message: PlainMessage, abilities: Abilities, dialect: Dialect) -> None:
+    """A template that has no field for a thought gets it in the content, where the model wrote it."""
+    thought = message.get("reasoning_content")
+    if not thought or not isinstance(thought, str):
+        return
+    if abilities.shows_thoughts:
+        has_all_three = message["content"] and "tool_calls" in message
+        if (
+            has_all_three
+            and abilities.shows_text_before_calls
+            and not abilities.shows_thought_and_text_before_calls
+        ):
+            message |= dict.fromkeys(THOUGHT_FIELDS, _joined(thought, message["content"]))
+            message["content"] = ""
+    elif dialect.thought:
+        message["content"] = dialect.thought.write(thought) + message["content"]
+        for field in THOUGHT_FIELDS:
+            message.pop(field, None)
+    else:
+        warn_once("This model does not think, so the reasoning in a conversation is left out of its prompt.")
+
+
+# Calls and their results.
+
+
+def _fit_calls(messages: Messages, abilities: Abilities, dialect: Dialect) -> Messages:
+    if not abilities.accepts_any_id:
+        _shorten_ids(messages)
+    fitted: Messages = []
+    for message, results in _with_their_results(messages):
+        calls = message.get("tool_calls")
+        # A template that wants an answer before the user speaks again does not count a call as one.
+        is_abandoned = not results and message is not messages[-1]
+        if calls and abilities.shows_calls and (not is_abandoned or abilities.shows_user_after_result):
+            exchanges = list(_split_calls(message, results, abilities))
+        else:
+            exchanges = [(_with_written_calls(message, dialect) if calls else message, results)]
+        for asking, answers in exchanges:
+            fitted += [asking] if asking else []
+            if answers and not _shows_results_of(asking, abilities):
+                texts = [fallback.describe_result(_tool_of(each, calls), each["content"]) for each in answers]
+                answers = [_from_user(_joined(*texts))]
+            fitted += answers
+    return fitted
+
+
+def _with_their_results(messages: Messages) -> list[tuple[PlainMessage, Messages]]:
+    """Each message with the results that follow it. Results that follow nothing go with an empty one."""
+    groups: list[tuple[PlainMessage, Messages]] = [({}, [])]
+    for message in messages:
+        if message["role"] == "tool":
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    return groups
+
+
+def _shows_results_of(message: PlainMessage, abilities: Abilities) -> bool:
+    return abilities.shows_results and ("tool_calls" in message or abilities.shows_results_without_calls)
+
+
+def _tool_of(result: PlainMessage, calls: list[dict[str, Any]] | None) -> str | None:
+    answered = (call["function"]["name"] for call in calls or () if _answers(result, call))
+    return next(answered, result.get("name"))
+
+
+def _answers(result: PlainMessage, call: dict[str, Any]) -> bool:
+    return "id" in call and call["id"] == result.get("tool_call_id")
+
+
+def _with_written_calls(message: PlainMessage, dialect: Dialect) -> PlainMessage:
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+    content = message["content"]
+    gap = "\n" if content and not content.endswith("\n") else ""
+    kept = {field: value for field, value in message.items() if field != "tool_calls"}
+    return kept | {"content": content + gap + dialect.write(calls)}
+
+
+def _split_calls(
+    message: PlainMessage, results: Messages, abilities: Abilities
+) -> Iterator[tuple[PlainMessage, Messages]]:
+    """The message as several, if the template shows only one call at a time, or no text beside a call."""
+    if (text := message["content"]) and not abilities.shows_text_before_calls:
+        message = message | {"content": ""}
+        if abilities.shows_answer_before_calls or not results:
+            yield {"role": "assistant", "content": text}, []
+        else:
+            results[0]["content"] = _joined(fallback.describe_remark(text), results[0]["content"])
+
+    *earlier, last = message["tool_calls"]
+    if not earlier or abilities.shows_parallel_calls:
+        yield message, results
+        return
+    # Results are matched to calls by their ids, and otherwise by their order.
+    places = {str(call.get("id")): place for place, call in enumerate(message["tool_calls"])}
+    results = sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+    for place, call in enumerate(earlier):
+        yield message | {"tool_calls": [call]}, results[place : place + 1]
+        message = {"role": "assistant", "content": ""}
+    yield message | {"tool_calls": [last]}, results[len(earlier) :]
+
+
+def _shorten_ids(messages: Messages) -> None:
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["id"] = _short_id(call.get("id"))
+        if message["role"] == "tool":
+            message["tool_call_id"] = _short_id(message.get("tool_call_id"))
+
+
+def _short_id(given: Any) -> str:
+    """Nine letters or digits, which are the same at every turn."""
+    text = str(given)
+    if len(text) == 9 and text.isascii() and text.isalnum():
+        return text
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+
+# Roles and their order.
+
+
+def _fit_systems(messages: Messages, abilities: Abilities) -> Messages:
+    fitted: Messages = []
+    for message in messages:
+        if message["role"] != "system" or not fitted or abilities.shows_later_systems:
+            fitted.append(message)
+        elif fitted[-1]["role"] == "system":  # Only the first message still can be.
+            fitted[-1]["content"] = _joined(fitted[-1]["content"], message["content"])
+        else:
+            fitted.append(_from_user(message["content"]))
+    if fitted[0]["role"] == "system" and not abilities.shows_first_system:
+        fitted[0] = _from_user(fitted[0]["content"])
+    return fitted
+
+
+def _fit_order(messages: Messages, abilities: Abilities) -> Messages:
+    """Some templates insist that the user and the assistant take turns."""
+    fitted = messages[:1]
+    for message in messages[1:]:
+        before = fitted[-1]
+        if before["role"] == "tool":
+            must_join = message["role"] == "user" and not abilities.shows_user_after_result
+        else:
+            is_repeat = before["role"] == message["role"] != "system" and "tool_calls" not in before
+            must_join = is_repeat and "tool_calls" not in message and not abilities.shows_repeated_roles
+        if must_join:
+            before["content"] = _joined(before["content"], message["content"])
+        else:
+            fitted.append(message)
+
+    # A reply that was all thought, or was stopped at once, comes back with nothing in it.
+    for message in fitted[:-1]:
+        is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+        if is_empty and not abilities.accepts_empty_answers:
+            message["content"] = " "
+    return fitted

@@ -1,0 +1,1 @@
+"""OpenAI's Responses. request.py and tools.py translate a body for the chat pipeline, and reply.py back."""
