@@ -21,6 +21,38 @@ CHROMIUM_FLAGS = [
     "--disable-quic",
     "--no-first-run",
 ]
+MARKDOWN = [
+    ("# A\nb\nc\n\nD\n---\n***", "<h2>A</h2><p>b\nc</p><h3>D</h3><hr>"),
+    ("***a** b* ~~c~~ `*d*` \\*e", "<p><em><strong>a</strong> b</em> <del>c</del> <code>*d*</code> *e</p>"),
+    ("2*3*4 a_b_c **open `open [a]", "<p>2*3*4 a_b_c **open `open [a]</p>"),
+    ("```c\n# a\n\n  b", "<figure><figcaption>c</figcaption><pre><code># a\n\n  b</code></pre></figure>"),
+    (
+        "a\n\n7. b\n  - c\n\n9. d",
+        '<p>a</p><ol><li value="7"><p>b</p><ul><li><p>c</p></li></ul></li><li value="9"><p>d</p></li></ol>',
+    ),
+    ("> *a\n> b*\n>> c", "<blockquote><p><em>a\nb</em></p><blockquote><p>c</p></blockquote></blockquote>"),
+    (
+        "a|b\n-|-:\nc\\||d|e",
+        '<table><thead><tr><th>a</th><th class="right">b</th></tr></thead>'
+        '<tbody><tr><td>c|</td><td class="right">d</td><td>e</td></tr></tbody></table>',
+    ),
+    (
+        "[a](mailto:b) (http://c.invalid). [d](data:e) [f](/g)",
+        '<p><a href="mailto:b">a</a> (<a href="http://c.invalid">http://c.invalid</a>). '
+        "[d](data:e) [f](/g)</p>",
+    ),
+]
+# Draws a source after every `step` characters, and gives its HTML without the spans and the links' extras.
+RENDER = """async ([source, step]) => {
+    const { Passage } = await import("./passage.js");
+    const { parseMarkdown } = await import("./markdown.js");
+    const passage = new Passage("", parseMarkdown);
+    for (let at = 0; at < source.length; at += step) {
+        passage.append([{ text: source.slice(at, at + step), cluster: null }]);
+        passage.draw();
+    }
+    return passage.element.innerHTML.replace(/<.?span>| (title|target|rel)="[^"]*"/g, "");
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +108,19 @@ def answer_with(page, body, status=200, content_type="text/event-stream"):
     page.route(
         "**/completions", lambda route: route.fulfill(status=status, content_type=content_type, body=body)
     )
+
+
+def chat_event(tokens, **delta):
+    """`tokens` are pairs of a text and a logprob."""
+    content = [
+        {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}
+        for text, logprob in tokens
+    ]
+    return {"choices": [{"index": 0, "delta": delta, "logprobs": {"content": content}}]}
+
+
+def stream_of(events):
+    return "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
 
 
 def button(page, name):
@@ -383,3 +428,127 @@ def test_a_phone_gives_most_of_its_screen_to_the_log(page, server):
     for control in page.locator("#ask").locator("textarea, select, input, button").all():
         expect(control).to_be_in_viewport(ratio=1)
         assert control.bounding_box()["height"] >= 36
+
+
+def test_a_thought_is_folded_can_be_read_live_and_goes_into_the_history(page, server, tokenizer, gate):
+    thought = tokenizer.encode("<think>the *wheel*").ids
+    script = thought + tokenizer.encode(" turns</think>the **mill**").ids
+    page.goto(server.url)
+    add_to_requests(page, vllm_xargs={"script": script, "gate": {"path": str(gate), "at": len(thought)}})
+    with page.expect_request("**/completions") as sent:
+        ask(page, "the")
+    assert "max_tokens" not in sent.value.post_data_json
+    summary = page.locator(".thought summary")
+    text = page.locator(".thought .passage")
+    expect(summary).to_have_text("Thinking…")
+    expect(text).to_be_hidden()
+    summary.click()
+    page.keyboard.press("Tab")
+    expect(page.get_by_role("tooltip").locator(".chosen")).to_contain_text('"t')
+
+    gate.unlink()
+    wait_until_over(page)
+    expect(summary).to_have_text("Thought")
+    expect(text).to_have_text("the *wheel* turns")
+    expect(text.locator(".token").first).to_be_focused()
+    expect(page.locator(".markdown")).to_have_text("the mill")
+
+    page.get_by_label("Max tokens").fill(str(len(thought)))
+    ask(page, "again")
+    expect(page.locator(".note")).to_contain_text("Cut off while thinking, before any answer: it reached Max")
+    with page.expect_request("**/completions") as sent:
+        ask(page, "more")
+    assert sent.value.post_data_json["messages"][1::2] == [
+        {"role": "assistant", "content": "the **mill**", "reasoning": "the *wheel* turns"},
+        {"role": "assistant", "content": "", "reasoning": "the *wheel*"},
+    ]
+
+
+def test_text_gets_its_own_tokens_whatever_the_markers_are(page, server):
+    """The markers here spell the same words as the text, but only the text's tokens are certain."""
+    events = [
+        chat_event([("", -9), ("analysis", -9), ("<|message|>", -9), ("\n", -9)]),
+        chat_event([("analysis", 0)], reasoning="analysis"),
+        chat_event([(" <", 0)], reasoning=" "),
+        chat_event([("final", 0), ("\n", -9), ("<|end|>", -9)], reasoning="<final"),
+        chat_event([("final", -9), ("", -9), ("end", 0), ("<|end|>", -9)], content="end"),
+        chat_event([], content=" without a token"),
+    ]
+    page.goto(server.url)
+    answer_with(page, stream_of(events))
+    ask(page, "the")
+    wait_until_over(page)
+    expect(page.locator(".passage")).to_have_text(["analysis <final", "end without a token"])
+    expect(page.locator(".token")).to_have_text(["analysis", " <", "final", "end"])
+    shades = "spans => spans.map(span => span.style.getPropertyValue('--improbability'))"
+    assert page.locator(".token").evaluate_all(shades) == ["0"] * 4
+
+
+def test_markdown_is_rendered_the_same_whole_or_streamed(page, server):
+    page.goto(server.url)
+    for source, html in MARKDOWN:
+        for step in (len(source), 1):
+            assert page.evaluate(RENDER, [source, step]) == html
+
+
+def test_markdown_in_an_answer_loads_nothing_and_keeps_its_tokens(page, server, tokenizer):
+    source = "**a** b\n\n![c](https://mill.invalid/c.png) [d](javascript:alert(1)) <script>e</script>"
+    source += "\n```\n" + "wide " * 10
+    page.set_viewport_size(PHONE)
+    page.goto(server.url)
+    add_to_requests(page, vllm_xargs={"script": tokenizer.encode(source).ids})
+    ask(page, "**the**")
+    wait_until_over(page)
+    expect(page.locator(".asked")).to_have_text("**the**")
+    expect(page.locator(".reply")).to_contain_text("c [d](javascript:alert(1)) <script>e</script>")
+    expect(page.locator(".reply a")).to_have_attribute("rel", "noopener noreferrer")
+    assert page.locator("#log img, #log script").count() == 0
+    assert page.locator(".reply").bounding_box()["width"] < PHONE["width"]
+    page.locator("strong .token").focus()
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("p > .token").first).to_be_focused()
+
+    page.get_by_label("Mode").select_option("complete")
+    ask(page, "the")
+    expect(page.locator(".reply").nth(1)).to_contain_text(source)
+
+
+def test_streaming_keeps_the_selection_and_the_focus(page, server):
+    page.goto(server.url)
+    kept = page.evaluate("""async () => {
+        const { Passage } = await import("./passage.js");
+        const { parseMarkdown } = await import("./markdown.js");
+        const passage = new Passage("", parseMarkdown);
+        document.body.append(passage.element);
+        const add = (...texts) => {
+            passage.append(texts.map((text) => ({ text, cluster: [{ logprob: 0 }] })));
+            passage.draw();
+        };
+        add("a", " mill ", "**", "turns");
+        passage.element.querySelector(".token:last-child").focus();
+        getSelection().selectAllChildren(passage.element.querySelector(".token"));
+        add(" on");
+        const selected = String(getSelection());
+        add("**");
+        return [selected, document.activeElement.textContent, document.activeElement.parentNode.localName];
+    }""")
+    assert kept == ["a", "turns", "strong"]
+
+
+def test_no_markdown_is_slow_or_deep(page, server):
+    """In quadratic time, any one of these would take many seconds."""
+    page.goto(server.url)
+    page.evaluate(
+        """async (patterns) => {
+            const { parseMarkdown } = await import("./markdown.js");
+            const depthOf = (nodes = []) =>
+                nodes.reduce((most, node) => Math.max(most, 1 + depthOf(node.children)), 0);
+            for (const pattern of patterns) {
+                const source = pattern.repeat(1e5 / pattern.length) + "a* ".repeat(999);
+                const began = performance.now();
+                const depth = depthOf(parseMarkdown(source, 0));
+                if (depth > 100 || performance.now() - began > 5000) throw new Error(pattern);
+            }
+        }""",
+        [">", "- ", "*a ", "[", "[a](http://(", "<http://", "` ``", " ", "a|b\n"],
+    )

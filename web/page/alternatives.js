@@ -22,9 +22,12 @@ export function watchTokens() {
   log.addEventListener("focusin", ({ target }) => open(target));
   log.addEventListener("mouseout", ({ target }) => closeIfOpenFor(target));
   log.addEventListener("focusout", ({ target }) => closeIfOpenFor(target));
-  log.addEventListener("keydown", ({ key, target }) => {
-    if (key === "ArrowLeft") target.previousElementSibling?.focus();
-    if (key === "ArrowRight") target.nextElementSibling?.focus();
+  log.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!step || !tokensOf.has(event.target)) return;
+    event.preventDefault(); // The key would also scroll a wide table or block of code.
+    const spans = [...event.target.closest(".passage").querySelectorAll(".token")];
+    spans[spans.indexOf(event.target) + step]?.focus();
   });
   document.addEventListener("keydown", ({ key }) => {
     if (key === "Escape") close();

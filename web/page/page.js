@@ -7,6 +7,7 @@ import { watchFigures } from "./figures.js";
 import { Turn } from "./turn.js";
 
 const ALTERNATIVES = 5;
+const SHORT_MAX_TOKENS = 128;
 
 let messages = [];
 let running = null; // This is the AbortController of the request in flight.
@@ -47,12 +48,23 @@ async function connect() {
 
 // Sending
 
+// A chat has no limit, since a thought can take thousands of tokens, and a number that large would be refused by a
+// small context. A completion may never end, and beams show nothing until they do, so those are kept short.
+function defaultMaxTokens() {
+  const isShort = $("mode").value !== "chat" || $("beams").valueAsNumber > 1;
+  return isShort ? SHORT_MAX_TOKENS : undefined;
+}
+
+function showDefaultMaxTokens() {
+  $("max-tokens").placeholder = defaultMaxTokens() ?? "none";
+}
+
 function readQuestion() {
   return {
     text: $("prompt").value,
     isChat: $("mode").value === "chat",
     beams: $("beams").valueAsNumber,
-    maxTokens: $("max-tokens").valueAsNumber,
+    maxTokens: $("max-tokens").valueAsNumber || defaultMaxTokens(),
     temperature: $("temperature").valueAsNumber,
   };
 }
@@ -88,7 +100,7 @@ async function send(signal) {
     turn.element.remove();
     giveBack(question);
   } else if (question.isChat) {
-    messages.push({ role: "user", content: question.text }, { role: "assistant", content: turn.replies[0].text });
+    messages.push({ role: "user", content: question.text }, turn.replies[0].message);
   }
 }
 
@@ -120,6 +132,7 @@ $("ask").onsubmit = (event) => {
   setRunning(new AbortController());
   send(running.signal).finally(() => setRunning(null));
 };
+$("ask").oninput = showDefaultMaxTokens;
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -138,6 +151,7 @@ $("clear").onclick = () => {
   if ($("unlock").hidden) hideError(); // A message about the key is still true.
 };
 
+showDefaultMaxTokens();
 connect();
 watchTokens();
 watchFigures();

@@ -1,76 +1,93 @@
-// One choice of a response: its score, its shaded tokens, and a note if it did not end well.
+// One choice of a response: its score, its folded thought, its answer, and a note if it did not end well.
 
-import { offerAlternatives } from "./alternatives.js";
 import { make } from "./dom.js";
-import { continuesCharacter, endsInsideCharacter, jointLogprob, textOf, tokensIn } from "./tokens.js";
+import { parseMarkdown } from "./markdown.js";
+import { Passage, parsePlain } from "./passage.js";
+import { tokensIn } from "./tokens.js";
+import { Transcript } from "./transcript.js";
 
 export class Reply {
   element = make("div", "reply");
-  text = "";
-  #finishReason = null;
   #maxTokens;
-  #body = make("div");
-  #unshown = []; // These tokens end inside a character, and wait for the rest of it.
-  #lastSpan = null;
-  #lastSpanTokens = [];
+  #finishReason = null;
+  #isThinking = false;
+  #transcript = new Transcript();
+  #thought = new Passage("", parsePlain);
+  #answer;
+  #score = make("div", "score");
+  #fold = make("details", "thought");
+  #summary = make("summary");
 
-  // `given` is the text that the reply continues.
-  constructor(given, maxTokens) {
+  constructor({ text, isChat, maxTokens }) {
     this.#maxTokens = maxTokens;
-    this.#body.append(make("span", "given", given));
-    this.element.append(this.#body);
+    this.#answer = isChat ? new Passage("markdown", parseMarkdown) : new Passage("continuation", parsePlain);
+    this.#fold.append(this.#summary, this.#thought.element);
+    if (!isChat) this.element.append(make("span", "given", text));
+    this.element.append(this.#answer.element);
+  }
+
+  // The reply as it goes into a chat's history.
+  get message() {
+    return { role: "assistant", content: this.#answer.text, reasoning: this.#thought.text || undefined };
   }
 
   get isBlank() {
-    return this.#lastSpan === null;
+    return !this.#answer.text && !this.#hasThought;
   }
 
   get wasAborted() {
     return this.#finishReason === "abort";
   }
 
+  // A model that is told not to think may still write its markers, with only line breaks between them.
+  get #hasThought() {
+    return /\S/.test(this.#thought.text);
+  }
+
+  // Nothing of this shows until `draw`.
   append(choice) {
-    this.text += choice.text ?? choice.delta.content ?? "";
     this.#finishReason = choice.finish_reason;
-    if (choice.score !== undefined) {
-      this.element.prepend(make("div", "score", `#${choice.index + 1}  score ${choice.score.toFixed(3)}`));
-    }
-    for (const token of tokensIn(choice)) {
-      if (token.bytes.length === 0) continue; // This is a special token, which is no part of the text.
-      this.#unshown.push(token);
-      if (!endsInsideCharacter(this.#unshown)) this.#showTokens();
-    }
+    if (choice.score !== undefined) this.#score.textContent = `#${choice.index + 1}  score ${choice.score.toFixed(3)}`;
+    this.#transcript.add(tokensIn(choice));
+    if (this.#finishReason) this.#transcript.end();
+
+    const thought = choice.delta?.reasoning ?? "";
+    const answer = choice.text ?? choice.delta.content ?? "";
+    const pieces = this.#transcript.claim(thought, answer);
+    this.#thought.append(pieces.thought);
+    this.#answer.append(pieces.answer);
+    if (thought) this.#isThinking = true;
+    if (answer) this.#isThinking = false;
+  }
+
+  draw() {
+    if (this.#score.textContent && !this.#score.parentNode) this.element.prepend(this.#score);
+    if (this.#hasThought && !this.#fold.parentNode) this.#answer.element.before(this.#fold);
+    const label = this.#isThinking ? "Thinking…" : "Thought";
+    if (this.#summary.textContent !== label) this.#summary.textContent = label; // A screen reader reads each change.
+    this.#fold.classList.toggle("thinking", this.#isThinking);
+    this.#thought.draw();
+    this.#answer.draw();
   }
 
   // `interruption` says why the stream ended, for a reply that the server had not finished by then.
   end(interruption) {
-    if (this.#unshown.length > 0) this.#showTokens();
+    this.#isThinking = false;
+    this.draw();
     const note = this.#note(interruption);
     if (note) this.element.append(make("p", "note", note));
   }
 
   #note(interruption) {
-    if (!this.#finishReason) return `Cut off: ${interruption}.`;
-    if (this.#finishReason === "length") return `Cut off: it reached Max tokens (${this.#maxTokens}).`;
-    if (this.wasAborted) return "Cut off: the server aborted the request.";
-    return this.isBlank ? "The model ended its reply without any text." : "";
-  }
-
-  // All the tokens of one character share a span, which is shaded by how unlikely they were together.
-  #showTokens() {
-    const tokens = this.#unshown.splice(0);
-    if (!continuesCharacter(textOf(this.#lastSpanTokens), textOf(tokens))) this.#startSpan();
-    this.#lastSpanTokens.push(...tokens);
-    this.#lastSpan.textContent = textOf(this.#lastSpanTokens);
-    this.#lastSpan.style.setProperty("--improbability", 1 - Math.exp(jointLogprob(this.#lastSpanTokens)));
-    offerAlternatives(this.#lastSpan, this.#lastSpanTokens);
-  }
-
-  #startSpan() {
-    const span = make("span", "token");
-    span.tabIndex = this.isBlank ? 0 : -1; // Tab stops once in a reply, and the arrow keys do the rest.
-    this.#body.append(span);
-    this.#lastSpan = span;
-    this.#lastSpanTokens = [];
+    const hasAnswer = /\S/.test(this.#answer.text);
+    const cutOff = this.#hasThought && !hasAnswer ? "Cut off while thinking, before any answer" : "Cut off";
+    if (!this.#finishReason) return `${cutOff}: ${interruption}.`;
+    if (this.wasAborted) return `${cutOff}: the server aborted the request.`;
+    if (this.#finishReason === "length") {
+      if (!this.#maxTokens) return `${cutOff}: the model's context is full. Press Clear to start a new chat.`;
+      return `${cutOff}: it reached Max tokens (${this.#maxTokens}).`;
+    }
+    if (hasAnswer) return "";
+    return this.#hasThought ? "The model thought, but gave no answer." : "The model ended its reply without any text.";
   }
 }

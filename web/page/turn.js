@@ -6,6 +6,10 @@ import { Reply } from "./reply.js";
 // A reader who is within this many pixels of the log's end is taken to be following it.
 const FOLLOWING_PIXELS = 40;
 const CLOCK_MILLISECONDS = 250;
+// After drawing, the page waits this many times as long as that took. So a huge block is drawn less often, and cannot
+// take up all of the page's time.
+const PAUSE_FACTOR = 4;
+const MIN_PAUSE_MILLISECONDS = 16;
 
 export class Turn {
   element = make("div", "turn");
@@ -13,6 +17,8 @@ export class Turn {
   #question;
   #progress;
   #row = make("div", "replies");
+  #drawTimer = null;
+  #nextDrawTime = 0;
 
   // `question` is { text, isChat, beams, maxTokens }.
   constructor(question) {
@@ -29,21 +35,18 @@ export class Turn {
   }
 
   append(choices) {
-    this.whileFollowing(() => {
-      this.#progress.remove();
-      for (const choice of choices) {
-        this.replies[choice.index] ??= this.#addReply();
-        this.replies[choice.index].append(choice);
-      }
-    });
+    for (const choice of choices) {
+      this.replies[choice.index] ??= new Reply(this.#question);
+      this.replies[choice.index].append(choice);
+    }
+    this.#drawTimer ??= setTimeout(() => this.#draw(), this.#nextDrawTime - performance.now());
   }
 
   // `interruption` says why the stream ended, for any reply that the server had not finished by then.
   end(interruption) {
-    this.whileFollowing(() => {
-      this.#progress.remove();
-      this.replies.forEach((reply) => reply.end(interruption));
-    });
+    clearTimeout(this.#drawTimer);
+    this.#draw();
+    this.whileFollowing(() => this.replies.forEach((reply) => reply.end(interruption)));
   }
 
   // Makes a change, and keeps the newest text in sight unless the reader has scrolled away from it.
@@ -57,11 +60,18 @@ export class Turn {
     else log.scrollTop = log.scrollHeight;
   }
 
-  #addReply() {
-    const { text, isChat, maxTokens } = this.#question;
-    const reply = new Reply(isChat ? "" : text, maxTokens);
-    this.#row.append(reply.element);
-    return reply;
+  #draw() {
+    const began = performance.now();
+    this.whileFollowing(() => {
+      this.#progress.remove();
+      this.replies.forEach((reply) => {
+        if (!reply.element.parentNode) this.#row.append(reply.element);
+        reply.draw();
+      });
+    });
+    const now = performance.now();
+    this.#nextDrawTime = now + Math.max(MIN_PAUSE_MILLISECONDS, PAUSE_FACTOR * (now - began));
+    this.#drawTimer = null;
   }
 }
 
