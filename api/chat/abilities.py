@@ -57,10 +57,8 @@ class Abilities:
     def shows_tools(self) -> bool:
         return self._shows([_ASKED], "tool")
 
-    @cached_property
-    def needs_descriptions(self) -> bool:
-        bare = {"type": "function", "function": {"name": _NAME}}
-        return self.shows_tools and self._render([_ASKED], tools=[bare]) is None
+    def accepts_tool(self, tool: Any) -> bool:
+        return self._render([_ASKED], tools=[tool]) is not None
 
     @cached_property
     def shows_calls(self) -> bool:
@@ -115,11 +113,14 @@ class Abilities:
     @cached_property
     def shows_later_systems(self) -> bool:
         """Where they stand, and without repeating the tools."""
-        messages = [_says("system", "system"), _ASKED, _says("system", "later"), _ASKED_AGAIN]
-        repeats_tools = (self._render(messages) or "").count(_NAME) > (self._render([_ASKED]) or "").count(
-            _NAME
-        )
-        return self._shows(messages, "asked", "later", "again") and not repeats_tools
+        later = _says("system", "later")
+        # A template that counts turns may take one of these and not the other.
+        after_question = [_says("system", "system"), _ASKED, later, _ASKED_AGAIN]
+        after_answer = [_ASKED, _ANSWERED, later, _ASKED_AGAIN]
+        if not all(self._shows(each, "asked", "later", "again") for each in (after_question, after_answer)):
+            return False
+        with_two, with_one = (self._render(each) or "" for each in (after_question, after_question[:2]))
+        return with_two.count(_NAME) == with_one.count(_NAME)
 
     @cached_property
     def knows_developer(self) -> bool:

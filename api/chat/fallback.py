@@ -33,6 +33,10 @@ def describe_tools(tools: Sequence[Any], dialect: Dialect) -> str:
     return _DESCRIPTION.format(tools="\n".join(map(to_json, functions)), example=example)
 
 
+def describe_parameters(schema: Any) -> str:
+    return f"Its arguments follow this JSON schema: {to_json(schema)}"
+
+
 def describe_result(name: str | None, result: str) -> str:
     return f"The function {name} returned: {result}" if name else f"A function returned: {result}"
 

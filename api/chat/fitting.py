@@ -18,6 +18,7 @@ from ringmill.chat.warnings import warn_once
 Messages = list[PlainMessage]
 
 _USUAL_ROLES = ("system", "user", "assistant", "tool")
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def fit_messages(
@@ -40,11 +41,16 @@ def fit_messages(
     return _fit_order(messages, abilities)
 
 
-def fit_tools(tools: Sequence[Any], abilities: Abilities) -> Sequence[Any]:
-    if not tools or not abilities.needs_descriptions:
-        return tools
-    functions = ({"description": "", "parameters": {}} | function_of(tool) for tool in tools)
-    return [{"type": "function", "function": function} for function in functions]
+def fit_tool(tool: Any, abilities: Abilities) -> Any:
+    """Templates that write a schema in a notation of their own fail on what that notation lacks."""
+    if abilities.accepts_tool(tool):
+        return tool
+    function = {"description": "", "parameters": _NO_PARAMETERS} | function_of(tool)
+    if not abilities.accepts_tool({"type": "function", "function": function}):
+        described = fallback.describe_parameters(function["parameters"])
+        function["description"] = _joined(str(function["description"] or ""), described)
+        function["parameters"] = _NO_PARAMETERS
+    return {"type": "function", "function": function}
 
 
 def _joined(*texts: str) -> str:

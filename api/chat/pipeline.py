@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from ringmill.chat.abilities import Abilities
 from ringmill.chat.dialects.dialect import Dialect, Thought
 from ringmill.chat.dialects.table import find_dialect
 from ringmill.chat.effort import effort_variables
-from ringmill.chat.fitting import fit_messages, fit_tools
+from ringmill.chat.fitting import fit_messages, fit_tool
 from ringmill.chat.grammar import reply_grammar
 from ringmill.chat.messages import Message, arguments_texts, plain_messages
 from ringmill.chat.model import ChatModel
@@ -152,13 +153,18 @@ class ChatPipeline:
             check_json_shapes(texts, self._model.options)
         fitted = fit_messages(plain_messages(messages), tools, bool(choice.tools), abilities, dialect)
         variables = effort_variables(options.reasoning_effort, abilities)
-        return self._model.chat_template.fill(
+        fill = functools.partial(
+            self._model.chat_template.fill,
             fitted,
-            tools=fit_tools(tools, abilities),
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
             chat_template_kwargs=variables | dict(options.chat_template_kwargs or {}),
         )
+        if tools:
+            # Trying each tool takes a rendering of its own, so that waits until one may be to blame.
+            with suppress(RequestError):
+                return fill(tools=tools)
+        return fill(tools=[fit_tool(tool, abilities) for tool in tools])
 
     def _constrain(
         self, reply_format: ReplyFormat, params: SamplingParams, budget: int | None, thinking: _Thinking

@@ -96,7 +96,8 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
 
         if continue_final_message:
-            messages[-1]["content"] += f"{_CONTINUE_HERE} "
+            *earlier, last = messages
+            messages = [*earlier, last | {"content": f"{last['content']}{_CONTINUE_HERE} "}]
         variables = {**self._special_tokens, "documents": None, **(chat_template_kwargs or {})}
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message

@@ -29,9 +29,11 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
     max_leaves=5,
 )
-CALLS = st.lists(st.dictionaries(KEYS, VALUES, max_size=3), min_size=1, max_size=3).map(
-    lambda listed: list(zip(["get", "get_all", "mcp.get-one"], listed, strict=False))
-)
+CALLS = st.lists(
+    st.dictionaries(KEYS, st.booleans().flatmap(lambda is_text: TEXTS if is_text else VALUES), max_size=3),
+    min_size=1,
+    max_size=3,
+).map(lambda listed: list(zip(["get", "get_all", "mcp.get-one"], listed, strict=False)))
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null", list: "array"}
 
 

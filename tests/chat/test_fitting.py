@@ -91,6 +91,16 @@ def test_the_fallback_gives_results_in_words_and_keeps_its_prompt_when_calls_mus
     assert chat.prompt(ASKED, tools=[tool()], tool_choice="none") == chat.prompt(ASKED)
 
 
+def test_a_schema_that_a_template_fails_on_goes_into_the_description(chat_with):
+    fussy = (
+        "{% for t in tools %}{{ t.function.description }}"
+        "{% for p in t.function.parameters.properties.values() %}{{ 'a ' + p.type }}{% endfor %}{% endfor %}"
+    )
+    odd = tool("odd", {"properties": {"depth": {"type": ["integer", "null"]}}})
+    prompt = chat_with(fussy + HERMES).prompt(ASKED, tools=[tool(), odd])
+    assert prompt.startswith('a stringIts arguments follow this JSON schema: {"properties": {"depth"')
+
+
 def test_a_thought_that_is_sent_back_reaches_a_template_that_has_no_field_for_it(chat_with):
     messages = [*ASKED, {"role": "assistant", "content": "Noon.", "reasoning": "Hm."}, *ASKED]
     assert "[THINK]Hm.[/THINK]Noon." in chat_with("mistral").prompt(messages)

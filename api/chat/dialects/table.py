@@ -97,11 +97,11 @@ _SIGNS = {
     "<parameter=": QWEN_XML,
     "[TOOL_CALLS]": MISTRAL,
     "<|tool_call_start|>": LFM2,
-    "<|tool_list_start|>": LFM2,
     "<function_calls>": OLMO3,
     "<|tool_call|>": GRANITE3,
     "<tool_call>": HERMES,
     "ipython": LLAMA3,
+    "List of tools: ": LFM2,  # Its older templates say nothing of calls.
 }
 _LITERAL_REGEX = re.compile(r"(?:[^\\.^$*+?()\[\]{}|]|\\[^\w])+")
 
@@ -114,10 +114,7 @@ def find_dialect(
     The dialect's `thought` is None only for a model that shows no sign of thinking.
     """
     fields = _object(_object(response_template).get("fields"))
-    found = _described_calls(_object(fields.get("tool_calls"))) or _by_sign(template)
-    if not found:
-        # Some of LFM2's templates list the tools, and say nothing of calls.
-        found = LFM2 if is_token(LFM2.openers[0]) else HERMES
+    found = _described_calls(_object(fields.get("tool_calls"))) or _by_sign(template) or HERMES
     thoughts = [each for each in _THOUGHTS if each.closer in template]
     thoughts += [each for each in _THOUGHTS if is_token(each.closer)]
     known = found.thought or _described_thought(fields)

@@ -6,7 +6,7 @@ A string has no quotes and no escapes, so only the tool's schema tells the strin
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringmill.chat.cursor import Cursor, Reading
 from ringmill.chat.dialects.dialect import CallSyntax
@@ -46,7 +46,7 @@ class XmlCall(CallSyntax):
             key, _ = yield from cursor.read_until((">",))
             out.arguments(f"{comma}{to_json(key)}: ")
             comma = ", "
-            if not (yield from _read_value(cursor, _types_of(tool, key), out)):
+            if not (yield from _read_value(cursor, _expected_for(tool, key), out)):
                 return True
         if cursor.text.endswith(_END_FUNCTION, 0, cursor.at):
             out.arguments("}")
@@ -85,42 +85,55 @@ class XmlCall(CallSyntax):
         return "\n".join([*lines, _END_FUNCTION])
 
 
-def _read_value(cursor: Cursor, types: set[str], out: PartWriter) -> Reading[bool]:
+class _Expected(NamedTuple):
+    """What a parameter's schema allows. Both sets are empty if it does not say."""
+
+    types: set[str]
+    texts: set[str]  # the strings among its constants
+
+
+def _read_value(cursor: Cursor, expected: _Expected, out: PartWriter) -> Reading[bool]:
     """Emit it as JSON. Tells whether it was whole."""
     yield from cursor.take("\n")
-    if types == {"string"}:  # It may be a whole file, so it is streamed.
+    if expected.types == {"string"}:  # It may be a whole file, so it is streamed.
         out.arguments('"')
         end = yield from cursor.pass_until(_VALUE_ENDS, lambda text: out.arguments(escaped(text)))
         out.arguments('"' if end else "")
     else:
         text, end = yield from cursor.read_until(_VALUE_ENDS)
-        out.arguments(_typed(text, types))
+        out.arguments(to_json(text) if text in expected.texts else _typed(text, expected.types))
     return end is not None
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """The JSON for a value. It is a string if it is nothing else, or if the schema rules that else out."""
+    """The JSON for a value. What could be a string or something else is the latter, if the schema lets it."""
     with suppress(ValueError, RecursionError):
         value = json.loads(_PYTHON_CONSTANTS.get(text.strip(), text), strict=False)
-        kind = _JSON_TYPES.get(type(value), "number")
-        if kind != "string" and (kind in types or "string" not in types):
+        if not isinstance(value, str) and (_types_of(value) & types or "string" not in types):
             written = json.dumps(value, ensure_ascii=False, allow_nan=False)
             written.encode()  # This fails on a lone surrogate.
             return written
     return to_json(text)
 
 
-def _types_of(tool: Tool, key: str) -> set[str]:
-    """The JSON types that a parameter may have. It is empty if the schema does not say."""
+def _types_of(value: Any) -> set[str]:
+    """The types of a schema that it has."""
+    if type(value) in _JSON_TYPES:
+        return {_JSON_TYPES[type(value)]}
+    return {"number", "integer"} if value % 1 == 0 else {"number"}
+
+
+def _expected_for(tool: Tool, key: str) -> _Expected:
     reader = SchemaReader(tool.parameters)
-    types = set()
+    expected = _Expected(set(), set())
     with suppress(*SCHEMA_ERRORS):
-        for branch in reader.branches({"type": "object"} | tool.parameters):
-            schema = branch.get("properties", {}).get(key, branch.get("additionalProperties", False))
-            for each in reader.branches(schema):
-                kind = _JSON_TYPES.get(type(each["const"]), "number") if "const" in each else each["type"]
-                types.add("number" if kind == "integer" else kind)
-    return types
+        for arguments in reader.branches({"type": "object"} | tool.parameters):
+            schema = arguments.get("properties", {}).get(key, arguments.get("additionalProperties", False))
+            for branch in reader.branches(schema):
+                expected.types.update(_types_of(branch["const"]) if "const" in branch else [branch["type"]])
+                if isinstance(branch.get("const"), str):
+                    expected.texts.add(branch["const"])
+    return expected
 
 
 def _value_rule(rules: Rules, reader: SchemaReader, schema: Any) -> str:
