@@ -22,7 +22,7 @@ def examples(page):
 
 @pytest.fixture(scope="module")
 def url():
-    with open_server(SMOL, "--served-model-name", SMOL) as server:
+    with open_server(SMOL, "--served-model-name", SMOL, "local") as server:
         yield server.url
 
 

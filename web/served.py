@@ -18,8 +18,8 @@ from ringmill.web.errors import HttpError
 
 Value = TypeVar("Value")
 
-# A bigger body's prompt and grammar are made in a thread, so that they do not stall the open streams.
 _BIG_BODY_BYTES = 64 << 10
+_THREADS_FOR_SMALL_BODIES = 4
 _MAX_CHARACTERS_TO_TOKENIZE = 4 << 20
 
 
@@ -34,7 +34,8 @@ class ServedModel:
         self.names = list(names) or [engine.model.config.model_name]
         self.waits_for_memory = waits_for_memory
         self._pipeline = ChatPipeline(engine.chat_model, tool_call_parser)
-        self._render_limiter = trio.CapacityLimiter(1)
+        self._big_bodies = trio.CapacityLimiter(1)
+        self._small_bodies = trio.CapacityLimiter(_THREADS_FOR_SMALL_BODIES)
 
     def read_body(self, data: bytes, kind: type[Body]) -> Body:
         return read_body(data, kind, self.engine.model.options)
@@ -61,11 +62,8 @@ class ServedModel:
         # Unlike a completion, a chat may fill the context by default, and never echoes its whole prompt.
         fields: dict[str, Any] = {"max_tokens": None, **sampling_fields, "echo": False}
         params = SamplingParams(**fields)
-        # Writing the rules for a schema takes far longer than its size suggests.
-        is_slow = body_bytes >= _BIG_BODY_BYTES or bool(
-            options.tools or params.response_format or params.structured_outputs
-        )
-        plan = await self._run(lambda: self._pipeline.plan(messages, params, options), in_thread=is_slow)
+        has_schemas = bool(options.tools or params.response_format or params.structured_outputs)
+        plan = await self.run(lambda: self._pipeline.plan(messages, params, options), body_bytes, has_schemas)
         request = await self.engine.prepare(
             [plan.prompt],
             plan.params,
@@ -78,8 +76,7 @@ class ServedModel:
         return request, plan.reply_format
 
     async def render(self, messages: Sequence[Message], options: ChatOptions, *, body_bytes: int) -> str:
-        is_slow = body_bytes >= _BIG_BODY_BYTES
-        return await self._run(lambda: self._pipeline.render(messages, options), in_thread=is_slow)
+        return await self.run(lambda: self._pipeline.render(messages, options), body_bytes)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
         if len(text) > _MAX_CHARACTERS_TO_TOKENIZE:
@@ -92,7 +89,13 @@ class ServedModel:
         (ids,) = await encode([text], tokenize)
         return list(ids)
 
-    async def _run(self, work: Callable[[], Value], *, in_thread: bool) -> Value:
-        if not in_thread:
+    async def run(self, work: Callable[[], Value], body_bytes: int, has_schemas: bool = False) -> Value:
+        """Do work on a body, in a thread if it could stall the open streams.
+
+        Big bodies take turns, since each takes much memory. Even a small schema may take long to unfold.
+        """
+        is_big = body_bytes >= _BIG_BODY_BYTES
+        if not (is_big or has_schemas):
             return work()
-        return await trio.to_thread.run_sync(work, limiter=self._render_limiter, abandon_on_cancel=True)
+        limiter = self._big_bodies if is_big else self._small_bodies
+        return await trio.to_thread.run_sync(work, limiter=limiter, abandon_on_cancel=True)

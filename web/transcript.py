@@ -13,32 +13,49 @@ class Transcript:
     """All that the assistant says between two other messages is one message, as the model wrote it."""
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
+        self._messages: list[Json] = []
+        # What the assistant has said since the last of those.
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._calls: list[Json] = []
+
+    def messages(self) -> list[Json]:
+        self._end_the_assistants_turn()
+        return self._messages
 
     def say(self, role: str, text: str) -> None:
         if role != "assistant":
-            self.messages.append({"role": role, "content": text})
-            return
-        message = self._assistants()
-        # Text that a call has split in two still has its own white space.
-        gap = "\n\n" if message["content"] and "tool_calls" not in message else ""
-        message["content"] += gap + text
+            self._end_the_assistants_turn()
+            self._messages.append({"role": role, "content": text})
+        elif self._texts and not self._calls:
+            self._texts.append(f"\n\n{text}")
+        else:
+            self._texts.append(text)  # Text that a call has split in two still has its own white space.
 
     def think(self, text: str) -> None:
-        message = self._assistants()
-        message["reasoning"] = "\n\n".join(filter(None, [message.get("reasoning"), text]))
+        self._thoughts.append(text)
 
     def call(self, call_id: str, name: str, arguments: str | Json) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._assistants().setdefault("tool_calls", []).append(call)
+        self._calls.append(
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        )
 
     def answer(self, call_id: str, result: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
+        self._end_the_assistants_turn()
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
 
-    def _assistants(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]
+    def _end_the_assistants_turn(self) -> None:
+        if not (self._texts or self._thoughts or self._calls):
+            return
+        message: Json = {"role": "assistant", "content": "".join(self._texts)}
+        if thought := "\n\n".join(filter(None, self._thoughts)):
+            message["reasoning"] = thought
+        if self._calls:
+            message["tool_calls"] = self._calls
+        self._messages.append(message)
+        self._texts = []
+        self._thoughts = []
+        self._calls = []
 
 
 def as_text(item: Json) -> str:

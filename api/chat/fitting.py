@@ -5,6 +5,7 @@ depend on later turns, so that each turn's prompt goes on from the last and find
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -117,8 +118,7 @@ def _fit_calls(messages: Messages, abilities: Abilities, dialect: Dialect) -> Me
         for asking, answers in exchanges:
             fitted += [asking] if asking else []
             if answers and not _shows_results_of(asking, abilities):
-                texts = [fallback.describe_result(_tool_of(each, calls), each["content"]) for each in answers]
-                answers = [_from_user(_joined(*texts))]
+                answers = [_in_words(answers, calls or [])]
             fitted += answers
     return fitted
 
@@ -138,13 +138,12 @@ def _shows_results_of(message: PlainMessage, abilities: Abilities) -> bool:
     return abilities.shows_results and ("tool_calls" in message or abilities.shows_results_without_calls)
 
 
-def _tool_of(result: PlainMessage, calls: list[dict[str, Any]] | None) -> str | None:
-    answered = (call["function"]["name"] for call in calls or () if _answers(result, call))
-    return next(answered, result.get("name"))
-
-
-def _answers(result: PlainMessage, call: dict[str, Any]) -> bool:
-    return "id" in call and call["id"] == result.get("tool_call_id")
+def _in_words(results: Messages, calls: list[dict[str, Any]]) -> PlainMessage:
+    names = {str(call["id"]): call["function"]["name"] for call in calls if "id" in call}
+    named = [
+        (names.get(str(each.get("tool_call_id")), each.get("name")), each["content"]) for each in results
+    ]
+    return _from_user(fallback.describe_results(named))
 
 
 def _with_written_calls(message: PlainMessage, dialect: Dialect) -> PlainMessage:
@@ -199,33 +198,42 @@ def _short_id(given: Any) -> str:
 
 
 def _fit_systems(messages: Messages, abilities: Abilities) -> Messages:
-    fitted: Messages = []
-    for message in messages:
-        if message["role"] != "system" or not fitted or abilities.shows_later_systems:
-            fitted.append(message)
-        elif fitted[-1]["role"] == "system":  # Only the first message still can be.
-            fitted[-1]["content"] = _joined(fitted[-1]["content"], message["content"])
-        else:
-            fitted.append(_from_user(message["content"]))
-    if fitted[0]["role"] == "system" and not abilities.shows_first_system:
-        fitted[0] = _from_user(fitted[0]["content"])
-    return fitted
+    leading = list(itertools.takewhile(_is_system, messages))
+    rest = messages[len(leading) :]
+    if (len(leading) > 1 or any(map(_is_system, rest))) and not abilities.shows_later_systems:
+        leading = [_as_one(leading)] if leading else []
+        rest = [_from_user(message["content"]) if _is_system(message) else message for message in rest]
+    if leading and not abilities.shows_first_system:
+        leading[0] = _from_user(leading[0]["content"])
+    return leading + rest
+
+
+def _is_system(message: PlainMessage) -> bool:
+    return bool(message["role"] == "system")
+
+
+def _as_one(messages: Messages) -> PlainMessage:
+    first, *others = messages
+    return first | {"content": _joined(*(each["content"] for each in messages))} if others else first
+
+
+def _must_join(before: PlainMessage, message: PlainMessage, abilities: Abilities) -> bool:
+    """Some templates insist that the user and the assistant take turns."""
+    if before["role"] == "tool":
+        return message["role"] == "user" and not abilities.shows_user_after_result
+    has_calls = "tool_calls" in before or "tool_calls" in message
+    is_repeat = before["role"] == message["role"] != "system"
+    return is_repeat and not has_calls and not abilities.shows_repeated_roles
 
 
 def _fit_order(messages: Messages, abilities: Abilities) -> Messages:
-    """Some templates insist that the user and the assistant take turns."""
-    fitted = messages[:1]
-    for message in messages[1:]:
-        before = fitted[-1]
-        if before["role"] == "tool":
-            must_join = message["role"] == "user" and not abilities.shows_user_after_result
+    runs: list[Messages] = []
+    for message in messages:
+        if runs and _must_join(runs[-1][0], message, abilities):
+            runs[-1].append(message)
         else:
-            is_repeat = before["role"] == message["role"] != "system" and "tool_calls" not in before
-            must_join = is_repeat and "tool_calls" not in message and not abilities.shows_repeated_roles
-        if must_join:
-            before["content"] = _joined(before["content"], message["content"])
-        else:
-            fitted.append(message)
+            runs.append([message])
+    fitted = [_as_one(run) for run in runs]
 
     # A reply that was all thought, or was stopped at once, comes back with nothing in it.
     for message in fitted[:-1]:

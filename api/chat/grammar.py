@@ -4,14 +4,16 @@ Free text allows every token. So the grammar changes nothing that a model writes
 """
 
 import json
+import time
 
 import msgspec
 
 from ringmill.actors.grammars import GrammarSource, ReplyGrammar, ThoughtRules, ToolRules
+from ringmill.chat.dialects.dialect import Calls
+from ringmill.chat.dialects.json_calls import JsonCall
 from ringmill.chat.lark import ANY_SPELLING, TERMINALS, Rules, either, literal
 from ringmill.chat.parser import ReplyFormat
 from ringmill.chat.schemas import SCHEMA_ERRORS, strict_schema
-from ringmill.chat.tools import Tool
 from ringmill.chat.warnings import warn_once
 from ringmill.inputs.schemas import is_nested_deeper, normalized
 from ringmill.options import EngineOptions
@@ -49,6 +51,7 @@ def reply_grammar(
 def _strict_tools(reply_format: ReplyFormat, limits: EngineOptions) -> dict[str, ToolRules]:
     """The rules of those tools whose schemas are enforced, by name."""
     room = limits.max_grammar_bytes
+    deadline = time.thread_time() + limits.grammar_timeout
     strict = {}
     for number, tool in enumerate(reply_format.choice.tools.values()):
         if not tool.is_strict:
@@ -56,6 +59,8 @@ def _strict_tools(reply_format: ReplyFormat, limits: EngineOptions) -> dict[str,
         name = f"tool_{number}"
         rules = Rules(name, room)
         try:
+            if time.thread_time() > deadline:
+                raise ValueError("The schemas before it took all the time (--grammar-timeout).")
             if is_nested_deeper(tool.parameters, limits.max_schema_depth):
                 raise ValueError("It is nested too deep (--max-schema-depth).")
             schema = strict_schema(normalized(tool.parameters))
@@ -85,40 +90,41 @@ def _body(rules: Rules, reply_format: ReplyFormat, strict: dict[str, ToolRules],
     """What follows any thought."""
     dialect = reply_format.dialect
     is_single = reply_format.choice.is_single or dialect.call_ends_turn
+    repeated = "" if is_single else "+"
     separator = r"SPACE /[\[,;]/?" if dialect.lists_calls else ""
+    loose = [name for name in reply_format.choice.tools if name not in strict]
+    allowed = Calls({name: tool.name for name, tool in strict.items()}, loose, _ANY_ARGUMENTS)
 
-    def call_rules(tool: Tool, is_announced: bool) -> list[str]:
-        arguments = strict[tool.name].name if tool.name in strict else _ANY_ARGUMENTS
-        is_loose = is_announced and tool.name not in strict
-        return [
-            syntax.call_rule(rules, separator, tool.name, arguments, is_loose) for syntax in dialect.syntaxes
-        ]
+    end_of_list = '(SPACE "]")?' if dialect.lists_calls else ""
+    if dialect.closer:
+        end = rules.terminal(f"{end_of_list} SPACE {literal(dialect.closer)}")
+    else:  # Where free text follows, the bracket is the start of that.
+        end = rules.lexeme('"]"') + "?" if dialect.lists_calls and (is_single or not is_free) else ""
 
-    def calls(*, is_announced: bool) -> str:
-        """One or more calls, and their closer. Calls that no opener announces must not be taken for text."""
-        tools = reply_format.choice.tools.values()
-        call = rules.rule(either(*(rule for tool in tools for rule in call_rules(tool, is_announced))))
-        end_of_list = r'(SPACE "]")?' if dialect.lists_calls else ""
-        if dialect.closer:
-            end = rules.terminal(f"{end_of_list} SPACE {literal(dialect.closer)}")
-        else:
-            end = rules.lexeme('"]"') + "?" if dialect.lists_calls and (is_single or not is_free) else ""
-        return rules.rule(f"{call}{'' if is_single else '+'} {end}")
+    def run_of(calls: Calls) -> str:
+        call = rules.rule(either(*(syntax.call_rule(rules, separator, calls) for syntax in dialect.syntaxes)))
+        return rules.rule(f"{call}{repeated} {end}")
 
     opener = either(*map(literal, dialect.openers))
     stop = either(*map(literal, dialect.stops)) + "?" if dialect.stops else ""
     last = rules.terminal(f"SPACE {stop}")
-    announced = calls(is_announced=True)
     if is_free:
-        block = rules.rule(f"{rules.lazy(f'BYTES {opener}')} {announced}")
-        rest = f"({block} {last} | BYTES)" if is_single else f"{block}* BYTES"
+        block = rules.rule(f"{rules.lazy(f'BYTES {opener}')} {run_of(allowed)}")
+        announced = f"({block} {last} | BYTES)" if is_single else f"{block}* BYTES"
     else:
-        block = rules.rule(f"{rules.lexeme(opener)} {announced}")
-        rest = f"{block}{'' if is_single else '+'} {last}"
+        block = rules.rule(f"{rules.lexeme(opener)} {run_of(allowed)}")
+        announced = f"{block}{repeated} {last}"
     if not dialect.has_bare_calls:
-        return rest
-    after_bare_calls = rest if is_free and not is_single else last
-    return f"{calls(is_announced=False)} {after_bare_calls} | {rest}"
+        return announced
+
+    bare = run_of(allowed._replace(are_announced=False))
+    if not is_free:
+        return f"{announced} | {bare} {last}"
+    (syntax,) = dialect.syntaxes
+    assert isinstance(syntax, JsonCall)
+    # An answer in JSON starts as a call does. It is one only once it has named a tool.
+    not_a_call = f"{syntax.start_rule(rules, separator)} BYTES"
+    return f"{announced} | {bare} {last if is_single else announced} | {not_a_call}"
 
 
 def _lead(reply_format: ReplyFormat) -> str:

@@ -37,8 +37,8 @@ def parsed_arguments(text: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         arguments = json.loads(text or "{}", strict=False)
         json.dumps(arguments, ensure_ascii=False).encode()  # This fails on a lone surrogate.
-        if isinstance(arguments, dict):
-            return arguments
+        if isinstance(arguments, dict | None):
+            return arguments or {}
     return {"invalid_json": text}
 
 
@@ -71,7 +71,9 @@ def _plain_function(function: Mapping[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         arguments = parsed_arguments(arguments)
-    if not isinstance(function["name"], str) or not isinstance(arguments, Mapping):
+    elif not isinstance(arguments, Mapping):
+        arguments = parsed_arguments(json.dumps(arguments))
+    if not isinstance(function["name"], str):
         raise TypeError
     return {**function, "arguments": arguments}
 

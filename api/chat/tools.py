@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from ringmill.actors.errors import RequestError
 from ringmill.inputs.schemas import Schema
 
+MAX_TOOLS = 4096
+
 
 class Tool(NamedTuple):
     """A function that the model may call."""
@@ -27,6 +29,8 @@ def read_tool_choice(tools: Any, choice: Any, parallel: bool | None) -> ToolChoi
     """The arguments are those of chat completions: `tools`, `tool_choice` and `parallel_tool_calls`."""
     if isinstance(tools, str) or not isinstance(tools, Sequence | None):
         raise RequestError("tools must be a list.", "tools")
+    if tools and len(tools) > MAX_TOOLS:
+        raise RequestError(f"There are {len(tools):,} tools; the limit is {MAX_TOOLS:,}.", "tools")
     known = {tool.name: tool for tool in map(_read_tool, tools or ())}
     is_single = parallel is False
 

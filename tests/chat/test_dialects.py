@@ -163,8 +163,18 @@ def test_a_call_must_name_a_tool_and_a_strict_one_must_fit_its_schema(chat_with,
     assert allows("loose", {"days": "some", "invented": 1})
     if dialect == "llama3":  # Without an opener, JSON that names no tool is an answer.
         assert calls_in(parse(plan, '{"name": "other", "parameters": {}}')) == []
+        assert chat.allows(plan, '{"name": "other", "age": 7} is JSON')
     else:
         assert not allows("other", {})
+
+
+@dialects
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_grammar_takes_hundreds_of_tools(chat_with, dialect, is_strict):
+    chat = chat_with(dialect)
+    tools = [tool(f"mcp__sea__tide_{number}", description="", strict=is_strict) for number in range(300)]
+    text = chat.written(calling(("mcp__sea__tide_299", BREST[1])), tools=tools[-1:])
+    assert chat.allows(chat.plan(tools=tools), text)
 
 
 @dialects
@@ -198,7 +208,7 @@ def test_tools_work_beside_a_response_format_and_after_a_thought(chat_with, dial
 
 
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>'
-XML = "<tool_call><function=tide><parameter=port>7</parameter><parameter=days>7</parameter></function></tool_call>"
+XML = "<tool_call><function=tide><parameter=port>7</parameter><parameter=days>7</parameter></function>"
 HARMONY_THOUGHT = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
 HARMONY_CALL = '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"port":"Brest"}'
 

@@ -139,8 +139,8 @@ def test_reasoning_effort_sets_what_the_template_reads(chat_with):
             chat_with("gpt-oss").prompt(ASKED, reasoning_effort=asked).startswith(f"Reasoning: {given_to_it}")
         )
     fussy = chat_with(
-        "{% if reasoning_effort | default('none') not in ('none', 'high') %}{{ raise_exception('no') }}{% endif %}"
-        "{{ reasoning_effort }}" + KNOWS_NO_TOOLS
+        "{% if reasoning_effort | default('none') not in ('none', 'high') %}"
+        "{{ raise_exception('no') }}{% endif %}{{ reasoning_effort }}" + KNOWS_NO_TOOLS
     )
     assert fussy.prompt(ASKED, reasoning_effort="minimal").startswith("high")
 

@@ -57,6 +57,37 @@ class Wish(Keyed):
         row[ids[generated] if generated < len(ids) else 2] += 1000
 
 
+class React(Wish):
+    """Favours the ids `before`, or those `after` if the prompt has the token `sign`."""
+
+    key = "react"
+
+    def change(self, row, replies, history, generated):
+        has_sign = replies["sign"][0] in history[: len(history) - generated]
+        super().change(row, replies["after" if has_sign else "before"], history, generated)
+
+
+class Parrot(ringmill.LogitsProcessor):
+    """For commands, which cannot pass arguments. It works with files in the current folder.
+
+    It favours the ids in `reply` and appends each prompt to `prompts`. While `hold` exists, it waits after
+    the reply's first few tokens.
+    """
+
+    @classmethod
+    def validate(cls, args):
+        return True
+
+    def apply(self, logits, batch):
+        history = batch.token_ids(0)
+        generated = len(history) - batch.prompt_lengths[0]
+        if not generated:
+            Record().change(None, "prompts", history, generated)
+        Gate().change(None, {"at": 4, "path": "hold"}, history, generated)
+        with open("reply") as file:
+            Wish().change(logits[batch.rows[0]], json.load(file), history, generated)
+
+
 class Record(Keyed):
     """Appends each history that it is shown to a file."""
 
@@ -96,5 +127,5 @@ class Crash(Keyed):
             raise SystemExit("a last word from the plugin")
 
 
-ALL = [Ban, Script, Wish, Record, Dawdle, Gate, Crash]
+ALL = [Ban, Script, Wish, React, Record, Dawdle, Gate, Crash]
 NAMES = [f"support.plugins:{plugin.__name__}" for plugin in ALL]

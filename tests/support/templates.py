@@ -9,7 +9,8 @@ def chatml(calls, thought="", before="", opening=_ASSISTANT):
     """`calls` shows those of the message `m`, and `thought` its thought."""
     return (
         f"{before}{_TOOLS}{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n"
-        f"{thought}{{{{ m.content }}}}{{% if m.tool_calls %}}{calls}{{% endif %}}<|im_end|>\n{{% endfor %}}{opening}"
+        f"{thought}{{{{ m.content }}}}{{% if m.tool_calls %}}{calls}{{% endif %}}"
+        f"<|im_end|>\n{{% endfor %}}{opening}"
     )
 
 
@@ -30,7 +31,8 @@ def _python(value):
 _HERMES_CALLS = _each("<tool_call>\n{{ f | tojson }}\n</tool_call>", "\n")
 _XML_CALL = (
     "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments.items() %}<parameter={{ k }}>\n"
-    "{{ v | tojson if v is iterable and v is not string else v }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    "{{ v | tojson if v is iterable and v is not string else v }}\n</parameter>\n{% endfor %}"
+    "</function>\n</tool_call>"
 )
 _GEMMA_VALUE = """{% macro value(v) -%}
 {% if v is string %}<|"|>{{ v }}<|"|>
@@ -42,7 +44,8 @@ _GEMMA_VALUE = """{% macro value(v) -%}
 _NINE = "{% if c.id | length != 9 %}{{ raise_exception('ids have nine letters or digits') }}{% endif %}"
 _TAKE_TURNS = (
     "{% for m in messages if m.role == 'user' or (m.role == 'assistant' and not m.tool_calls) %}"
-    "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}"
     "{% if not m.content %}{{ raise_exception('a message is empty') }}{% endif %}{% endfor %}"
 )
 _ONE_SYSTEM = (
@@ -60,8 +63,8 @@ KNOWS_NO_TOOLS = (
     "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}" + _ASSISTANT
 )
 HARMONY = (
-    "{% if tools %}{% for t in tools %}{{ t.function.name + ': ' + t.function.description }}{% endfor %}{% endif %}"
-    "Reasoning: {{ reasoning_effort | default('medium') }}"
+    "{% if tools %}{% for t in tools %}{{ t.function.name + ': ' + t.function.description }}"
+    "{% endfor %}{% endif %}Reasoning: {{ reasoning_effort | default('medium') }}"
     "{% for m in messages %}{% if m.role == 'assistant' %}"
     "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
     "{% if m.tool_calls %}{% if m.content and m.thinking %}{{ raise_exception('not both') }}{% endif %}"
@@ -74,7 +77,8 @@ HARMONY = (
 )
 LLAMA3 = (
     _TOOLS + "{% for m in messages %}<|im_start|>{{ 'ipython' if m.role == 'tool' else m.role }}\n"
-    "{% if m.tool_calls %}{% if m.tool_calls | length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}"
+    "{% if m.tool_calls %}{% if m.tool_calls | length > 1 %}"
+    "{{ raise_exception('one call at a time') }}{% endif %}"
     "{% set f = m.tool_calls[0].function %}{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"
     "{% else %}{{ m.content }}{% endif %}<|im_end|>\n{% endfor %}" + _ASSISTANT
 )

@@ -149,7 +149,7 @@ class MessagesBody(SingleChat, kw_only=True):
                 _add_assistants(transcript, _blocks(message.content), where)
             else:
                 _add_others(transcript, message.role, _blocks(message.content), where)
-        return transcript.messages
+        return transcript.messages()
 
 
 def _blocks(content: str | list[Json]) -> list[Json]:

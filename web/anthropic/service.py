@@ -10,7 +10,7 @@ async def create_message(served: ServedModel, data: bytes, *, may_stream: bool =
     """`max_tokens` is cut to fit the context, since this protocol's agents ask for tens of thousands."""
     body = served.read_body(data, MessagesBody)
     name = served.check_name(body.model)
-    messages, options = body.as_chat()
+    messages, options = await served.run(body.as_chat, len(data))
     request, reply_format = await served.prepare_chat(
         messages,
         body.sampling_fields(),
@@ -24,5 +24,6 @@ async def create_message(served: ServedModel, data: bytes, *, may_stream: bool =
 async def count_tokens(served: ServedModel, data: bytes) -> Json:
     body = served.read_body(data, MessagesBody)
     served.check_name(body.model)
-    prompt = await served.render(*body.as_chat(), body_bytes=len(data))
+    messages, options = await served.run(body.as_chat, len(data))
+    prompt = await served.render(messages, options, body_bytes=len(data))
     return {"input_tokens": len(await served.tokenize(prompt, add_special_tokens=False))}

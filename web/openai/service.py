@@ -74,9 +74,9 @@ class Service:
     async def responses(self, data: bytes, *, may_stream: bool = True) -> Reply:
         body = self.served.read_body(data, ResponsesBody)
         name = self.served.check_name(body.model)
-        toolbox = body.toolbox()
+        toolbox = await self.served.run(body.toolbox, len(data))
         request, reply_format = await self.served.prepare_chat(
-            body.chat_messages(),
+            await self.served.run(body.chat_messages, len(data)),
             body.sampling_fields(),
             body.options(toolbox),
             body_bytes=len(data),

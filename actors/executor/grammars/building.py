@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from ringmill.actors.executor.grammars.children import fork, limit_time, wait_for_end
 from ringmill.actors.executor.grammars.follower import Matcher, error_of
@@ -15,6 +15,10 @@ from ringmill.actors.grammars import GrammarSource, ReplyGrammar, ToolRules
 
 # One tool's trial may take this share of the time, so that a few that hang leave some for the others.
 _SHARE_FOR_A_TOOL = 0.25
+# Where a call names its tool, every strict tool is a branch. llguidance's own limits allow a few hundred.
+_REPLY_LIMITS = LLParserLimits(
+    max_items_in_row=50_000, initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000
+)
 
 
 class GrammarError(Exception):
@@ -65,7 +69,7 @@ def _failing_tools(reply: ReplyGrammar, tokenizer: LLTokenizer, seconds: float) 
 
 
 def _lark_matcher(tokenizer: LLTokenizer, *parts: str) -> LLMatcher:
-    return _matcher(tokenizer, LLMatcher.grammar_from_lark("\n".join(parts)))
+    return _matcher(tokenizer, LLMatcher.grammar_from_lark("\n".join(parts)), _REPLY_LIMITS)
 
 
 def _callers_matcher(source: GrammarSource, tokenizers: Tokenizers) -> LLMatcher:
@@ -79,8 +83,8 @@ def _callers_matcher(source: GrammarSource, tokenizers: Tokenizers) -> LLMatcher
     return _matcher(tokenizers.as_loaded, grammar)
 
 
-def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0)
+def _matcher(tokenizer: LLTokenizer, grammar: str, limits: LLParserLimits | None = None) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # The first mask is the slowest, and copies share the work.
     if matcher.is_error():
         raise GrammarError(error_of(matcher))

@@ -1,12 +1,12 @@
 """What there is to know about how a model writes a reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ringmill.chat.cursor import Cursor, Reading
-from ringmill.chat.lark import Rules
+from ringmill.chat.lark import Rules, either, literal
 from ringmill.chat.parts import PartWriter
 from ringmill.chat.tools import Tool
 from ringmill.inputs.schemas import Schema
@@ -26,6 +26,22 @@ class Thought(NamedTuple):
         return f"{self.opener}{padding}{text}{padding}{self.closer}{self.after_closer}{padding}{padding}"
 
 
+class Calls(NamedTuple):
+    """The calls that a grammar allows."""
+
+    strict: dict[str, str]  # the rule for each tool's arguments, by the tool's name
+    loose: list[str]  # the names of the other tools
+    any_arguments: str  # the rule for theirs
+    are_announced: bool = True  # If they are not, text that only looks like a call may come instead.
+
+    def named(self, spell: Callable[[str], str]) -> Iterator[tuple[str, str]]:
+        """Pairs of a terminal for the spelled names of some tools, and the rule for their arguments."""
+        for name, arguments in self.strict.items():
+            yield literal(spell(name)), arguments
+        if self.loose:
+            yield either(*(literal(spell(name)) for name in self.loose)), self.any_arguments
+
+
 class CallSyntax(ABC):
     """How one call is spelled, without the markers around it."""
 
@@ -34,11 +50,10 @@ class CallSyntax(ABC):
         """Read a call of one of the tools. If there is none here, write nothing and return False."""
 
     @abstractmethod
-    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
-        """Lark for a call of the tool `name`, whose arguments match the rule `arguments`.
+    def call_rule(self, rules: Rules, separator: str, calls: Calls) -> str:
+        """Lark for one call, with `separator` before it.
 
-        Its first lexeme starts with `separator`, and is lazy so that it wins over free text. If the call
-        `is_loose`, it may take shapes in which the arguments could not be held to a schema.
+        A name must be a lexeme of plain text. With white space in each, hundreds of them are too much to lex.
         """
 
     @abstractmethod

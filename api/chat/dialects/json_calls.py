@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ringmill.chat.cursor import Cursor, Emit, Reading
-from ringmill.chat.dialects.dialect import CallSyntax
+from ringmill.chat.dialects.dialect import Calls, CallSyntax
 from ringmill.chat.lark import Rules, either, json_value, literal
 from ringmill.chat.parts import PartWriter
 from ringmill.chat.tools import Tool
 from ringmill.inputs.schemas import Schema
 
+_QUOTE = '"'
 _STRING_BREAKS = ('"', "\\", *map(chr, range(0x20)))
 # What a call has between its own opening brace and that of its arguments, if its name comes first.
 _HEAD = re.compile(
@@ -84,23 +85,31 @@ class JsonCall(_JsonArguments):
         out.end_call()
         return True
 
-    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
-        def member(key: str, value: str) -> str:
-            return rules.lexeme(literal(f'"{key}"'), '":"', value)
-
-        opening = f'{separator} SPACE "{{" ({member("type", literal(to_json("function")))} SPACE ",")?'
-        named = member("name", literal(to_json(name)))
+    def call_rule(self, rules: Rules, separator: str, calls: Calls) -> str:
         key = rules.lexeme(either(literal('"arguments"'), literal('"parameters"')), '":"')
-        identified = member("id", r'/"[0-9A-Za-z_-]{1,40}"/')
-        closing = rules.terminal(f'(SPACE "," {identified})? SPACE "}}"')
+        identified = rules.lexeme('","', literal('"id"'), '":"', r'/"[0-9A-Za-z_-]{1,40}"/')
+        closing = rules.terminal(f'{identified}? SPACE "}}"')
+        before_arguments = rules.terminal(f'SPACE "," {key} SPACE')
+        named = [
+            f"{rules.lazy(names)} {before_arguments} {arguments}"
+            for names, arguments in calls.named(_after_quote)
+        ]
 
-        head = rules.lazy(f'{opening} {named} SPACE "," {key}')
-        shapes = [f"{head} SOME_SPACE? {arguments} {closing}"]
-        if is_loose:
-            shapes.append(rules.lazy(f'{opening} {named} SPACE "}}"'))
-            name_last = rules.terminal(f'SPACE "," {named} {closing}')
-            shapes.append(f"{rules.lazy(f'{opening} {key}')} SOME_SPACE? {arguments} {name_last}")
-        return either(*shapes)
+        if calls.loose:  # Without a schema to follow, a call may have no arguments or give them first.
+            loose_name = rules.lazy(either(*(literal(_after_quote(name)) for name in calls.loose)))
+            named.append(loose_name)
+        shapes = [f"{self.start_rule(rules, separator)} {rules.rule(either(*named))}"]
+        if calls.loose and calls.are_announced:
+            start = rules.lazy(f"{_opening(rules, separator)} {key}")
+            before_name = rules.lexeme('","', literal('"name"'), '":"', literal(_QUOTE))
+            shapes.append(f"{start} SOME_SPACE? {calls.any_arguments} {before_name} {loose_name}")
+        return f"{either(*shapes)} {closing}"
+
+    def start_rule(self, rules: Rules, separator: str) -> str:
+        """A call up to its name."""
+        name = rules.lexeme(literal('"name"'), '":"')
+        # It takes the name's opening quote too, so that no white space is left for free text to claim.
+        return rules.lazy(f"{_opening(rules, separator)} {name} SPACE {literal(_QUOTE)}")
 
     def write(self, name: str, arguments: Any) -> str:
         return to_json({"name": name, self._key: arguments})
@@ -128,12 +137,22 @@ class NamedJsonCall(_JsonArguments):
         yield from self._read_arguments(cursor, head[1], out)
         return True
 
-    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
-        header = rules.terminal(f"/{self._variable_part}/ {literal(self._marker)}")
-        return f"{rules.lazy(f'SPACE {literal(name)} {header}')} SOME_SPACE? {arguments}"
+    def call_rule(self, rules: Rules, separator: str, calls: Calls) -> str:
+        header = rules.terminal(f"/{self._variable_part}/ {literal(self._marker)} SPACE")
+        named = (f"{rules.terminal(names)} {header} {arguments}" for names, arguments in calls.named(str))
+        return f"SOME_SPACE? {rules.rule(either(*named))}"
 
     def write(self, name: str, arguments: Any) -> str:
         return name + self._marker + to_json(arguments)
+
+
+def _after_quote(name: str) -> str:
+    return to_json(name).removeprefix(_QUOTE)
+
+
+def _opening(rules: Rules, separator: str) -> str:
+    typed = rules.lexeme(literal('"type"'), '":"', literal('"function"'), '","')
+    return f'{separator} SPACE "{{" {typed}?'
 
 
 def _copy_object(cursor: Cursor, emit: Emit) -> Reading[bool]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ringmill.chat.cursor import Cursor, Emit, Reading
-from ringmill.chat.dialects.dialect import CallSyntax
+from ringmill.chat.dialects.dialect import Calls, CallSyntax
 from ringmill.chat.dialects.json_calls import escaped, to_json
 from ringmill.chat.dialects.schema_rules import members, none_of, repetition, string_limits
 from ringmill.chat.lark import Rules, either, json_value, literal, without
@@ -87,9 +87,11 @@ class _LiteralCall(CallSyntax):
             comma = ""
         return True
 
-    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
-        head = rules.lazy(f"{separator} SPACE {literal(self.HEAD.format(name=name))}")
-        return f"{head} {arguments} {rules.lexeme(literal(self.END))}"
+    def call_rule(self, rules: Rules, separator: str, calls: Calls) -> str:
+        heads = calls.named(lambda name: self.HEAD.format(name=name))
+        named = (f"{rules.terminal(names)} {arguments}" for names, arguments in heads)
+        before = rules.terminal(f"{separator} SPACE")
+        return f"{before} {rules.rule(either(*named))} {rules.lexeme(literal(self.END))}"
 
     def arguments_rule(self, rules: Rules, schema: Schema) -> str:
         return _ValueRules(self, rules, schema).arguments()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ringmill.chat.cursor import Cursor, Reading
-from ringmill.chat.dialects.dialect import CallSyntax
+from ringmill.chat.dialects.dialect import Calls, CallSyntax
 from ringmill.chat.dialects.json_calls import escaped, to_json
 from ringmill.chat.dialects.schema_rules import members, none_of, string_limits
 from ringmill.chat.lark import Rules, either, json_value, literal, without
@@ -53,9 +53,10 @@ class XmlCall(CallSyntax):
             out.end_call()
         return True
 
-    def call_rule(self, rules: Rules, separator: str, name: str, arguments: str, is_loose: bool) -> str:
-        head = rules.lazy(f"SPACE {literal(f'<function={name}>')}")
-        return f"{head} {arguments} {rules.lexeme(literal(_END_FUNCTION))}"
+    def call_rule(self, rules: Rules, separator: str, calls: Calls) -> str:
+        named = (f"{rules.terminal(names)} {arguments}" for names, arguments in calls.named("{}>".format))
+        start = rules.lexeme(literal("<function="))
+        return f"{start} {rules.rule(either(*named))} {rules.lexeme(literal(_END_FUNCTION))}"
 
     def arguments_rule(self, rules: Rules, schema: Schema) -> str:
         reader = SchemaReader(schema)

@@ -192,12 +192,12 @@ class ResponsesReply(Reply):
 
     # Events.
 
-    def _emit(self, name: str, **fields: Any) -> None:
+    def _emit(self, name: str, /, **fields: Any) -> None:
         if self.request.streaming:
             head = {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers)}
             self._pending.append(named_event(head | fields))
 
-    def _emit_in_item(self, name: str, **fields: Any) -> None:
+    def _emit_in_item(self, name: str, /, **fields: Any) -> None:
         assert self._open
         self._emit(name, item_id=self._open.fields["id"], output_index=len(self._items), **fields)
 

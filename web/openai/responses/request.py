@@ -130,9 +130,9 @@ class ResponsesBody(SingleChat, kw_only=True):
             transcript.say("system", self.instructions)
         for number, item in enumerate(self._items()):
             _add_item(transcript, item, f"input[{number}]")
-        if not transcript.messages:
+        if not (messages := transcript.messages()):
             raise RequestError("input must be text, or a list with at least one message.", "input")
-        return transcript.messages
+        return messages
 
     def _items(self) -> list[Json]:
         return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
