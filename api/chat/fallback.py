@@ -35,13 +35,14 @@ def describe_parameters(schema: Any) -> str:
     return f"Its arguments follow this JSON schema: {to_json(schema)}"
 
 
-def describe_results(results: Sequence[tuple[str | None, str]]) -> str:
+def describe_results(results: Sequence[tuple[str | None, str]], *, has_unused_tools: bool) -> str:
     """Each is a pair of the function's name, if that is known, and what it returned."""
     lines = [
         f"The function {name} returned: {result}" if name else f"A function returned: {result}"
         for name, result in results
     ]
-    return "\n".join([*lines, "Continue."])
+    # Once every tool has been called, the same word makes the answer worse.
+    return "\n".join([*lines, "Continue."] if has_unused_tools else lines)
 
 
 def describe_remark(text: str) -> str:

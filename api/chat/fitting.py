@@ -37,7 +37,7 @@ def fit_messages(
         if message["role"] == "assistant":
             _fit_thought(message, abilities, dialect)
     if has_calls:
-        messages = _fit_calls(messages, abilities, dialect)
+        messages = _fit_calls(messages, tools, abilities, dialect)
     messages = _fit_systems(messages, abilities)
     return _fit_order(messages, abilities)
 
@@ -103,12 +103,17 @@ def _fit_thought(message: PlainMessage, abilities: Abilities, dialect: Dialect) 
 # Calls and their results.
 
 
-def _fit_calls(messages: Messages, abilities: Abilities, dialect: Dialect) -> Messages:
+def _fit_calls(messages: Messages, tools: Sequence[Any], abilities: Abilities, dialect: Dialect) -> Messages:
     if not abilities.accepts_any_id:
         _shorten_ids(messages)
     fitted: Messages = []
+    names = {function_of(tool)["name"] for tool in tools}
+    used: set[str] = set()  # since the user last spoke
     for message, results in _with_their_results(messages):
-        calls = message.get("tool_calls")
+        calls = message.get("tool_calls", [])
+        if message.get("role") == "user":
+            used.clear()
+        used.update(call["function"]["name"] for call in calls)
         # A template that wants an answer before the user speaks again does not count a call as one.
         is_abandoned = not results and message is not messages[-1]
         if calls and abilities.shows_calls and (not is_abandoned or abilities.shows_user_after_result):
@@ -118,7 +123,7 @@ def _fit_calls(messages: Messages, abilities: Abilities, dialect: Dialect) -> Me
         for asking, answers in exchanges:
             fitted += [asking] if asking else []
             if answers and not _shows_results_of(asking, abilities):
-                answers = [_in_words(answers, calls or [])]
+                answers = [_in_words(answers, calls, has_unused_tools=not names <= used)]
             fitted += answers
     return fitted
 
@@ -138,12 +143,12 @@ def _shows_results_of(message: PlainMessage, abilities: Abilities) -> bool:
     return abilities.shows_results and ("tool_calls" in message or abilities.shows_results_without_calls)
 
 
-def _in_words(results: Messages, calls: list[dict[str, Any]]) -> PlainMessage:
+def _in_words(results: Messages, calls: list[dict[str, Any]], *, has_unused_tools: bool) -> PlainMessage:
     names = {str(call["id"]): call["function"]["name"] for call in calls if "id" in call}
     named = [
         (names.get(str(each.get("tool_call_id")), each.get("name")), each["content"]) for each in results
     ]
-    return _from_user(fallback.describe_results(named))
+    return _from_user(fallback.describe_results(named, has_unused_tools=has_unused_tools))
 
 
 def _with_written_calls(message: PlainMessage, dialect: Dialect) -> PlainMessage:

@@ -108,12 +108,16 @@ def _body(rules: Rules, reply_format: ReplyFormat, strict: dict[str, ToolRules],
     opener = either(*map(literal, dialect.openers))
     stop = either(*map(literal, dialect.stops)) + "?" if dialect.stops else ""
     last = rules.terminal(f"SPACE {stop}")
-    if is_free:
-        block = rules.rule(f"{rules.lazy(f'BYTES {opener}')} {run_of(allowed)}")
-        announced = f"({block} {last} | BYTES)" if is_single else f"{block}* BYTES"
-    else:
-        block = rules.rule(f"{rules.lexeme(opener)} {run_of(allowed)}")
+    block = rules.rule(f"{rules.lexeme(opener)} {run_of(allowed)}")
+    after_text = rules.rule(f"{rules.lazy(f'BYTES {opener}')} {run_of(allowed)}")
+    if not is_free:
         announced = f"{block}{repeated} {last}"
+    elif is_single:
+        announced = f"({after_text} {last} | BYTES)"
+    elif reply_format.choice.ends_with_calls:
+        announced = f"({after_text} {block}* {last} | BYTES)"
+    else:
+        announced = f"{after_text}* BYTES"
     if not dialect.has_bare_calls:
         return announced
 

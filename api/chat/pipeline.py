@@ -116,7 +116,11 @@ class ChatPipeline:
         thinking: _Thinking,
     ) -> ChatPlan:
         budget = _read_budget(options)
-        dialect = self._modes[bool(options.tools)].dialect
+        abilities, dialect = self._modes[bool(options.tools)]
+        if choice.tools and not abilities.shows_tools:
+            # A model that has only a description to go by takes the schema's keywords for arguments, and
+            # goes on to make up what its call returned.
+            choice = choice.strict()._replace(ends_with_calls=True)
         if options.continue_final_message:
             dialect = replace(dialect, answer_opener="")  # The prompt has it already.
         reply_format = ReplyFormat(

@@ -1,7 +1,7 @@
 """The tools of a request, and which of them its reply may or must call."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ringmill.actors.errors import RequestError
 from ringmill.inputs.schemas import Schema
@@ -23,6 +23,10 @@ class ToolChoice(NamedTuple):
     tools: dict[str, Tool]  # by name
     is_forced: bool = False
     is_single: bool = False  # It has one call at most.
+    ends_with_calls: bool = False  # No text may follow them.
+
+    def strict(self) -> Self:
+        return self._replace(tools={name: tool._replace(is_strict=True) for name, tool in self.tools.items()})
 
 
 def read_tool_choice(tools: Any, choice: Any, parallel: bool | None) -> ToolChoice:
@@ -51,8 +55,7 @@ def read_tool_choice(tools: Any, choice: Any, parallel: bool | None) -> ToolChoi
         raise RequestError("tool_choice must be none, auto, required or a function.", "tool_choice")
     if not known:
         raise RequestError("tool_choice asks for a tool, but there are no tools.", "tool_choice")
-    strict = {name: tool._replace(is_strict=True) for name, tool in known.items()}
-    return ToolChoice(strict, is_forced=True, is_single=is_single)
+    return ToolChoice(known, is_forced=True, is_single=is_single).strict()
 
 
 def function_of(tool: Any) -> Any:

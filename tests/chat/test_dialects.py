@@ -160,7 +160,8 @@ def test_a_call_must_name_a_tool_and_a_strict_one_must_fit_its_schema(chat_with,
     assert allows("strict", {"days": 7})
     assert not allows("strict", {"days": "some"})
     assert not allows("strict", {"days": 7, "invented": 1})
-    assert allows("loose", {"days": "some", "invented": 1})
+    # A model whose template knows no tools is held to every schema.
+    assert allows("loose", {"days": "some", "invented": 1}) == (dialect != "fallback")
     if dialect == "llama3":  # Without an opener, JSON that names no tool is an answer.
         assert calls_in(parse(plan, '{"name": "other", "parameters": {}}')) == []
         assert chat.allows(plan, '{"name": "other", "age": 7} is JSON')
@@ -268,6 +269,14 @@ def test_what_models_really_write(chat_with, dialect, text, reasoning, content, 
     message = parse(plan, text)
     assert (message.get("reasoning"), message["content"], calls_in(message)) == (reasoning, content, calls)
     assert parse(plan, text, 1) == message
+
+
+def test_a_model_that_knows_no_tools_cannot_make_up_a_result(chat_with):
+    for dialect in ("hermes", "fallback"):
+        chat = chat_with(dialect)
+        plan = chat.plan(tools=[tool()])
+        assert chat.allows(plan, f"Wait. {CALL}\n{CALL}\n")
+        assert chat.allows(plan, f"{CALL}\nIt returned: noon.") == (dialect == "hermes")
 
 
 def test_a_reply_may_end_inside_its_thought_only_after_a_call_that_fits(chat_with):
