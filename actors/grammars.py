@@ -5,6 +5,11 @@ from typing import Self
 
 import msgspec
 
+# A call ends with one of these in every dialect.
+CALL_ENDINGS = (">", "}", "]", ")")
+# What a reply's grammar captures once the reply can only be a call.
+CALL_CAPTURE = "call"
+
 
 class GrammarSource(msgspec.Struct, frozen=True):
     """A grammar as its caller wrote it. Even converting one can crash or hang, so the front does not."""

@@ -111,6 +111,10 @@ class Abilities:
         return self._shows([_says("system", "system"), _ASKED, *ending], "system")
 
     @cached_property
+    def shows_lone_system(self) -> bool:
+        return self._shows([_says("system", "system")], "system")
+
+    @cached_property
     def shows_later_systems(self) -> bool:
         """Where they stand, and without repeating the tools."""
         later = _says("system", "later")

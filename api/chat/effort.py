@@ -5,7 +5,7 @@ from typing import Any
 from ringmill.actors.errors import RequestError
 from ringmill.chat.abilities import Abilities
 
-_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _USUAL_LEVELS = ("low", "medium", "high")  # gpt-oss knows no others, though its template prints any.
 _DEFAULTS = (None, "auto", "default")
 
@@ -13,15 +13,15 @@ _DEFAULTS = (None, "auto", "default")
 def effort_variables(effort: str | None, abilities: Abilities) -> dict[str, Any]:
     if effort in _DEFAULTS:
         return {}
-    if effort not in _LEVELS:
-        raise RequestError(f"The reasoning effort must be one of {', '.join(_LEVELS)}.", "reasoning_effort")
+    if effort not in EFFORTS:
+        raise RequestError(f"The reasoning effort must be one of {', '.join(EFFORTS)}.", "reasoning_effort")
     variables = thinking_variables(effort != "none")
     is_switched_off = effort == "none" and "enable_thinking" in abilities.source
     if "reasoning_effort" in abilities.source and not is_switched_off:
-        levels = _LEVELS if effort == "none" else _LEVELS[1:]
+        levels = EFFORTS if effort == "none" else EFFORTS[1:]
         if known := [level for level in levels if _is_known(level, abilities)]:
-            wanted = _LEVELS.index(effort)
-            variables["reasoning_effort"] = min(known, key=lambda level: abs(_LEVELS.index(level) - wanted))
+            wanted = EFFORTS.index(effort)
+            variables["reasoning_effort"] = min(known, key=lambda level: abs(EFFORTS.index(level) - wanted))
     return variables
 
 

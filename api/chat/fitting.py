@@ -13,7 +13,7 @@ from ringmill.chat import fallback
 from ringmill.chat.abilities import Abilities
 from ringmill.chat.dialects.dialect import Dialect
 from ringmill.chat.messages import THOUGHT_FIELDS, PlainMessage
-from ringmill.chat.tools import function_of
+from ringmill.chat.tools import function_of, is_function
 from ringmill.chat.warnings import warn_once
 
 Messages = list[PlainMessage]
@@ -107,12 +107,13 @@ def _fit_calls(messages: Messages, tools: Sequence[Any], abilities: Abilities, d
     if not abilities.accepts_any_id:
         _shorten_ids(messages)
     fitted: Messages = []
-    names = {function_of(tool)["name"] for tool in tools}
+    names = {function_of(tool)["name"] for tool in tools if is_function(tool)}
     used: set[str] = set()  # since the user last spoke
     for message, results in _with_their_results(messages):
         calls = message.get("tool_calls", [])
         if message.get("role") == "user":
             used.clear()
+        _name_stray_results(results, calls)
         used.update(call["function"]["name"] for call in calls)
         # A template that wants an answer before the user speaks again does not count a call as one.
         is_abandoned = not results and message is not messages[-1]
@@ -137,6 +138,14 @@ def _with_their_results(messages: Messages) -> list[tuple[PlainMessage, Messages
         else:
             groups.append((message, []))
     return groups
+
+
+def _name_stray_results(results: Messages, calls: list[dict[str, Any]]) -> None:
+    """Gemma's template looks for a result's name among the calls just before it, and fails without one."""
+    ids = {str(call.get("id")) for call in calls}
+    for result in results:
+        if calls and str(result.get("tool_call_id")) not in ids:
+            result.setdefault("name", calls[0]["function"]["name"] if len(calls) == 1 else "unknown")
 
 
 def _shows_results_of(message: PlainMessage, abilities: Abilities) -> bool:
@@ -208,7 +217,7 @@ def _fit_systems(messages: Messages, abilities: Abilities) -> Messages:
     if (len(leading) > 1 or any(map(_is_system, rest))) and not abilities.shows_later_systems:
         leading = [_as_one(leading)] if leading else []
         rest = [_from_user(message["content"]) if _is_system(message) else message for message in rest]
-    if leading and not abilities.shows_first_system:
+    if leading and not (abilities.shows_first_system if rest else abilities.shows_lone_system):
         leading[0] = _from_user(leading[0]["content"])
     return leading + rest
 

@@ -23,18 +23,23 @@ _BLANK_LINES = r"/\n{1,4}/?"
 
 
 def reply_grammar(
-    reply_format: ReplyFormat, answer: GrammarSource | None, budget: int | None, limits: EngineOptions
+    reply_format: ReplyFormat,
+    answer: GrammarSource | None,
+    budget: int | None,
+    has_min_tokens: bool,
+    limits: EngineOptions,
 ) -> GrammarSource:
     """`answer` is what the reply's text must follow, and `budget` the most tokens in its thought."""
     choice = reply_format.choice
     is_free = not (answer or choice.is_forced)
-    preamble = TERMINALS
+    # With min_tokens the reply may not end when its calls do, and needs something to write until it may.
+    preamble = TERMINALS + ("LAST_SPACE: SOME_SPACE*" if has_min_tokens else "LAST_SPACE: SPACE")
     tools: dict[str, ToolRules] = {}
     if choice.tools:
         any_arguments = Rules("any")
         syntax = reply_format.dialect.syntaxes[0]
         any_arguments.define(_ANY_ARGUMENTS, syntax.arguments_rule(any_arguments, {"type": "object"}))
-        preamble = f"{ANY_SPELLING}\n{TERMINALS}\n{any_arguments}"
+        preamble = f"{ANY_SPELLING}\n{preamble}\n{any_arguments}"
         tools = _strict_tools(reply_format, limits)
 
     reply = ReplyGrammar(
@@ -92,14 +97,17 @@ def _body(rules: Rules, reply_format: ReplyFormat, strict: dict[str, ToolRules],
     is_single = reply_format.choice.is_single or dialect.call_ends_turn
     repeated = "" if is_single else "+"
     separator = r"SPACE /[\[,;]/?" if dialect.lists_calls else ""
-    loose = [name for name in reply_format.choice.tools if name not in strict]
-    allowed = Calls({name: tool.name for name, tool in strict.items()}, loose, _ANY_ARGUMENTS)
+    tools = reply_format.choice.tools
+    loose = [name for name, tool in tools.items() if not tool.is_strict]
+    rule_of = {name: _ANY_ARGUMENTS for name, tool in tools.items() if tool.is_strict}
+    rule_of |= {name: enforced.name for name, enforced in strict.items()}
+    allowed = Calls(rule_of, loose, _ANY_ARGUMENTS)
 
     end_of_list = '(SPACE "]")?' if dialect.lists_calls else ""
     if dialect.closer:
         end = rules.terminal(f"{end_of_list} SPACE {literal(dialect.closer)}")
-    else:  # Where free text follows, the bracket is the start of that.
-        end = rules.lexeme('"]"') + "?" if dialect.lists_calls and (is_single or not is_free) else ""
+    else:
+        end = rules.lexeme('"]"') + "?" if dialect.lists_calls else ""
 
     def run_of(calls: Calls) -> str:
         call = rules.rule(either(*(syntax.call_rule(rules, separator, calls) for syntax in dialect.syntaxes)))
@@ -107,14 +115,14 @@ def _body(rules: Rules, reply_format: ReplyFormat, strict: dict[str, ToolRules],
 
     opener = either(*map(literal, dialect.openers))
     stop = either(*map(literal, dialect.stops)) + "?" if dialect.stops else ""
-    last = rules.terminal(f"SPACE {stop}")
-    block = rules.rule(f"{rules.lexeme(opener)} {run_of(allowed)}")
+    last = rules.terminal(f"LAST_SPACE {stop}")
+    block = rules.rule(f"{rules.start_of_call(f'SPACE {opener}')} {run_of(allowed)}")
     after_text = rules.rule(f"{rules.lazy(f'BYTES {opener}')} {run_of(allowed)}")
     if not is_free:
         announced = f"{block}{repeated} {last}"
     elif is_single:
         announced = f"({after_text} {last} | BYTES)"
-    elif reply_format.choice.ends_with_calls:
+    elif reply_format.choice.ends_with_calls or not dialect.closer:  # Text could pass for one more call.
         announced = f"({after_text} {block}* {last} | BYTES)"
     else:
         announced = f"{after_text}* BYTES"
@@ -128,14 +136,14 @@ def _body(rules: Rules, reply_format: ReplyFormat, strict: dict[str, ToolRules],
     assert isinstance(syntax, JsonCall)
     # An answer in JSON starts as a call does. It is one only once it has named a tool.
     not_a_call = f"{syntax.start_rule(rules, separator)} BYTES"
-    return f"{announced} | {bare} {last if is_single else announced} | {not_a_call}"
+    return f"{announced} | {bare} {last} | {not_a_call}"
 
 
 def _lead(reply_format: ReplyFormat) -> str:
     """What comes before the caller's structured output."""
     rules = Rules("lead")
-    opener = reply_format.dialect.answer_opener
-    ending = literal(opener) if opener else ""
+    openers = reply_format.dialect.answer_openers
+    ending = either(*map(literal, openers)) if openers else ""
     leads = [
         f"{before} {ending}".strip() or '""' for before in _before_the_answer(rules, reply_format, pads=True)
     ]

@@ -6,6 +6,7 @@ follows it: as a lexeme of its own, it could be taken before the lexer knew whic
 
 import json
 
+from ringmill.actors.grammars import CALL_CAPTURE
 from ringmill.inputs.schemas import JSON_WHITESPACE, Schema
 
 # Every token may be spelled in any way, so that a model which writes a valid reply keeps its own tokens.
@@ -24,6 +25,7 @@ _JSON_OPTIONS = {
     "lenient": True,  # A keyword such as uniqueItems is passed over, and the others still hold.
     "json_allow_general_unicode_escapes": True,
 }
+_ATTRIBUTES = {"lazy": "[lazy]", "call": f'[lazy, capture="{CALL_CAPTURE}"]'}
 
 
 def literal(text: str) -> str:
@@ -75,6 +77,10 @@ class Rules:
         """A lexeme that ends as soon as it matches, even if another that is being read could go on."""
         return self._add("lazy", body)
 
+    def start_of_call(self, body: str) -> str:
+        """A lazy lexeme after which the reply can only be a call."""
+        return self._add("call", body)
+
     def new_name(self) -> str:
         """For a rule that refers to itself, and is given to `define` later."""
         self._count += 1
@@ -89,6 +95,6 @@ class Rules:
     def _add(self, kind: str, body: str) -> str:
         if (kind, body) not in self._names:
             name = self.new_name().upper() if kind == "terminal" else self.new_name()
-            self.define(f"{name}[lazy]" if kind == "lazy" else name, body)
+            self.define(name + _ATTRIBUTES.get(kind, ""), body)
             self._names[kind, body] = name
         return self._names[kind, body]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ringmill.actors.errors import RequestError
+from ringmill.inputs.schemas import is_nested_deeper
 
 Message = Mapping[str, Any]
 # Its content is one string, its calls' arguments are objects, and none of its fields is None.
@@ -13,7 +14,8 @@ PlainMessage = dict[str, Any]
 
 # Clients send a message's thought under any of these names, and templates read one of the first two.
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_ROLES_WITH_CONTENT = ("user", "system", "developer")
+# Arguments that are nested deeper could not be sent back inside a body.
+_MAX_ARGUMENTS_DEPTH = 90
 
 
 def plain_messages(messages: Sequence[Message]) -> list[PlainMessage]:
@@ -27,7 +29,7 @@ def arguments_texts(messages: Sequence[Message]) -> Iterator[bytes]:
     with suppress(TypeError):  # `plain_messages` will say what is wrong.
         for message in messages:
             with suppress(TypeError, KeyError, AttributeError):
-                for call in message.get("tool_calls") or ():
+                for call in message.get("tool_calls") or [{"function": message["function_call"]}]:
                     if isinstance(arguments := call["function"].get("arguments"), str):
                         yield arguments.encode(errors="replace")
 
@@ -36,8 +38,8 @@ def parsed_arguments(text: str) -> dict[str, Any]:
     """A reply may be cut off inside a call. Its text is then kept, in an object that says what it is."""
     with suppress(ValueError, RecursionError):
         arguments = json.loads(text or "{}", strict=False)
-        json.dumps(arguments, ensure_ascii=False).encode()  # This fails on a lone surrogate.
-        if isinstance(arguments, dict | None):
+        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()  # No lone surrogate, and no inf.
+        if isinstance(arguments, dict | None) and not is_nested_deeper(arguments, _MAX_ARGUMENTS_DEPTH):
             return arguments or {}
     return {"invalid_json": text}
 
@@ -46,17 +48,19 @@ def _plain_message(message: Message, where: str) -> PlainMessage:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role.", "messages")
     plain = {name: value for name, value in message.items() if value is not None}
-    if "content" not in plain and plain["role"] in _ROLES_WITH_CONTENT:
-        raise RequestError(f"{where}, a {plain['role']} message, has no content.", "messages")
-    content = plain.get("content", "")
+    if "content" not in plain and plain["role"] == "user":
+        raise RequestError(f"{where}, a user message, has no content.", "messages")
+    content = plain.get("content", plain.get("refusal", ""))
     if isinstance(content, list):
         content = "\n".join(_part_text(part, where) for part in content)
     if not isinstance(content, str):
         raise RequestError(f"{where}.content must be a string or a list of text parts.", "messages")
     plain["content"] = content
     if thoughts := [plain[name] for name in THOUGHT_FIELDS if name in plain]:
-        plain.setdefault("reasoning_content", thoughts[0])
-        plain.setdefault("thinking", thoughts[0])
+        thought = next(filter(None, thoughts), thoughts[0])
+        plain |= {name: plain.get(name) or thought for name in ("reasoning_content", "thinking")}
+    if "function_call" in plain:  # It is the older form of one call.
+        plain.setdefault("tool_calls", [{"type": "function", "function": plain["function_call"]}])
     try:
         if calls := plain.pop("tool_calls", None):
             plain["tool_calls"] = [{**call, "function": _plain_function(call["function"])} for call in calls]

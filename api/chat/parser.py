@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from ringmill.actors.grammars import CALL_ENDINGS
 from ringmill.chat.cursor import SPACE, Cursor, Reading
 from ringmill.chat.dialects.dialect import Dialect, Thought
 from ringmill.chat.parts import Arguments, Content, Part, PartWriter, Reasoning
+from ringmill.chat.special_tokens import SpecialTokenFilter
 from ringmill.chat.tools import ToolChoice
-from ringmill.outputs import FinishReason
+from ringmill.outputs import FinishReason, Output
 
 _BETWEEN_CALLS = SPACE + "[],;"
+_BEFORE_A_BARE_CALL = re.compile(r"\s{0,20}[\[,;]?\s{0,20}")
 _END_OF_A_LIST = re.compile(r"(\s*\])?")
 # Looking for the calls that end a thought starts over at each opener, so only the last ones are tried.
 _MAX_OPENERS_TRIED = 64
@@ -26,6 +29,9 @@ class ReplyFormat(NamedTuple):
     is_thinking: bool = False  # The prompt has opened the thought.
     is_structured: bool = False  # Its text follows the caller's grammar, so no marker in that counts.
     includes_reasoning: bool = True
+    token_filter: SpecialTokenFilter | None = (
+        None  # if the text has special tokens that the caller does not want
+    )
 
     @property
     def is_plain(self) -> bool:
@@ -38,15 +44,23 @@ class Parser:
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
+        self._length = 0  # of a plain reply so far
         # A reply with nothing to look for costs next to nothing.
         self._reader = None if reply_format.is_plain else _Reader(reply_format, Cursor())
         # The generator is kept here, since in the reader it would make a reference cycle.
         self._reading = self._reader.read_reply() if self._reader else None
 
+    def read(self, chunk: Output) -> list[Part]:
+        """The parts that this chunk completes."""
+        token_filter = self._format.token_filter
+        text = token_filter.apply(chunk.text, chunk.token_ids) if token_filter else chunk.text
+        return self.feed(text, chunk.finish_reason)
+
     def feed(self, text: str, finish_reason: FinishReason | None) -> list[Part]:
-        """The parts that this text completes."""
         if not (self._reader and self._reading):
-            return [Content(text)] if text else []
+            start = self._length
+            self._length += len(text)
+            return [Content(text, start, self._length)] if text else []
         self._reader.cursor.text += text
         self._reader.cursor.is_final = finish_reason is not None
         self._reader.has_stopped = finish_reason == "stop"
@@ -71,11 +85,6 @@ class Parser:
         """How many characters of the reply were thoughts, with their markers."""
         return self._reader.thought_length if self._reader else 0
 
-    @property
-    def calls_start(self) -> int | None:
-        """How many characters of the reply came before its first call, if it has one."""
-        return self._reader.calls_start if self._reader else None
-
 
 class _Reader:
     """The steps of parsing a reply. Each waits where it needs more text; see cursor.py."""
@@ -85,7 +94,6 @@ class _Reader:
         self.out = PartWriter()
         self.has_stopped = False  # The model ended the reply, and no limit did.
         self.thought_length = 0
-        self.calls_start: int | None = None
         self._format = reply_format
         self._dialect = reply_format.dialect
         self._tools = reply_format.choice.tools
@@ -101,11 +109,11 @@ class _Reader:
     def read_answer(self) -> Reading[None]:
         dialect = self._dialect
         if self._tools and dialect.has_bare_calls:
-            yield from self._read_calls(opener="")
+            yield from self._read_bare_calls()
         if self._format.is_structured:
             while opener := (yield from self._take_first(self._openers + dialect.silent)):
                 yield from self._handle(opener)
-            yield from self.cursor.pass_until((), self.out.content)
+            yield from self.cursor.pass_until((), self._write_content)
             return
 
         markers = self._openers + dialect.silent
@@ -113,15 +121,29 @@ class _Reader:
             markers += (thought.opener,)
         if not markers:
             self.out.holds_space = False
-        while marker := (yield from self.cursor.pass_until(markers, self.out.content)):
+        while marker := (yield from self.cursor.pass_until(markers, self._write_content)):
             yield from self._handle(marker)
 
     def _handle(self, marker: str) -> Reading[None]:
         thought = self._format.thought
         if thought and marker == thought.opener:
             yield from self._read_thought(thought, start=self.cursor.at - len(marker))
-        elif marker in self._openers and not (yield from self._read_calls(marker)):
-            self.out.content(marker)
+        elif marker in self._openers and not (yield from self._read_calls()):
+            self.out.content(marker, self.cursor.at - len(marker))
+        elif marker in self._dialect.silent:
+            self.out.end_paragraph()
+
+    def _write_content(self, text: str) -> None:
+        self.out.content(text, self.cursor.at)
+
+    def _read_bare_calls(self) -> Reading[None]:
+        """Only where the grammar sees a call too, since it has not checked any other."""
+        start = self.cursor.at
+        yield from self.cursor.skip(_BETWEEN_CALLS)
+        is_like_a_call = _BEFORE_A_BARE_CALL.fullmatch(self.cursor.text, start, self.cursor.at)
+        self.cursor.at = start
+        if is_like_a_call:
+            yield from self._read_calls()
 
     def _take_first(self, markers: tuple[str, ...]) -> Reading[str | None]:
         """Pass one of the markers, if nothing but white space comes before it."""
@@ -148,6 +170,8 @@ class _Reader:
 
     def _final_calls(self, text: str) -> str:
         """The longest end of the text that is nothing but whole, valid calls."""
+        if not text.rstrip().endswith(CALL_ENDINGS):
+            return ""
         starts = [found.start() for found in re.finditer("|".join(map(re.escape, self._openers)), text)]
         for start in starts[-_MAX_OPENERS_TRIED:]:
             trial = _Reader(self._format, Cursor(text[start:], is_final=True))
@@ -156,12 +180,11 @@ class _Reader:
                 return text[start:]
         return ""
 
-    def _read_calls(self, opener: str) -> Reading[bool]:
+    def _read_calls(self) -> Reading[bool]:
         """The calls after an opener, and their closer. If there are none, the cursor stays where it was."""
         cursor = self.cursor
         closer = self._dialect.closer
         before = self.out.calls
-        opener_start = cursor.at - len(opener)
         while True:
             start = cursor.at
             yield from cursor.skip(_BETWEEN_CALLS)
@@ -172,8 +195,6 @@ class _Reader:
                 end_of_list = _END_OF_A_LIST.match(cursor.text, start)
                 cursor.at = end_of_list.end() if has_calls and end_of_list else start
                 return has_calls
-            if self.out.calls == 1:
-                self.calls_start = opener_start
 
     def _take_closer(self, closer: str) -> Reading[bool]:
         """The reply may be cut off inside it."""

@@ -12,6 +12,9 @@ class Content:
     """Text that is meant for the user."""
 
     text: str
+    # Where it stood among the reply's characters, which tells whose tokens it is.
+    start: int = 0
+    end: int = 0
 
 
 @dataclass(slots=True)
@@ -51,20 +54,30 @@ class PartWriter:
         self._keeps_last_space = True  # false after a call or a thought, until there is content again
         self._is_after_marker = False  # Line breaks are dropped until other text comes.
         self._held = ""  # white space, which counts only if more text of its kind follows
+        self._end = 0  # of the latest content, in the reply
+        self._gaps: dict[type, str] = {}  # for each kind that has had text, what comes before its next
 
-    def content(self, text: str) -> None:
+    def content(self, text: str, start: int) -> None:
+        """`start` is where the text stands in the reply."""
+        self._end = start + len(text)
         if text := self._trimmed(text, SPACE if self.holds_space else ""):
             self._keeps_last_space = True
-            self._add(Content(text))
+            end = self._end - len(self._held)
+            self._add(Content(self._gap_before(Content) + text, end - len(text), end))
 
     def reasoning(self, text: str) -> None:
         if text := self._trimmed(text, "\r\n"):
-            self._add(Reasoning(text))
+            self._add(Reasoning(self._gap_before(Reasoning) + text))
 
     def pass_thought_marker(self) -> None:
-        self._held = ""
         self._is_after_marker = True
+        self.end_paragraph()
+
+    def end_paragraph(self) -> None:
+        """Where a marker parts two texts of one kind, a blank line takes its place."""
+        self._held = ""
         self._keeps_last_space = False
+        self._gaps = dict.fromkeys(self._gaps, "\n\n")
 
     def begin_call(self, name: str) -> None:
         self._held = ""
@@ -81,7 +94,12 @@ class PartWriter:
 
     def finish(self) -> None:
         if self._held and self._keeps_last_space:
-            self._add(Content(self._held))
+            self._add(Content(self._held, self._end - len(self._held), self._end))
+
+    def _gap_before(self, kind: type) -> str:
+        gap = self._gaps.get(kind, "")
+        self._gaps[kind] = ""
+        return gap
 
     def _trimmed(self, text: str, space: str) -> str:
         if self._is_after_marker:
@@ -100,6 +118,8 @@ class PartWriter:
         last = self.parts[-1] if self.parts else None
         if isinstance(last, type(part)):
             last.text += part.text
+            if isinstance(last, Content) and isinstance(part, Content):
+                last.end = part.end
         else:
             self.parts.append(part)
 

@@ -19,8 +19,9 @@ from ringmill.chat.grammar import reply_grammar
 from ringmill.chat.messages import Message, arguments_texts, plain_messages
 from ringmill.chat.model import ChatModel
 from ringmill.chat.parser import ReplyFormat
+from ringmill.chat.special_tokens import SpecialTokenFilter
 from ringmill.chat.tools import ToolChoice, read_tool_choice
-from ringmill.inputs.json_limits import check_json_shapes
+from ringmill.inputs.json_limits import check_json_size
 from ringmill.inputs.structured_outputs import read_constraint
 from ringmill.params import SamplingParams, whole_number
 
@@ -73,7 +74,7 @@ class ChatPipeline:
         """`dialect_name` overrides the dialect that the model's files suggest."""
         self._model = model
         # A vocabulary may have thousands of special tokens, and a model has only a few sets of markers.
-        self._has_special_token = functools.cache(model.tokenizer.has_special_token)
+        self._filter_for = functools.cache(functools.partial(SpecialTokenFilter, model.tokenizer))
         self._modes = {has_tools: self._find_mode(has_tools, dialect_name) for has_tools in (False, True)}
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
@@ -122,7 +123,7 @@ class ChatPipeline:
             # goes on to make up what its call returned.
             choice = choice.strict()._replace(ends_with_calls=True)
         if options.continue_final_message:
-            dialect = replace(dialect, answer_opener="")  # The prompt has it already.
+            dialect = replace(dialect, answer_openers=())  # The prompt has it already.
         reply_format = ReplyFormat(
             dialect,
             choice,
@@ -136,7 +137,12 @@ class ChatPipeline:
         if thinking == _Thinking.BEGUN and options.reasoning_effort == "none":
             budget = 0  # The template has no way to turn thinking off.
         reply_format, grammar = self._constrain(reply_format, params, budget, thinking)
-        return ChatPlan(prompt, self._showing_markers(params, reply_format), grammar, reply_format)
+        params = self._with_stops(params, reply_format)
+        token_filter = self._filter_for(_markers_of(reply_format))
+        if params.skip_special_tokens and token_filter.keeps_any:
+            params = replace(params, skip_special_tokens=False)
+            reply_format = reply_format._replace(token_filter=token_filter)
+        return ChatPlan(prompt, params, grammar, reply_format)
 
     def _find_mode(self, has_tools: bool, dialect_name: str | None) -> _Mode:
         tokenizer = self._model.tokenizer
@@ -154,7 +160,7 @@ class ChatPipeline:
         abilities, dialect = self._modes[bool(options.tools)]
         tools = options.tools or ()
         if texts := list(arguments_texts(messages)):
-            check_json_shapes(texts, self._model.options)
+            check_json_size(texts, self._model.options)
         fitted = fit_messages(plain_messages(messages), tools, bool(choice.tools), abilities, dialect)
         variables = effort_variables(options.reasoning_effort, abilities)
         fill = functools.partial(
@@ -184,7 +190,7 @@ class ChatPipeline:
         reply_format = reply_format._replace(is_structured=is_constrained)
 
         if is_constrained:
-            has_lead = reply_format.thought or reply_format.dialect.answer_opener
+            has_lead = reply_format.thought or reply_format.dialect.answer_openers
             needs_grammar = bool(choice.tools or has_lead)
         else:
             # A grammar ends with EOS. Where nothing may, a reply does without what only helps it.
@@ -193,28 +199,31 @@ class ChatPipeline:
             needs_grammar = has_budget or (may_end and bool(choice.tools))
         if not needs_grammar:
             return reply_format, ""
-        return reply_format, reply_grammar(reply_format, answer, budget, self._model.options).to_json()
+        grammar = reply_grammar(reply_format, answer, budget, params.min_tokens > 0, self._model.options)
+        return reply_format, grammar.to_json()
 
     def _read_answer(self, params: SamplingParams) -> GrammarSource | None:
         """What the caller wants the reply's text to follow."""
         grammar, choices = read_constraint(params, self._model.options)
         return GrammarSource("choice", json.dumps(choices, ensure_ascii=False)) if choices else grammar
 
-    def _showing_markers(self, params: SamplingParams, reply_format: ReplyFormat) -> SamplingParams:
-        tokenizer = self._model.tokenizer
-        dialect = reply_format.dialect
-        markers = list(dialect.silent)
-        changes: dict[str, Any] = {}
-        if reply_format.thought:
-            markers += [reply_format.thought.opener, reply_format.thought.closer]
-        if reply_format.choice.tools:
-            markers += [*dialect.openers, dialect.closer, dialect.write([("name", {"key": "value"})])]
-            stops = {tokenizer.token_id(stop) for stop in dialect.stops} - {None, *self._model.config.eos_ids}
-            if stops and not params.ignore_eos:
-                changes["stop_token_ids"] = (*params.stop_token_ids, *stops)
-        if params.skip_special_tokens and self._has_special_token("".join(markers)):
-            changes["skip_special_tokens"] = False
-        return replace(params, **changes) if changes else params
+    def _with_stops(self, params: SamplingParams, reply_format: ReplyFormat) -> SamplingParams:
+        if not reply_format.choice.tools or params.ignore_eos:
+            return params
+        ids = map(self._model.tokenizer.token_id, reply_format.dialect.stops)
+        stops = [token for token in ids if token is not None and token not in self._model.config.eos_ids]
+        return replace(params, stop_token_ids=(*params.stop_token_ids, *stops)) if stops else params
+
+
+def _markers_of(reply_format: ReplyFormat) -> str:
+    """All the text that the parser looks for."""
+    dialect = reply_format.dialect
+    markers = list(dialect.silent)
+    if reply_format.thought:
+        markers += [reply_format.thought.opener, reply_format.thought.closer]
+    if reply_format.choice.tools:
+        markers += [*dialect.openers, *dialect.inner_markers, dialect.write([("name", {"key": "value"})])]
+    return " ".join(markers)
 
 
 def _choice_of(options: ChatOptions) -> ToolChoice:
@@ -248,7 +257,7 @@ def _may_think_before(answer: GrammarSource | None, reply_format: ReplyFormat, b
     is_json = answer.kind in ("json", "json_object")
     if not is_json and thought.closer in answer.text:
         return False  # The caller's grammar has a thought of its own.
-    if reply_format.is_thinking or budget or reply_format.dialect.answer_opener:
+    if reply_format.is_thinking or budget or reply_format.dialect.answer_openers:
         return True
     # Callers give a regex or a choice a few tokens, which a thought that nobody asked for would use up.
     return is_json and reply_format.dialect.expects_thoughts

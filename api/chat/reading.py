@@ -7,6 +7,7 @@ from typing import Any
 from ringmill.chat.parser import Parser
 from ringmill.chat.parts import message_delta, whole_message
 from ringmill.chat.pipeline import ChatPlan
+from ringmill.chat.special_tokens import SpecialTokenFilter
 from ringmill.loading.tokenizer import Tokenizer
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
@@ -16,18 +17,17 @@ class MessageReader:
     """Parses the outputs of one conversation, whole or chunk by chunk."""
 
     def __init__(self, plan: ChatPlan, asked: SamplingParams, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
         self._echo = plan.prompt if asked.echo else ""
         # The engine was told to keep special tokens for the parser, but the caller does not want them.
-        self._hides_special = asked.skip_special_tokens and not plan.params.skip_special_tokens
+        self._filter = SpecialTokenFilter(tokenizer) if plan.reply_format.token_filter else None
         self._parsers: dict[int, Parser] = defaultdict(lambda: Parser(plan.reply_format))
         self._deltas: dict[int, list[dict[str, Any]]] = defaultdict(list)  # by the output's index
 
     def read_chunk(self, chunk: Output) -> Output:
         """The chunk with what it adds to its message."""
         deltas = self._deltas[chunk.index]
-        text = chunk.text if deltas else chunk.text.removeprefix(self._echo)
-        deltas.append(message_delta(self._parsers[chunk.index].feed(text, chunk.finish_reason)))
+        new = chunk if deltas or not self._echo else replace(chunk, text=chunk.text.removeprefix(self._echo))
+        deltas.append(message_delta(self._parsers[chunk.index].read(new)))
         return replace(chunk, text=self._text_for_the_caller(chunk), message=deltas[-1])
 
     def read_result(self, result: Result) -> Result:
@@ -49,11 +49,7 @@ class MessageReader:
         return replace(result, outputs=outputs)
 
     def _text_for_the_caller(self, output: Output) -> str:
-        if not self._hides_special:
+        if not self._filter:
             return output.text
         echo = self._echo if output.text.startswith(self._echo) else ""
-        text = output.text.removeprefix(echo)
-        ids = output.token_ids
-        for token in ids[self._tokenizer.vocabulary.special[ids]]:
-            text = text.replace(self._tokenizer.spellings[token].decode(errors="replace"), "", 1)
-        return echo + text
+        return echo + self._filter.apply(output.text.removeprefix(echo), output.token_ids)

@@ -13,6 +13,9 @@ SCHEMA_ERRORS = (TypeError, ValueError, LookupError, AttributeError, RecursionEr
 _MAX_BRANCHES = 10_000
 _UNIONS = ("anyOf", "oneOf")
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_NEVER_MERGED = ("const", "format", "pattern", "multipleOf", "prefixItems", "patternProperties")
 _OPENS_AN_OBJECT = ("additionalProperties", "patternProperties")
 
 
@@ -25,18 +28,28 @@ class SchemaReader:
 
     def branches(self, schema: Any) -> list[Schema]:
         """The same values as a union of plain schemas. Each has a `const`, or else exactly one `type`."""
-        return [plain for merged in self._expand(schema) for plain in _by_type(merged)]
+        return [self._counted(plain) for merged in self._expand(schema) for plain in _by_type(merged)]
 
     def closed(self, schema: Any) -> Any:
         """A schema in which an object that lists its properties has no others, unless it says that it may."""
         if not isinstance(schema, dict):
             return schema
-        if not _combines_properties(schema):
+        if not _is_combination(schema) or not self._lists_properties(schema):
             return _close(with_subschemas(schema, self.closed))
         # Closed one by one, its parts would rule out each other's keys.
         kept = {keyword: schema[keyword] for keyword in ("$defs", "definitions") if keyword in schema}
         own = {keyword: value for keyword, value in schema.items() if keyword not in kept}
-        return with_subschemas(kept | {"anyOf": self._expand(own)}, self.closed)
+        branches = self._expand(own)
+        return self.closed(kept | (branches[0] if len(branches) == 1 else {"anyOf": branches}))
+
+    def _lists_properties(self, schema: Any) -> bool:
+        """Whether it does so itself, or in any of its parts."""
+        if not isinstance(schema, dict):
+            return False
+        parts = [part for keyword in ("allOf", *_UNIONS) for part in schema.get(keyword, ())]
+        if "$ref" in schema:
+            parts.append(self._resolve(schema["$ref"]))
+        return "properties" in self._counted(schema) or any(map(self._lists_properties, parts))
 
     def _expand(self, schema: Any) -> list[Schema]:
         """A union of schemas that have no reference, union or intersection at their top."""
@@ -52,10 +65,13 @@ class SchemaReader:
 
         expanded = []
         for parts in itertools.product([own], *factors):
-            if next(self._steps) > _MAX_BRANCHES:
-                raise ValueError("The schema has too many branches.")
-            expanded.append(_merged(parts))
+            expanded.append(self._counted(_merged(parts)))
         return expanded
+
+    def _counted(self, branch: Schema) -> Schema:
+        if next(self._steps) > _MAX_BRANCHES:
+            raise ValueError("The schema has too many branches.")
+        return branch
 
     def _resolve(self, reference: str) -> Any:
         document, *path = unquote(reference).split("/")
@@ -95,8 +111,8 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
     return alone
 
 
-def _combines_properties(schema: Schema) -> bool:
-    """Whether one object's properties may be listed in more than one place."""
+def _is_combination(schema: Schema) -> bool:
+    """Whether it has several places in which one object's properties could be listed."""
     places = len(schema.get("allOf", ())) + sum(key in schema for key in ("properties", "$ref", *_UNIONS))
     return places > 1
 
@@ -112,19 +128,43 @@ def _close(schema: Schema) -> Schema:
 
 
 def _merged(parts: tuple[Schema, ...]) -> Schema:
-    """Their intersection. Where several have one of the other keywords, the last one's holds."""
+    """Their intersection."""
     merged: Schema = {}
     for part in parts:
         for keyword, value in part.items():
-            if keyword == "properties" and keyword in merged:
-                both = merged[keyword].keys() & value.keys()
-                shared = {name: {"allOf": [merged[keyword][name], value[name]]} for name in both}
-                merged[keyword] = merged[keyword] | value | shared
-            elif keyword == "required" and keyword in merged:
-                merged[keyword] = list(dict.fromkeys([*merged[keyword], *value]))
-            else:
-                merged[keyword] = value
+            is_new = keyword not in merged or merged[keyword] == value
+            merged[keyword] = value if is_new else _both(keyword, merged[keyword], value)
     return merged
+
+
+def _both(keyword: str, first: Any, second: Any) -> Any:
+    """One value for a keyword that two parts have."""
+    if keyword in _NEVER_MERGED:
+        raise ValueError(f"Two parts of the schema differ in {keyword}.")
+    if keyword in _LOWER_BOUNDS:
+        return max(first, second)
+    if keyword in _UPPER_BOUNDS:
+        return min(first, second)
+    match keyword:
+        case "properties":
+            shared = first.keys() & second.keys()
+            return first | second | {name: {"allOf": [first[name], second[name]]} for name in shared}
+        case "required":
+            return list(dict.fromkeys([*first, *second]))
+        case "enum":
+            allowed = set(map(repr, second))
+            return [value for value in first if repr(value) in allowed]
+        case "type":
+            return sorted(_with_integers(first) & _with_integers(second))
+        case "items" | "additionalProperties":
+            return False if first is False or second is False else {"allOf": [first, second]}
+        case _:
+            return first  # It is a remark, such as a description.
+
+
+def _with_integers(types: str | list[str]) -> set[str]:
+    listed = {types} if isinstance(types, str) else set(types)
+    return listed | {"integer"} if "number" in listed else listed
 
 
 def _by_type(schema: Schema) -> Iterator[Schema]:

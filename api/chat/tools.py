@@ -35,7 +35,7 @@ def read_tool_choice(tools: Any, choice: Any, parallel: bool | None) -> ToolChoi
         raise RequestError("tools must be a list.", "tools")
     if tools and len(tools) > MAX_TOOLS:
         raise RequestError(f"There are {len(tools):,} tools; the limit is {MAX_TOOLS:,}.", "tools")
-    known = {tool.name: tool for tool in map(_read_tool, tools or ())}
+    known = {tool.name: tool for tool in map(_read_tool, filter(is_function, tools or ()))}
     is_single = parallel is False
 
     mode = choice or "auto"
@@ -63,6 +63,11 @@ def function_of(tool: Any) -> Any:
     return tool.get("function", tool) if isinstance(tool, Mapping) else None
 
 
+def is_function(tool: Any) -> bool:
+    """A template may know tools of other types. The model sees those, but their calls are not parsed."""
+    return not isinstance(tool, Mapping) or tool.get("type") in (None, "function") or "function" in tool
+
+
 def _name_of(tool: Any) -> str:
     function = function_of(tool)
     name = function.get("name") if isinstance(function, Mapping) else None
@@ -74,6 +79,8 @@ def _read_tool(tool: Any) -> Tool:
         raise RequestError('Each tool must be {"type": "function", "function": {"name": ...}}.', "tools")
     function = function_of(tool)
     parameters = function.get("parameters") or {}
+    if isinstance(parameters, list):  # Some templates take a list of parameters, which is no schema.
+        return Tool(name, {"additionalProperties": True})
     if not isinstance(parameters, Mapping):
         raise RequestError(f"The parameters of the tool {name:.64} must be a JSON schema.", "tools")
     return Tool(name, dict(parameters), is_strict=bool(function.get("strict")))

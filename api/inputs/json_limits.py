@@ -48,21 +48,22 @@ def compile_json_limits() -> None:
 
 def check_json_shape(data: bytes, limits: EngineOptions) -> int:
     """Refuse JSON that is nested too deep or has too many values. Returns its rough size once parsed."""
-    return check_json_shapes([data], limits)
-
-
-def check_json_shapes(documents: Sequence[bytes], limits: EngineOptions) -> int:
-    """The same for several documents, which share the limits on values."""
-    depth = items = commas = 0
-    for data in documents:
-        its_depth, its_items, its_commas = _measure(np.frombuffer(data, np.uint8))
-        depth = max(depth, its_depth)
-        items += its_items
-        commas += its_commas
+    depth, items, commas = _measure(np.frombuffer(data, np.uint8))
     if depth > limits.max_json_depth:
         raise RequestError(
             f"The JSON is nested {depth:,} deep; the limit is {limits.max_json_depth} (--max-json-depth)."
         )
+    _check_counts(items, commas, limits)
+    return len(data) + _BYTES_PER_ITEM * items + _BYTES_PER_VALUE * commas
+
+
+def check_json_size(documents: Sequence[bytes], limits: EngineOptions) -> None:
+    """Refuse documents that have too many values between them."""
+    _, items, commas = zip(*(_measure(np.frombuffer(data, np.uint8)) for data in documents), strict=True)
+    _check_counts(sum(items), sum(commas), limits)
+
+
+def _check_counts(items: int, commas: int, limits: EngineOptions) -> None:
     if items > limits.max_json_items:
         raise RequestError(
             f"The JSON has {items:,} strings, lists and objects; "
@@ -72,4 +73,3 @@ def check_json_shapes(documents: Sequence[bytes], limits: EngineOptions) -> int:
         raise RequestError(
             f"The JSON has over {commas:,} values; the limit is {_VALUES_PER_ITEM} times --max-json-items."
         )
-    return sum(map(len, documents)) + _BYTES_PER_ITEM * items + _BYTES_PER_VALUE * commas

@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -122,15 +121,6 @@ class Tokenizer:
         """The id of the token with this name in tokenizer.json, if the model has one."""
         token: int | None = self._inner.token_to_id(piece)
         return token if token is not None and token < len(self.spellings) else None
-
-    def has_special_token(self, text: str) -> bool:
-        """Whether the spelling of any special token is in the text."""
-        return any(spelling in text for spelling in self._special_spellings)
-
-    @cached_property
-    def _special_spellings(self) -> list[str]:
-        tokens = self.vocabulary.special.nonzero()[0]
-        return [self.spellings[token].decode(errors="replace") for token in tokens if self.spellings[token]]
 
     def _has(self, piece: str) -> bool:
         return self._inner.token_to_id(piece) is not None

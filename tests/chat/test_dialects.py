@@ -255,6 +255,7 @@ HARMONY_CALL = '<|channel|>commentary to=functions.tide <|constrain|>json<|messa
             [("tide", {"port": "d'Ys!", "days": [1, 2]})],
         ),
         ("gpt-oss", f"{HARMONY_THOUGHT}<|channel|>final<|message|>Noon.", "Hm", "Noon.", []),
+        ("gpt-oss", f"{HARMONY_THOUGHT * 2}<|channel|>final<|message|>Noon.", "Hm\n\nHm", "Noon.", []),
         (
             "gpt-oss",
             f"{HARMONY_THOUGHT}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{HARMONY_CALL}",
@@ -287,7 +288,76 @@ def test_a_reply_may_end_inside_its_thought_only_after_a_call_that_fits(chat_wit
         assert chat.allows(plan, f"<think>A <tool_call> tag, so {CALL}")
         assert not chat.allows(plan, f"<think>{wrong}")
         assert chat.allows(plan, f"<think>{wrong}</think>{CALL}"), "a draft may be anything"
+        assert not chat.allows(plan, f"<think>{wrong}\n{CALL}"), "both would count"
+        assert chat.allows(plan, f"<think>{wrong} No: {CALL}")
     assert not chat.allows(plan, "<think>No call, then.")
+    assert chat.allows(chat.plan(tools=[tool(strict=True)]), "<think>No <tool_call>, then.")
+
+
+WRONG = '{"name": "tide", "arguments": {"port": 7}}'
+WRONG_BACKWARDS = '{"arguments": {"port": 7}, "name": "tide"}'
+RIGHT = WRONG.replace("7", '"Brest"')
+
+
+@pytest.mark.parametrize(
+    ("dialect", "structure", "text"),
+    [
+        ("llama3", None, WRONG_BACKWARDS),
+        ("llama3", None, f"[[{WRONG}"),
+        ("llama3", None, '{"id": 3, "name": "tide", "height": 5}'),
+        ("llama3", None, f"{RIGHT}; {WRONG_BACKWARDS}"),
+        ("llama3", {"json_object": True}, WRONG),
+        ("llama3", {"json_object": True}, '{"name": "tide", "height": 5}'),
+        ("mistral-list", None, f"[TOOL_CALLS][{RIGHT}]\n[{WRONG}]"),
+        ("mistral", None, '[TOOL_CALLS]tide[ARGS]{"port": "a"}, tide[ARGS]{"port": 7}'),
+        ("hermes", {"regex": "(?s:.*)"}, f"<tool_call>{WRONG}</tool_call>"),
+    ],
+)
+def test_what_the_masks_did_not_check_is_no_call(chat_with, dialect, structure, text):
+    chat = chat_with(dialect)
+    plan = chat.plan(params=SamplingParams(structured_outputs=structure), tools=[tool(strict=True)])
+    assert not chat.allows(plan, text) or parse(plan, text)["content"] == text
+
+
+STRING = {"type": "string"}
+STRINGS = {"type": "array", "items": STRING}
+
+
+@pytest.mark.parametrize("dialect", ["hermes", "qwen-xml", "lfm2", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        (STRINGS, ["a</parameter>b"], [1]),
+        ({"anyOf": [STRING, STRINGS]}, ["a"], [1, 2]),
+        ({"anyOf": [STRING, {"type": "integer", "minimum": 10}]}, "5", 5),
+        (STRING | {"minLength": 1}, 'it\'s\n"C:\\x"', ""),
+        ({"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}, "b", "c"),
+        ({"allOf": [{"type": "integer", "maximum": 10}, {"type": "number", "maximum": 99}]}, 10, 50),
+    ],
+)
+def test_a_strict_call_that_the_masks_allow_reads_back_valid(chat_with, dialect, schema, right, wrong):
+    chat = chat_with(dialect)
+    tools = [tool(parameters={"properties": {"v": schema}}, strict=True)]
+    plan = chat.plan(tools=tools)
+    for value in (wrong, right):
+        text = chat.written(calling(("tide", {"v": value})), tools=tools)
+        if value is right or chat.allows(plan, text):
+            ((_, arguments),) = calls_in(parse(plan, text, 1))
+            jsonschema.validate(arguments["v"], schema)
+    assert chat.allows(plan, text)
+    assert arguments == {"v": right}
+
+
+def test_arguments_of_any_depth_are_accepted_back(chat_with):
+    for arguments in ('{"port": ' + "[" * 300, '{"port": ' + "[" * 300 + "]" * 300 + "}"):
+        said = {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": arguments}}]}
+        assert "[" * 300 in chat_with("hermes").prompt([*ASKED, said, *ASKED])
+
+
+def test_a_reply_can_reach_min_tokens_after_its_last_call(chat_with):
+    chat = chat_with("hermes")
+    plan = chat.plan(params=SamplingParams(min_tokens=9), tools=[tool()], parallel_tool_calls=False)
+    assert chat.allows(plan, CALL + " " * 99)
 
 
 @dialects

@@ -74,6 +74,18 @@ def test_a_developer_message_is_a_system_message_and_an_unknown_role_is_kept(cha
     assert "critic: Too long." in chat.prompt([*ASKED, {"role": "critic", "content": "Too long."}])
 
 
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"refusal": "kept"},
+        {"function_call": {"name": "tide", "arguments": '{"port": "kept"}'}},
+        {"reasoning_content": "", "reasoning": "kept"},
+    ],
+)
+def test_the_rarer_fields_of_a_message_are_kept(chat_with, said):
+    assert "kept" in chat_with("hermes").prompt([*ASKED, {"role": "assistant"} | said, *ASKED])
+
+
 def test_what_a_template_can_show_is_left_to_it(chat_with, model):
     messages = list(conversations(["system", "system"], [(2, True, True, ["system", "user", "user"])]))[-1]
     as_it_is = ChatTemplate(model.tokenizer, HERMES).render(messages, tools=[tool()])

@@ -56,6 +56,11 @@ def test_a_message_can_be_appended_and_the_text_has_no_special_tokens(llm, vocab
     assert llm.generate("the")[0].outputs[0].message is None
 
 
+def test_special_tokens_other_than_markers_stay_out_of_a_message(llm, vocabulary):
+    (result,) = llm.chat(ASKED, wishing(vocabulary, "<|channel>thought\nHm<channel|>a<|im_start|>b<unk>c"))
+    assert result.outputs[0].message == {"role": "assistant", "content": "abc", "reasoning": "Hm"}
+
+
 @pytest.mark.slow
 def test_a_streams_chunks_add_up_to_its_message(folder, vocabulary):
     async def main():

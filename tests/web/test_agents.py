@@ -102,7 +102,11 @@ def test_a_response_follows_its_text_format_and_has_the_logprobs_of_its_text(ser
     response = respond(server, input="Where?", text=text, top_logprobs=2, **wish(THOUGHT + '{"port": "é"}'))
     (part,) = response["output"][1]["content"]
     assert part["text"] == '{"port": "é"}'
-    assert bytes(byte for each in part["logprobs"] for byte in each["bytes"]).decode().strip() == part["text"]
+    assert bytes(byte for each in part["logprobs"] for byte in each["bytes"]).decode() == part["text"]
+
+    response = respond(server, input="Go.", tools=[FUNCTION], top_logprobs=1, **wish(f"{THOUGHT}a\n{CALL}bc"))
+    parts = [item["content"][0] for item in response["output"] if item["type"] == "message"]
+    assert ["".join(each["token"] for each in part["logprobs"]) for part in parts] == ["a", "bc"]
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class MessagesReply(Reply):
     def _chunk_events(self, chunk: Output) -> bytes:
         self._start()
         self.tokens_sent += len(chunk.token_ids)
-        for part in self._parser.feed(chunk.text, chunk.finish_reason):
+        for part in self._parser.read(chunk):
             self._add(part)
         if chunk.finish_reason:
             self._ending = self._ending_of(chunk)
@@ -94,7 +94,7 @@ class MessagesReply(Reply):
         if chunk.finish_reason == "length":
             reason = "max_tokens"
         elif chunk.finish_reason == "abort":
-            reason = "pause_turn"  # The client may send the reply back, and the model goes on from there.
+            reason = "pause_turn"  # It tells the client to send the reply back and ask for more.
         elif self._parser.has_called:
             reason = "tool_use"
         elif isinstance(chunk.stop_reason, str):

@@ -45,7 +45,7 @@ class ChatReply(ChoicesReply):
         if first:
             self._parsers[output.index] = Parser(self._format)
         parser = self._parsers[output.index]
-        parts = parser.feed(output.text, output.finish_reason)
+        parts = parser.read(output)
         if first and self._echo:
             parts = [Content(self._echo), *parts]
 

@@ -1,5 +1,6 @@
 """The bodies of requests. Unknown fields are ignored, and null means the default."""
 
+import itertools
 from dataclasses import fields
 from typing import Any, Literal
 
@@ -7,8 +8,10 @@ from msgspec import Struct
 
 from ringmill.actors.errors import RequestError
 from ringmill.chat.pipeline import ChatOptions
+from ringmill.chat.tools import is_function
 from ringmill.inputs.prompts import Prompt
 from ringmill.params import SamplingParams
+from ringmill.web.transcript import warn_of_hosted_tool
 
 
 class StreamOptions(Struct):
@@ -199,8 +202,13 @@ class Conversation(ChatFields, kw_only=True):
     continue_final_message: bool | None = None
 
     def options(self) -> ChatOptions:
+        tools = self.tools or []
+        for tool in itertools.filterfalse(is_function, tools):
+            if tool["type"] == "custom":
+                raise RequestError("Custom tools are supported only by /v1/responses.", "tools")
+            warn_of_hosted_tool(tool["type"])
         return self.chat_options(
-            tools=self.tools,
+            tools=list(filter(is_function, tools)),
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,

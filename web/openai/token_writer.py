@@ -37,6 +37,7 @@ class TokenWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         spellings = tokenizer.spellings
         special = tokenizer.vocabulary.special
+        self.is_special = special
         text_names = _table(map(msgspec.json.encode, _token_names(spellings)))
         id_names = _table(b'"token_id:%d"' % token for token in range(len(spellings)))
         self._names = {False: text_names, True: id_names}  # The key is `as_ids`.

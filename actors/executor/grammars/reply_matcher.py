@@ -14,9 +14,11 @@ from typing import Self
 from llguidance import LLMatcher
 
 from ringmill.actors.executor.grammars.tokenizers import Tokenizers
-from ringmill.actors.grammars import ThoughtRules
+from ringmill.actors.grammars import CALL_CAPTURE, CALL_ENDINGS, ThoughtRules
 
 _RULED_OUT = "a logits processor chose a token that it rules out."
+_CALL_ENDINGS = tuple(ending.encode() for ending in CALL_ENDINGS)
+_BYTES_BEFORE_A_MARKER = 64  # of a thought, that are kept to see what the marker follows
 
 
 class _Phase(Enum):
@@ -37,7 +39,7 @@ class _Thought:
         self._opener = rules.opener.encode()
         self._closer = rules.closer.encode()
         self._call_openers = [opener.encode() for opener in rules.call_openers]
-        self._longest_marker = max(map(len, [self._closer, *self._call_openers]))
+        self._tail_size = _BYTES_BEFORE_A_MARKER + max(map(len, [self._closer, *self._call_openers]))
 
         self._phase = _Phase.BEFORE if rules.opener else _Phase.INSIDE
         self._tail = b""  # enough of the latest text to find a marker that spans tokens
@@ -61,7 +63,7 @@ class _Thought:
                 self._phase = _Phase.AFTER
         elif self._phase == _Phase.INSIDE:
             self._length += 1
-            self._tail = self._tail[-self._longest_marker :] + self._spellings[token]
+            self._tail = self._tail[-self._tail_size :] + self._spellings[token]
             if self._closer in self._tail:
                 self._phase = _Phase.AFTER
             elif main:
@@ -78,7 +80,7 @@ class _Thought:
 
     def may_end(self) -> bool | None:
         """Whether the reply may end here. None leaves that to the grammar."""
-        if self._phase != _Phase.INSIDE or not self._has_call:
+        if self._phase != _Phase.INSIDE or not self._has_call or not _may_end_a_call(self._tail):
             return None
         return self._draft is not None and self._draft.is_accepting()
 
@@ -88,7 +90,8 @@ class _Thought:
             self._draft = _after(self._draft, [token])
             return
         start = max((self._tail.rfind(opener) for opener in self._call_openers), default=-1)
-        if start >= 0:
+        # The parser takes a run of calls together, so one that is right cannot make up for the one before it.
+        if start >= 0 and not (self._has_call and _may_end_a_call(self._tail[:start])):
             self._has_call = True
             text = self._closer + self._rules.after_closer.encode() + self._tail[start:]
             self._draft = _after(main.deep_copy(), self._tokenizer.tokenize_bytes(text))
@@ -138,6 +141,8 @@ class ReplyMatcher:
         self._lead = self._lead and _after(self._lead, [token])
         self._answers = [answer for answer in self._answers if _after(answer, [token])]
         self._note_errors(before)
+        if self._answers and self._main and self._main.get_capture(CALL_CAPTURE) is not None:
+            self._answers = []  # The parser will read a call, so it must not pass for an answer.
         if not self._matchers():
             self._error = self._error or _RULED_OUT
         self._begin_answer()
@@ -183,6 +188,12 @@ class ReplyMatcher:
         for matcher in matchers:
             if matcher.is_error():
                 self._error = matcher.get_error() or "llguidance gave no reason"
+
+
+def _may_end_a_call(text: bytes) -> bool:
+    """White space alone may, since what came before it is no longer known."""
+    text = text.rstrip(b" \t\r\n,;[")
+    return not text or text.endswith(_CALL_ENDINGS)
 
 
 def _union(matchers: Iterable[LLMatcher | None]) -> int:

@@ -72,6 +72,7 @@ class Dialect:
     syntaxes: tuple[CallSyntax, ...]  # They spell arguments alike. The first is the one that is written.
     openers: tuple[str, ...]  # Likewise.
     closer: str = ""
+    inner_markers: tuple[str, ...] = ()  # those that `write` does not show
     lists_calls: bool = False  # Calls may stand in brackets, with commas between them.
     has_bare_calls: bool = False  # At the start of a reply, calls need no opener.
     call_ends_turn: bool = False
@@ -81,7 +82,7 @@ class Dialect:
 
     thought: Thought | None = None  # if the dialect has markers of its own
     expects_thoughts: bool = False  # Many vocabularies have markers that their models never learned to use.
-    answer_opener: str = ""  # what the model writes before text for the user
+    answer_openers: tuple[str, ...] = ()  # The model writes one of them before text for the user.
     silent: tuple[str, ...] = ()  # markers that are no part of the content
     stops: tuple[str, ...] = ()  # tokens that end a turn, though a model's files may not list them as EOS
 

@@ -15,9 +15,11 @@ from ringmill.inputs.schemas import Schema
 _QUOTE = '"'
 _STRING_BREAKS = ('"', "\\", *map(chr, range(0x20)))
 # What a call has between its own opening brace and that of its arguments, if its name comes first.
+# Each space stands for as much white space as the grammar allows.
 _HEAD = re.compile(
-    r'\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
+    '(?: "type" : "function" ,)? "name" : "([^"]*)" , "(?:arguments|parameters)" : '.replace(" ", r"\s{0,20}")
 )
+_KEYS = {"type", "id", "name", "arguments", "parameters"}
 
 
 def to_json(value: Any) -> str:
@@ -74,7 +76,8 @@ class JsonCall(_JsonArguments):
             arguments = call.get("arguments", call.get("parameters", {}))
             if isinstance(arguments, str):
                 arguments = json.loads(arguments, strict=False)
-            if name not in tools or not isinstance(arguments, dict):
+            # The grammar holds a strict tool's call to the other shape, so it has not checked this one.
+            if tools[name].is_strict or not isinstance(arguments, dict) or call.keys() - _KEYS:
                 return False
             text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
             text.encode()  # This fails on a lone surrogate, which no reply could carry.
@@ -89,7 +92,7 @@ class JsonCall(_JsonArguments):
         key = rules.lexeme(either(literal('"arguments"'), literal('"parameters"')), '":"')
         identified = rules.lexeme('","', literal('"id"'), '":"', r'/"[0-9A-Za-z_-]{1,40}"/')
         closing = rules.terminal(f'{identified}? SPACE "}}"')
-        before_arguments = rules.terminal(f'SPACE "," {key} SPACE')
+        before_arguments = rules.start_of_call(f'SPACE "," {key}') + " SOME_SPACE?"
         named = [
             f"{rules.lazy(names)} {before_arguments} {arguments}"
             for names, arguments in calls.named(_after_quote)

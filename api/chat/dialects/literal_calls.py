@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from ringmill.chat.cursor import Cursor, Emit, Reading
 from ringmill.chat.dialects.dialect import Calls, CallSyntax
 from ringmill.chat.dialects.json_calls import escaped, to_json
-from ringmill.chat.dialects.schema_rules import members, none_of, repetition, string_limits
+from ringmill.chat.dialects.schema_rules import NUMBER_LIMITS, members, none_of, repetition, string_limits
 from ringmill.chat.lark import Rules, either, json_value, literal, without
 from ringmill.chat.parts import PartWriter
 from ringmill.chat.schemas import SchemaReader
@@ -22,9 +22,10 @@ _OPENING = {"{": "{", "[": "[", "(": "["}  # A tuple becomes a list.
 _CLOSING = {"}": "}", "]": "]", ")": "]"}
 _WORD_ENDS = (",", ":", "=", *_OPENING, *_CLOSING)
 _BARE_KEY = r"[^\s,:=(){}\[\]<'\x22]([^\n,:=(){}\[\]<'\x22]{0,200}[^\s,:=(){}\[\]<'\x22])?"
+_LETTER = "[A-Za-zÀ-ÖØ-öø-ɏ]"  # It is spelled out, since Python and llguidance know different Unicodes.
 _CONSTANTS = {"True": True, "true": True, "False": False, "false": False, "None": None, "null": None}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_NUMBER_KEYWORDS = ("type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_NUMBER_KEYWORDS = ("type", *NUMBER_LIMITS)
 
 
 class _LiteralCall(CallSyntax):
@@ -42,8 +43,8 @@ class _LiteralCall(CallSyntax):
         """Emit what stands between the quotes, escaped for JSON. Tells whether the closing quote came."""
 
     @abstractmethod
-    def string_rule(self, rules: Rules, limits: list[str]) -> str:
-        """A lexeme for a string whose characters match all of these terminals."""
+    def string_rule(self, rules: Rules, schema: Schema) -> str:
+        """A lexeme for a string that matches the schema."""
 
     @abstractmethod
     def string_spellings(self, text: str) -> list[str]: ...
@@ -134,7 +135,7 @@ class _ValueRules:
             return self._constant(schema["const"])
         match schema["type"]:
             case "string":
-                return self._syntax.string_rule(self._rules, string_limits(schema))
+                return self._syntax.string_rule(self._rules, schema)
             case "boolean":
                 return either(self._constant(True), self._constant(False))
             case "null":
@@ -193,7 +194,7 @@ class _ValueRules:
         def other_key(names: list[str]) -> str:
             bare = none_of(f"/{_BARE_KEY}/", names)
             spelled = [spelling for name in names for spelling in self._syntax.string_spellings(name)]
-            quoted = none_of(self._syntax.string_rule(rules, []), spelled)
+            quoted = none_of(self._syntax.string_rule(rules, {}), spelled)
             return rules.terminal(f"SPACE {either(bare, quoted) if are_bare else quoted} {sign}")
 
         return members(
@@ -224,7 +225,7 @@ class PythonCall(_LiteralCall):
         while marker := (yield from cursor.pass_until((quote, "\\"), lambda text: emit(escaped(text)))):
             if marker == "\\":
                 emit((yield from self._read_escape(cursor)))
-            elif marker == "'" and (yield from cursor.peek()).isalpha():
+            elif marker == "'" and re.fullmatch(_LETTER, (yield from cursor.peek())):
                 emit(marker)  # LFM2.5's template does not escape an apostrophe, so its models may not.
             else:
                 return True
@@ -248,10 +249,15 @@ class PythonCall(_LiteralCall):
         cursor.at = start
         return escaped("\\")
 
-    def string_rule(self, rules: Rules, limits: list[str]) -> str:
+    def string_rule(self, rules: Rules, schema: Schema) -> str:
+        limits = string_limits(schema)
         if not limits:
-            return rules.terminal(r"""/'([^'\\]|\\(?s:.)|'[A-Za-z])*'/ | /"([^"\\]|\\(?s:.))*"/""")
-        # The limits are on the string's characters, so it may have no escapes.
+            return rules.terminal(rf"""/'([^'\\]|\\(?s:.)|'{_LETTER})*'/ | /"([^"\\]|\\(?s:.))*"/""")
+        if limits == string_limits({key: schema[key] for key in ("minLength", "maxLength") if key in schema}):
+            count = repetition(schema.get("minLength", 0), schema.get("maxLength"))
+            escape = r"""\\[\\'"bfnrt]"""  # Each of these is one character.
+            return rules.terminal(either(*(rf"/{q}([^{q}\\]|{escape}){count}{q}/" for q in self.QUOTES)))
+        # A pattern is on the string's characters, so it may have no escapes.
         texts = {quote: " & ".join([*limits, without(quote), without("\\")]) for quote in self.QUOTES}
         return rules.terminal(either(*(f"{literal(q)} ({text}) {literal(q)}" for q, text in texts.items())))
 
@@ -279,8 +285,8 @@ class GemmaCall(_LiteralCall):
     def read_string(self, cursor: Cursor, quote: str, emit: Emit) -> Reading[bool]:
         return (yield from cursor.pass_until((quote,), lambda text: emit(escaped(text)))) is not None
 
-    def string_rule(self, rules: Rules, limits: list[str]) -> str:
-        text = " & ".join([*limits, without(_GEMMA_QUOTE)])
+    def string_rule(self, rules: Rules, schema: Schema) -> str:
+        text = " & ".join([*string_limits(schema), without(_GEMMA_QUOTE)])
         return rules.terminal(f"{literal(_GEMMA_QUOTE)} ({text}) {literal(_GEMMA_QUOTE)}")
 
     def string_spellings(self, text: str) -> list[str]:

@@ -36,6 +36,7 @@ GRANITE3 = Dialect(
 MISTRAL = Dialect(
     syntaxes=(JsonCall(), NamedJsonCall(r"(\[CALL_ID\][0-9A-Za-z]{1,20})?", "[ARGS]")),
     openers=("[TOOL_CALLS]",),
+    inner_markers=("[CALL_ID]", "[ARGS]"),
     layout="[{}]",
     lists_calls=True,
 )
@@ -58,7 +59,7 @@ GEMMA4 = Dialect(
 )
 # A reply of gpt-oss is several messages. Each has a channel, and a call also has a recipient.
 _HARMONY_HEADER = r"(<\|channel\|>[a-z]{1,12})?( ?<\|constrain\|> ?[a-z]{1,8}| [a-z]{1,8})? ?"
-_HARMONY_FINAL = "<|channel|>final<|message|>"
+_HARMONY_FINALS = ("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>")
 HARMONY = Dialect(
     syntaxes=(NamedJsonCall(_HARMONY_HEADER, "<|message|>"),),
     openers=("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions.", " to=functions."),
@@ -66,10 +67,9 @@ HARMONY = Dialect(
     thought=Thought(
         "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", may_recur=True, padding=""
     ),
-    answer_opener=_HARMONY_FINAL,
+    answer_openers=_HARMONY_FINALS,
     silent=(
-        _HARMONY_FINAL,
-        "<|channel|>final <|constrain|>json<|message|>",
+        *_HARMONY_FINALS,
         "<|channel|>commentary<|message|>",
         "<|end|>",
         "<|start|>assistant",

@@ -4,6 +4,7 @@ A string has no quotes and no escapes, so only the tool's schema tells the strin
 """
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from ringmill.chat.cursor import Cursor, Reading
 from ringmill.chat.dialects.dialect import Calls, CallSyntax
 from ringmill.chat.dialects.json_calls import escaped, to_json
-from ringmill.chat.dialects.schema_rules import members, none_of, string_limits
+from ringmill.chat.dialects.schema_rules import NUMBER_LIMITS, members, none_of, string_limits
 from ringmill.chat.lark import Rules, either, json_value, literal, without
 from ringmill.chat.parts import PartWriter
 from ringmill.chat.schemas import SCHEMA_ERRORS, SchemaReader, standing_alone
@@ -25,6 +26,8 @@ _END_FUNCTION = "</function>"
 _VALUE_ENDS = (f"\n{_END_PARAMETER}", _END_PARAMETER)
 # The templates write these values as Python does, so the models do too.
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_BRACKETS = {"[": "array", "{": "object"}
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 _JSON_TYPES = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
 
 
@@ -46,7 +49,7 @@ class XmlCall(CallSyntax):
             key, _ = yield from cursor.read_until((">",))
             out.arguments(f"{comma}{to_json(key)}: ")
             comma = ", "
-            if not (yield from _read_value(cursor, _expected_for(tool, key), out)):
+            if not (yield from _read_value(cursor, _expected_for(tool, key), tool.is_strict, out)):
                 return True
         if cursor.text.endswith(_END_FUNCTION, 0, cursor.at):
             out.arguments("}")
@@ -87,22 +90,32 @@ class XmlCall(CallSyntax):
 
 
 class _Expected(NamedTuple):
-    """What a parameter's schema allows. Both sets are empty if it does not say."""
+    """What a parameter's schema allows. Both are empty if it does not say."""
 
     types: set[str]
-    texts: set[str]  # the strings among its constants
+    constants: dict[str, Any]  # by their spellings
 
 
-def _read_value(cursor: Cursor, expected: _Expected, out: PartWriter) -> Reading[bool]:
+def _read_value(cursor: Cursor, expected: _Expected, is_strict: bool, out: PartWriter) -> Reading[bool]:
     """Emit it as JSON. Tells whether it was whole."""
     yield from cursor.take("\n")
-    if expected.types == {"string"}:  # It may be a whole file, so it is streamed.
+    if expected.types == {"string"} and not expected.constants:  # It may be a whole file, so it is streamed.
         out.arguments('"')
         end = yield from cursor.pass_until(_VALUE_ENDS, lambda text: out.arguments(escaped(text)))
         out.arguments('"' if end else "")
-    else:
-        text, end = yield from cursor.read_until(_VALUE_ENDS)
-        out.arguments(to_json(text) if text in expected.texts else _typed(text, expected.types))
+        return end is not None
+
+    start = cursor.at
+    bracket = yield from cursor.peek()
+    text, end = yield from cursor.read_until(_VALUE_ENDS)
+    if is_strict and _BRACKETS.get(bracket) in expected.types:
+        # The grammar follows this value as JSON, in whose strings the tag is only text.
+        while end and '"' in _JSON_STRING.sub("", text):
+            _, end = yield from cursor.read_until(_VALUE_ENDS)
+            text = cursor.text[start : cursor.at - len(end or "")]
+    out.arguments(
+        to_json(expected.constants[text]) if text in expected.constants else _typed(text, expected.types)
+    )
     return end is not None
 
 
@@ -126,14 +139,19 @@ def _types_of(value: Any) -> set[str]:
 
 def _expected_for(tool: Tool, key: str) -> _Expected:
     reader = SchemaReader(tool.parameters)
-    expected = _Expected(set(), set())
+    expected = _Expected(set(), {})
     with suppress(*SCHEMA_ERRORS):
         for arguments in reader.branches({"type": "object"} | tool.parameters):
-            schema = arguments.get("properties", {}).get(key, arguments.get("additionalProperties", False))
-            for branch in reader.branches(schema):
-                expected.types.update(_types_of(branch["const"]) if "const" in branch else [branch["type"]])
-                if isinstance(branch.get("const"), str):
-                    expected.texts.add(branch["const"])
+            others = [
+                arguments.get("additionalProperties", False),
+                *arguments.get("patternProperties", {}).values(),
+            ]
+            for branch in reader.branches(arguments.get("properties", {}).get(key, {"anyOf": others})):
+                if "const" in branch:
+                    expected.constants.update(dict.fromkeys(_spellings(branch["const"]), branch["const"]))
+                elif not (tool.is_strict and branch.keys() & NUMBER_LIMITS):
+                    # Where a string is allowed too, nothing has checked such a number's limits.
+                    expected.types.add(branch["type"])
     return expected
 
 
@@ -141,9 +159,15 @@ def _value_rule(rules: Rules, reader: SchemaReader, schema: Any) -> str:
     """A value, and the tag that closes it."""
     closer = literal(_END_PARAMETER)
     end = rules.terminal(f'"\\n"? {closer}')
+    branches = reader.branches(schema)
+    types = {branch.get("type") for branch in branches}
+    # A string may not start as a list or an object that is also allowed, or it would be read as one.
+    brackets = [literal(bracket) for bracket, kind in _BRACKETS.items() if kind in types]
+    unlike_json = [f"~(SOME_SPACE* {either(*brackets)} BYTES)"] if brackets else []
+
     texts = []
     alternatives = []
-    for branch in reader.branches(schema):
+    for branch in branches:
         if "const" in branch:
             texts += _spellings(branch["const"])
         elif branch["type"] == "null":
@@ -153,10 +177,10 @@ def _value_rule(rules: Rules, reader: SchemaReader, schema: Any) -> str:
         elif branch["type"] != "string":
             alternatives.append(f"{rules.rule(json_value(standing_alone(branch, reader.root)))} {end}")
         elif limits := string_limits(branch):
-            text = " & ".join([*limits, without(_END_PARAMETER)])
+            text = " & ".join([*limits, *unlike_json, without(_END_PARAMETER)])
             alternatives.append(rules.lazy(f'({text}) "\\n" {closer} | ({text} & ~(BYTES "\\n")) {closer}'))
         else:
-            return rules.lazy(f"BYTES {closer}")  # Any text is a string, so this covers the other branches.
+            alternatives.append(rules.lazy(f"({' & '.join(['BYTES', *unlike_json])}) {closer}"))
     if texts:
         alternatives.append(f"{rules.terminal(either(*map(literal, texts)))} {end}")
     return rules.rule(either(*alternatives))

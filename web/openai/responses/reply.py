@@ -10,11 +10,13 @@ import msgspec
 import numpy as np
 
 from ringmill.actors.errors import RingmillError
+from ringmill.chat.effort import EFFORTS
 from ringmill.chat.messages import parsed_arguments
 from ringmill.chat.parser import Parser, ReplyFormat
 from ringmill.chat.parts import Arguments, Call, Content, Part, new_id
 from ringmill.engine import Request
 from ringmill.outputs import FinishReason, Output
+from ringmill.shm.arrays import Ints
 from ringmill.web.errors import error_message
 from ringmill.web.openai.json_kernels import TokenLogprobs
 from ringmill.web.openai.responses.request import ResponsesBody
@@ -38,6 +40,9 @@ class _OpenItem:
 
     fields: Json
     texts: list[str] = field(default_factory=list)
+    # Where a message's text stood among the reply's characters.
+    start: int = 0
+    end: int = 0
 
     @property
     def kind(self) -> str:
@@ -70,9 +75,6 @@ class ResponsesReply(Reply):
         self._finish_reason: FinishReason | None = None
         self._pending: list[bytes] = []
         self._sequence_numbers = itertools.count()
-        # Where the logprobs of the next delta begin, and those of the next message, in tokens.
-        self._delta_start = 0
-        self._message_start = 0
 
     def whole_body(self) -> Iterator[bytes]:
         for output in self.request.outputs():
@@ -88,7 +90,7 @@ class ResponsesReply(Reply):
 
     def _chunk_events(self, chunk: Output) -> bytes:
         self.tokens_sent += len(chunk.token_ids)
-        for part in self._parser.feed(chunk.text, chunk.finish_reason):
+        for part in self._parser.read(chunk):
             self._add(part)
         self._finish_reason = chunk.finish_reason
         return self._take_events()
@@ -108,7 +110,7 @@ class ResponsesReply(Reply):
             "input_tokens": self.prompt_tokens,
             "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": self.tokens_sent,
-            "output_tokens_details": {"reasoning_tokens": self._tokens_before(self._parser.thought_length)},
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
             "total_tokens": self.prompt_tokens + self.tokens_sent,
         }
         status = "completed" if self._finish_reason == "stop" else "incomplete"
@@ -130,12 +132,12 @@ class ResponsesReply(Reply):
             self._open_text("message" if isinstance(part, Content) else "reasoning")
         assert self._open
         self._open.texts.append(part.text)
-        if self._open.kind == "message":
-            self._emit_text("delta", delta=part.text, logprobs=self._logprobs(self._delta_start))
-            self._delta_start = self.tokens_sent
-        elif (
-            self._open.kind != "custom_tool_call"
-        ):  # Its text is inside JSON, which is read when it is whole.
+        if isinstance(part, Content):
+            if len(self._open.texts) == 1:
+                self._open.start = part.start
+            self._open.end = part.end
+            self._emit_text("delta", delta=part.text, logprobs=self._logprobs(part.start, part.end))
+        elif self._open.kind != "custom_tool_call":  # Its text is inside JSON, and is read once it is whole.
             self._emit_text("delta", delta=part.text)
 
     def _open_text(self, kind: str) -> None:
@@ -143,7 +145,6 @@ class ResponsesReply(Reply):
             return
         if kind == "message":
             self._open_item(type=kind, id=new_id("msg"), role="assistant", content=[])
-            self._message_start = self._delta_start
         else:
             self._open_item(type=kind, id=new_id("rs"), summary=[], content=[])
         self._emit_in_item("content_part.added", content_index=0, part=_part(kind, "", []))
@@ -180,7 +181,7 @@ class ResponsesReply(Reply):
             self._emit_text("delta", delta=item["input"])
             self._emit_text("done", input=item["input"])
         else:
-            logprobs = self._logprobs(self._message_start) if kind == "message" else None
+            logprobs = self._logprobs(self._open.start, self._open.end) if kind == "message" else None
             item["content"] = [_part(kind, text, logprobs)]
             self._emit_text("done", text=text, **({} if logprobs is None else {"logprobs": logprobs}))
             self._emit_in_item("content_part.done", content_index=0, part=item["content"][0])
@@ -214,27 +215,28 @@ class ResponsesReply(Reply):
 
     # The parser counts characters, and usage and logprobs count tokens.
 
-    def _tokens_before(self, characters: int) -> int:
-        if not characters:
-            return 0
+    def _token_places(self) -> Ints:
+        """For each token so far, the first of the reply's characters that it has a byte of."""
         ids = self.request.result(0).outputs[0].token_ids
         lengths = self._writer.text_lengths[self.request.params.skip_special_tokens][ids]
-        return int(np.searchsorted(lengths.cumsum() - lengths, characters))
+        places: Ints = lengths.cumsum(dtype=np.int32) - np.maximum(lengths, 1)
+        return places
 
-    def _logprobs(self, start: int) -> object:
-        """Those of the tokens from this one on that came after the thought and before any call."""
+    def _reasoning_tokens(self) -> int:
+        characters = self._parser.thought_length
+        return int(np.count_nonzero(self._token_places() < characters)) if characters else 0
+
+    def _logprobs(self, start: int, end: int) -> object:
+        """Those of the tokens that spell this range of the reply's characters."""
         if self.request.params.logprobs is None:
             return []
         (output,) = self.request.result(0).outputs
         assert output.logprobs is not None
-        first = max(start, self._tokens_before(self._parser.thought_length))
-        calls_start = self._parser.calls_start
-        end = self.tokens_sent if calls_start is None else self._tokens_before(calls_start)
-        logprobs = token_logprobs(output.token_ids, output.logprobs)
-        rows = TokenLogprobs(logprobs.tokens[first:end], logprobs.ids[first:end], logprobs.values[first:end])
-        written = self._writer.chat_logprobs(
-            rows, as_ids=False, skip_special=self.request.params.skip_special_tokens
-        )
+        places = self._token_places()
+        rows = (start <= places) & (places < end) & ~self._writer.is_special[output.token_ids]
+        whole = token_logprobs(output.token_ids, output.logprobs)
+        logprobs = TokenLogprobs(whole.tokens[rows], whole.ids[rows], whole.values[rows])
+        written = self._writer.chat_logprobs(logprobs, as_ids=False, skip_special=True)
         return msgspec.json.decode(written, type=dict[str, msgspec.Raw])["content"]
 
 
@@ -245,7 +247,11 @@ def _part(kind: str, text: str, logprobs: object) -> Json:
 
 
 def _envelope(reply_id: str, model_name: str, body: ResponsesBody, toolbox: Toolbox) -> Json:
-    """A response repeats much of its request."""
+    """A response repeats much of its request, with the defaults that clients' types insist on."""
+    effort = body.reasoning.effort if body.reasoning else None
+    text_format = body.text.format if body.text else None
+    if text_format and text_format.get("type") == "json_schema":
+        text_format = {"name": "response"} | text_format
     return {
         "id": reply_id,
         "object": "response",
@@ -258,10 +264,10 @@ def _envelope(reply_id: str, model_name: str, body: ResponsesBody, toolbox: Tool
         "metadata": body.metadata or {},
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "previous_response_id": None,
-        "reasoning": body.reasoning,
+        "reasoning": {"effort": effort if effort in EFFORTS else None},
         "store": False,
         "temperature": body.temperature,
-        "text": body.text,
+        "text": {"format": text_format or {"type": "text"}},
         "tool_choice": body.tool_choice or "auto",
         "tools": toolbox.kept,
         "top_p": body.top_p,

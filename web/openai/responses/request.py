@@ -57,13 +57,13 @@ class _Output(Struct):
     output: str | list[_Part]
 
 
-class Text(Struct, omit_defaults=True):
+class Text(Struct):
     """What the answer must look like."""
 
     format: Json | None = None
 
 
-class ReasoningOptions(Struct, omit_defaults=True):
+class ReasoningOptions(Struct):
     """How hard to think."""
 
     effort: str | None = None

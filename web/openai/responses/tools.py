@@ -50,7 +50,7 @@ class Toolbox:
     def __init__(self, given: Iterable[Json]) -> None:
         self.functions: list[Json] = []
         self.origins: dict[str, Origin] = {}  # by the name that the model uses
-        self.kept = [tool for number, tool in enumerate(given) if self._add(tool, f"tools[{number}]", None)]
+        self.kept = self._add_all(given, "tools", None)  # as the response repeats them
 
     def choice(self, given: str | Json | None) -> str | Json | None:
         """`tool_choice` as chat completions have it."""
@@ -70,19 +70,24 @@ class Toolbox:
         name = flat_name(str(given.get("name")), str(given.get("namespace") or ""))
         return {"function": {"name": name}}
 
-    def _add(self, given: Json, where: str, group: _Tool | None) -> bool:
-        """Tells whether the model gets it."""
-        kind = given.get("type", "function")
-        if kind not in ("function", "custom", "namespace"):
-            warn_of_hosted_tool(kind)
-            return False
-        tool = read_part(given, _Tool, where)
-        if kind == "namespace":
-            for number, inner in enumerate(tool.tools):
-                self._add(inner, f"{where}.tools[{number}]", tool)
-                tool.description = None  # The first of its tools has it, and the prompt needs it only once.
-            return True
+    def _add_all(self, given: Iterable[Json], where: str, group: _Tool | None) -> list[Json]:
+        """Returns those that the model gets."""
+        kept = []
+        for number, each in enumerate(given):
+            kind = each.get("type") or "function"
+            if kind not in ("function", "custom", "namespace"):
+                warn_of_hosted_tool(kind)
+                continue
+            tool = read_part(each, _Tool, f"{where}[{number}]")
+            if kind == "namespace":
+                inner = self._add_all(tool.tools, f"{where}[{number}].tools", tool)
+                kept.append({"description": ""} | each | {"tools": inner})
+            else:
+                self._add(tool, kind, group)
+                kept.append(each | {"type": kind})
+        return kept
 
+    def _add(self, tool: _Tool, kind: str, group: _Tool | None) -> None:
         namespace = group.name if group else None
         name = flat_name(tool.name, namespace)
         self.origins[name] = Origin(tool.name, namespace, is_custom=kind == "custom")
@@ -94,7 +99,8 @@ class Toolbox:
             )
         else:
             self.functions.append(function_tool(name, description, tool.parameters, tool.strict))
-        return True
+        if group:
+            group.description = None  # Its first tool has it, and the prompt needs it only once.
 
 
 def _custom_parameters(given: _Format | None) -> Json:
