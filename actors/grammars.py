@@ -42,6 +42,7 @@ class ThoughtRules(msgspec.Struct, frozen=True):
     opener: str  # empty if the prompt has opened the thought
     closer: str
     budget: int | None  # in tokens
+    ending: str  # what is forced once the budget is spent
     after_closer: str  # what the model writes between the closer and a call
     # If there are any, the reply may end inside the thought only after calls that would be right outside it.
     call_openers: tuple[str, ...]

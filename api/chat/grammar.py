@@ -177,4 +177,4 @@ def _thought_rules(reply_format: ReplyFormat, budget: int | None, checks_drafts:
     if not thought or (budget is None and not call_openers):
         return None
     opener = "" if reply_format.is_thinking else thought.opener
-    return ThoughtRules(opener, thought.closer, budget, thought.after_closer, call_openers)
+    return ThoughtRules(opener, thought.closer, budget, thought.ending, thought.after_closer, call_openers)

@@ -328,6 +328,7 @@ STRINGS = {"type": "array", "items": STRING}
     ("schema", "right", "wrong"),
     [
         (STRINGS, ["a</parameter>b"], [1]),
+        ({}, '{"no JSON', '["nor this'),
         ({"anyOf": [STRING, STRINGS]}, ["a"], [1, 2]),
         ({"anyOf": [STRING, {"type": "integer", "minimum": 10}]}, "5", 5),
         (STRING | {"minLength": 1}, 'it\'s\n"C:\\x"', ""),

@@ -319,7 +319,7 @@ def test_a_thought_keeps_to_its_budget_and_can_be_left_out(server, wish, tokeniz
     wanted = "abcdefghij"
     ids = [tokenizer.token_to_id(letter) for letter in wanted]
     said = chat(server, thinking_token_budget=3, vllm_xargs={"wish": ids})["message"]
-    assert (said["reasoning"], said["content"]) == ("abc", "efghij")
+    assert (said["reasoning"], said["content"]) == ("abc", "hij")
     thinking = {"type": "enabled", "budget_tokens": 2}
     assert (
         message(server, messages=ASKED, thinking=thinking, vllm_xargs={"wish": ids})["content"][0]["thinking"]

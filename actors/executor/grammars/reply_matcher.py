@@ -46,6 +46,8 @@ class _Thought:
         self._length = 0  # in tokens
         self._has_call = False
         self._draft: LLMatcher | None = None  # The reply, had the thought been closed before its call.
+        self._to_force: list[int] = []
+        self._check_budget()
 
     def deep_copy(self) -> Self:
         twin = copy.copy(self)
@@ -54,6 +56,7 @@ class _Thought:
 
     def consume_token(self, token: int, main: LLMatcher | None) -> None:
         """`main` has consumed the token already."""
+        self._to_force = self._to_force[1:]
         if self._phase == _Phase.BEFORE:
             self._tail = (self._tail + self._spellings[token]).lstrip()
             if self._tail.startswith(self._opener):
@@ -68,15 +71,15 @@ class _Thought:
                 self._phase = _Phase.AFTER
             elif main:
                 self._follow_draft(token, main)
+        self._check_budget()
 
     def forced_token(self) -> int | None:
-        """The closer's next token, once the budget is spent."""
-        budget = self._rules.budget
-        if self._phase != _Phase.INSIDE or budget is None or self._length < budget:
-            return None
-        sizes = range(len(self._closer))
-        written = max(size for size in sizes if self._tail.endswith(self._closer[:size]))
-        return self._tokenizer.tokenize_bytes(self._closer[written:])[0]
+        """The next token of the thought's ending, once the budget is spent."""
+        return self._to_force[0] if self._to_force else None
+
+    def _check_budget(self) -> None:
+        if self._phase == _Phase.INSIDE and self._length == self._rules.budget:
+            self._to_force = self._tokenizer.tokenize_bytes(self._rules.ending.encode())
 
     def may_end(self) -> bool | None:
         """Whether the reply may end here. None leaves that to the grammar."""

@@ -21,9 +21,13 @@ class Thought(NamedTuple):
     may_recur: bool = False  # A thought may come anywhere in a reply, and not only at its start.
     padding: str = "\n"  # what the model writes between the markers and the text
 
+    @property
+    def ending(self) -> str:
+        """The closer with its white space. After the closer alone, a model goes on with its sentence."""
+        return self.padding + self.closer + self.after_closer + 2 * self.padding
+
     def write(self, text: str) -> str:
-        padding = self.padding
-        return f"{self.opener}{padding}{text}{padding}{self.closer}{self.after_closer}{padding}{padding}"
+        return self.opener + self.padding + text + self.ending
 
 
 class Calls(NamedTuple):

@@ -26,7 +26,8 @@ _END_FUNCTION = "</function>"
 _VALUE_ENDS = (f"\n{_END_PARAMETER}", _END_PARAMETER)
 # The templates write these values as Python does, so the models do too.
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_BRACKETS = {"[": "array", "{": "object"}
+_BRACKETS: dict[Any, str] = {"array": "[", "object": "{"}
+_SHAPES = ("items", "prefixItems", "minItems", "maxItems", "properties", "required", "additionalProperties")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 _JSON_TYPES = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
 
@@ -49,7 +50,7 @@ class XmlCall(CallSyntax):
             key, _ = yield from cursor.read_until((">",))
             out.arguments(f"{comma}{to_json(key)}: ")
             comma = ", "
-            if not (yield from _read_value(cursor, _expected_for(tool, key), tool.is_strict, out)):
+            if not (yield from _read_value(cursor, _expected_for(tool, key), out)):
                 return True
         if cursor.text.endswith(_END_FUNCTION, 0, cursor.at):
             out.arguments("}")
@@ -90,13 +91,14 @@ class XmlCall(CallSyntax):
 
 
 class _Expected(NamedTuple):
-    """What a parameter's schema allows. Both are empty if it does not say."""
+    """What a parameter's schema allows. All are empty if it does not say."""
 
     types: set[str]
     constants: dict[str, Any]  # by their spellings
+    json_brackets: set[str]
 
 
-def _read_value(cursor: Cursor, expected: _Expected, is_strict: bool, out: PartWriter) -> Reading[bool]:
+def _read_value(cursor: Cursor, expected: _Expected, out: PartWriter) -> Reading[bool]:
     """Emit it as JSON. Tells whether it was whole."""
     yield from cursor.take("\n")
     if expected.types == {"string"} and not expected.constants:  # It may be a whole file, so it is streamed.
@@ -108,7 +110,7 @@ def _read_value(cursor: Cursor, expected: _Expected, is_strict: bool, out: PartW
     start = cursor.at
     bracket = yield from cursor.peek()
     text, end = yield from cursor.read_until(_VALUE_ENDS)
-    if is_strict and _BRACKETS.get(bracket) in expected.types:
+    if bracket in expected.json_brackets:
         # The grammar follows this value as JSON, in whose strings the tag is only text.
         while end and '"' in _JSON_STRING.sub("", text):
             _, end = yield from cursor.read_until(_VALUE_ENDS)
@@ -139,14 +141,17 @@ def _types_of(value: Any) -> set[str]:
 
 def _expected_for(tool: Tool, key: str) -> _Expected:
     reader = SchemaReader(tool.parameters)
-    expected = _Expected(set(), {})
+    expected = _Expected(set(), {}, set())
     with suppress(*SCHEMA_ERRORS):
         for arguments in reader.branches({"type": "object"} | tool.parameters):
             others = [
                 arguments.get("additionalProperties", False),
                 *arguments.get("patternProperties", {}).values(),
             ]
-            for branch in reader.branches(arguments.get("properties", {}).get(key, {"anyOf": others})):
+            branches = reader.branches(arguments.get("properties", {}).get(key, {"anyOf": others}))
+            if tool.is_strict:
+                expected.json_brackets.update(_json_brackets(branches))
+            for branch in branches:
                 if "const" in branch:
                     expected.constants.update(dict.fromkeys(_spellings(branch["const"]), branch["const"]))
                 elif not (tool.is_strict and branch.keys() & NUMBER_LIMITS):
@@ -155,15 +160,29 @@ def _expected_for(tool: Tool, key: str) -> _Expected:
     return expected
 
 
+def _is_any_string(branch: Schema) -> bool:
+    return branch.get("type") == "string" and not string_limits(branch)
+
+
+def _json_brackets(branches: list[Schema]) -> list[str]:
+    """How those values start that the grammar follows as JSON. It need not where any text is right."""
+    has_any_string = any(map(_is_any_string, branches))
+    shaped = (each for each in branches if not has_any_string or each.keys() & _SHAPES)
+    return sorted({_BRACKETS[each["type"]] for each in shaped if each.get("type") in _BRACKETS})
+
+
 def _value_rule(rules: Rules, reader: SchemaReader, schema: Any) -> str:
     """A value, and the tag that closes it."""
     closer = literal(_END_PARAMETER)
     end = rules.terminal(f'"\\n"? {closer}')
     branches = reader.branches(schema)
-    types = {branch.get("type") for branch in branches}
-    # A string may not start as a list or an object that is also allowed, or it would be read as one.
-    brackets = [literal(bracket) for bracket, kind in _BRACKETS.items() if kind in types]
-    unlike_json = [f"~(SOME_SPACE* {either(*brackets)} BYTES)"] if brackets else []
+    brackets = _json_brackets(branches)
+    # A string may not start as one of those does, or it would be read as one.
+    unlike_json = [f"~(SOME_SPACE* {either(*map(literal, brackets))} BYTES)"] if brackets else []
+    if any(map(_is_any_string, branches)):  # It covers the spellings of all the other branches.
+        branches = [
+            each for each in branches if _is_any_string(each) or _BRACKETS.get(each.get("type")) in brackets
+        ]
 
     texts = []
     alternatives = []
