@@ -117,13 +117,17 @@ def _body(rules: Rules, reply_format: ReplyFormat, strict: dict[str, ToolRules],
     stop = either(*map(literal, dialect.stops)) + "?" if dialect.stops else ""
     last = rules.terminal(f"LAST_SPACE {stop}")
     block = rules.rule(f"{rules.start_of_call(f'SPACE {opener}')} {run_of(allowed)}")
+    # A model that wants to go on in words starts with a blank line. If a call could follow that, it would
+    # write one call after another, for want of anything else that is allowed.
+    next_opener = rules.lazy(f"/[ \\n]/? {opener}")
+    more_blocks = "" if is_single else f"({next_opener} {run_of(allowed)})*"
     after_text = rules.rule(f"{rules.lazy(f'BYTES {opener}')} {run_of(allowed)}")
     if not is_free:
-        announced = f"{block}{repeated} {last}"
+        announced = f"{block} {more_blocks} {last}"
     elif is_single:
         announced = f"({after_text} {last} | BYTES)"
     elif reply_format.choice.ends_with_calls or not dialect.closer:  # Text could pass for one more call.
-        announced = f"({after_text} {block}* {last} | BYTES)"
+        announced = f"({after_text} {more_blocks} {last} | BYTES)"
     else:
         announced = f"{after_text}* BYTES"
     if not dialect.has_bare_calls:

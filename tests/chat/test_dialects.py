@@ -278,6 +278,7 @@ def test_a_model_that_knows_no_tools_cannot_make_up_a_result(chat_with):
         plan = chat.plan(tools=[tool()])
         assert chat.allows(plan, f"Wait. {CALL}\n{CALL}\n")
         assert chat.allows(plan, f"{CALL}\nIt returned: noon.") == (dialect == "hermes")
+        assert chat.allows(plan, f"{CALL}\n\n{CALL}") == (dialect == "hermes")
 
 
 def test_a_reply_may_end_inside_its_thought_only_after_a_call_that_fits(chat_with):

@@ -66,7 +66,7 @@ def test_each_mistake_gets_one_line(tiny, server, monkeypatch):
         (["serve", tiny, "--threads", "many"], "--threads"),
         (["serve", tiny, "--max-model-len", "infk"], "--max-model-len"),
         (["serve", tiny, "--port", server.port, "--api-key", " "], "--api-key cannot be empty"),
-        (["batch", tiny, "-i", "in", "-o", "out", "--tool-call-parser", "x"], "hermes or llama3_json"),
+        (["batch", tiny, "-i", "in", "-o", "out", "--tool-call-parser", "x"], "It can be hermes, "),
         (["generate", tiny, ""], "empty"),
         (["inspect", 2**22 + 1], "no process"),
         (["bench", "sprint"], "no sprint"),
