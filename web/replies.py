@@ -9,6 +9,8 @@ import msgspec
 import trio
 
 from ringmill.actors.errors import RingmillError
+from ringmill.chat.parser import Parser, ReplyFormat
+from ringmill.chat.parts import new_id
 from ringmill.engine import Engine, Request
 from ringmill.outputs import Output
 
@@ -104,6 +106,39 @@ class Reply(ABC):
         with trio.move_on_after(PING_SECONDS) as waiting:
             await self.request.wait_for_a_chunk()
         return not waiting.cancelled_caught
+
+
+class NamedEventsReply(Reply):
+    """A reply that is one message, which Responses and Messages build up by events with names.
+
+    A whole reply takes the same steps as a stream, without the events. So the two cannot differ.
+    """
+
+    def __init__(
+        self, request: Request, reply_format: ReplyFormat, id_prefix: str, request_id: str | None
+    ) -> None:
+        reply_id = f"{id_prefix}_{request_id}" if request_id else new_id(id_prefix)
+        super().__init__(request, reply_id, request_id)
+        self._parser = Parser(reply_format)
+        self._pending: list[bytes] = []
+
+    @abstractmethod
+    def _finish_whole(self) -> Json:
+        """The body of a reply that is not streamed, once all its text has been read."""
+
+    def whole_body(self) -> Iterator[bytes]:
+        for output in self.request.outputs():
+            self._chunk_events(output)
+        yield msgspec.json.encode(self._finish_whole())
+
+    def _queue_event(self, content: Json) -> None:
+        if self.request.streaming:
+            self._pending.append(named_event(content))
+
+    def _take_events(self) -> bytes:
+        events = b"".join(self._pending)
+        self._pending = []
+        return events
 
 
 def named_event(content: Json) -> bytes:

@@ -84,9 +84,9 @@ def _fit_thought(message: PlainMessage, abilities: Abilities, dialect: Dialect) 
     if not thought or not isinstance(thought, str):
         return
     if abilities.shows_thoughts:
-        has_all_three = message["content"] and "tool_calls" in message
+        has_text_and_calls = message["content"] and "tool_calls" in message
         if (
-            has_all_three
+            has_text_and_calls
             and abilities.shows_text_before_calls
             and not abilities.shows_thought_and_text_before_calls
         ):

@@ -42,12 +42,14 @@ def reply_grammar(
         preamble = f"{ANY_SPELLING}\n{preamble}\n{any_arguments}"
         tools = _strict_tools(reply_format, limits)
 
+    if choice.is_forced:
+        answer = None  # The reply has no text for it to govern.
     reply = ReplyGrammar(
         preamble=preamble,
         main=_main(reply_format, tools, is_free) if choice.tools or is_free else "",
         tools=tuple(tools.values()),
-        lead=_lead(reply_format),
-        answer=None if choice.is_forced else answer,
+        lead=_lead(reply_format) if answer else "",
+        answer=answer,
         thought=_thought_rules(reply_format, budget, checks_drafts=bool(tools) or not is_free),
     )
     return GrammarSource("reply", json.dumps(msgspec.to_builtins(reply)), is_optional=is_free)
@@ -84,9 +86,8 @@ def _main(reply_format: ReplyFormat, strict: dict[str, ToolRules], is_free: bool
     body = rules.rule(body)
     replies = [f"{before} {body}" for before in _before_the_answer(rules, reply_format, pads=not is_free)]
     if is_free and reply_format.thought:
-        replies.append(
-            f"{_thought_opener(rules, reply_format)} BYTES"
-        )  # It may end without closing the thought.
+        # It may end without closing the thought.
+        replies.append(f"{_thought_opener(rules, reply_format)} BYTES")
     rules.define("start", " | ".join(replies))
     return str(rules)
 

@@ -34,11 +34,18 @@ def arguments_texts(messages: Sequence[Message]) -> Iterator[bytes]:
                         yield arguments.encode(errors="replace")
 
 
+def sendable_json(value: Any) -> str:
+    """Raises ValueError for what Python's JSON has but no reply could carry: NaN, inf or a lone surrogate."""
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    text.encode()
+    return text
+
+
 def parsed_arguments(text: str) -> dict[str, Any]:
     """A reply may be cut off inside a call. Its text is then kept, in an object that says what it is."""
     with suppress(ValueError, RecursionError):
         arguments = json.loads(text or "{}", strict=False)
-        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()  # No lone surrogate, and no inf.
+        sendable_json(arguments)
         if isinstance(arguments, dict | None) and not is_nested_deeper(arguments, _MAX_ARGUMENTS_DEPTH):
             return arguments or {}
     return {"invalid_json": text}

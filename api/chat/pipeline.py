@@ -193,7 +193,7 @@ class ChatPipeline:
             has_lead = reply_format.thought or reply_format.dialect.answer_openers
             needs_grammar = bool(choice.tools or has_lead)
         else:
-            # A grammar ends with EOS. Where nothing may, a reply does without what only helps it.
+            # A grammar ends with EOS. A reply that cannot end with EOS has its calls left unconstrained.
             may_end = bool(self._model.config.eos_ids) and not params.ignore_eos
             has_budget = reply_format.thought is not None and budget is not None
             needs_grammar = has_budget or (may_end and bool(choice.tools))

@@ -9,10 +9,12 @@ class SpecialTokenFilter:
 
     def __init__(self, tokenizer: Tokenizer, markers: str = "") -> None:
         self._spellings = tokenizer.spellings
-        self._hidden = tokenizer.vocabulary.special.copy()
+        self._hidden = tokenizer.vocabulary.special
         special: list[int] = self._hidden.nonzero()[0].tolist() if markers else []
         kept = [token for token in special if self._spellings[token] and self._text_of(token) in markers]
-        self._hidden[kept] = False
+        if kept:
+            self._hidden = self._hidden.copy()
+            self._hidden[kept] = False
         self.keeps_any = bool(kept)
 
     def apply(self, text: str, ids: Ints) -> str:

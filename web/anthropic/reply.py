@@ -1,20 +1,17 @@
 """The reply of /v1/messages: a list of blocks, and in a stream the events that build each of them."""
 
 import hashlib
-from collections.abc import Iterator
 from typing import Any
-
-import msgspec
 
 from ringmill.actors.errors import RingmillError
 from ringmill.chat.messages import parsed_arguments
-from ringmill.chat.parser import Parser, ReplyFormat
+from ringmill.chat.parser import ReplyFormat
 from ringmill.chat.parts import Arguments, Call, Content, Part, new_id
 from ringmill.engine import Request
 from ringmill.outputs import Output
 from ringmill.web.anthropic.errors import error_body
 from ringmill.web.anthropic.request import MessagesBody
-from ringmill.web.replies import Json, Reply, named_event
+from ringmill.web.replies import Json, NamedEventsReply, named_event
 
 # For each type of block: the type of its deltas, and the field in which they have their text.
 _DELTAS = {
@@ -24,29 +21,23 @@ _DELTAS = {
 }
 
 
-class MessagesReply(Reply):
-    """A whole reply takes the same steps as a stream, without the events. So the two cannot differ."""
+class MessagesReply(NamedEventsReply):
+    """Turns the parser's parts into blocks."""
 
     def __init__(
         self, request: Request, reply_format: ReplyFormat, body: MessagesBody, model_name: str
     ) -> None:
-        super().__init__(
-            request, f"msg_{body.request_id}" if body.request_id else new_id("msg"), body.request_id
-        )
-        self._parser = Parser(reply_format)
+        super().__init__(request, reply_format, "msg", body.request_id)
         self._envelope = {"id": self.id, "type": "message", "role": "assistant", "model": model_name}
         self._blocks: list[Json] = []  # those that are finished
         self._open: Json | None = None
         self._texts: list[str] = []  # of the open block
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._has_started = False
-        self._pending: list[bytes] = []
 
-    def whole_body(self) -> Iterator[bytes]:
-        for output in self.request.outputs():
-            self._chunk_events(output)
+    def _finish_whole(self) -> Json:
         self._close_block()
-        yield msgspec.json.encode(self._message())
+        return self._message()
 
     def _ping(self) -> bytes:
         self._start()
@@ -151,10 +142,4 @@ class MessagesReply(Reply):
         self._emit(name, index=len(self._blocks), **fields)
 
     def _emit(self, name: str, **fields: Any) -> None:
-        if self.request.streaming:
-            self._pending.append(named_event({"type": name} | fields))
-
-    def _take_events(self) -> bytes:
-        events = b"".join(self._pending)
-        self._pending = []
-        return events
+        self._queue_event({"type": name} | fields)

@@ -74,15 +74,14 @@ class Dialect:
     """A reply's calls stand between an opener and the closer, one or several at a time."""
 
     syntaxes: tuple[CallSyntax, ...]  # They spell arguments alike. The first is the one that is written.
-    openers: tuple[str, ...]  # Likewise.
+    openers: tuple[str, ...]  # The first is the one that is written.
     closer: str = ""
     inner_markers: tuple[str, ...] = ()  # those that `write` does not show
     lists_calls: bool = False  # Calls may stand in brackets, with commas between them.
     has_bare_calls: bool = False  # At the start of a reply, calls need no opener.
     call_ends_turn: bool = False
-    layout: str = (
-        "{}"  # what is written between the opener and the closer. In brackets, it has all the calls.
-    )
+    # What is written between the opener and the closer, with {} for a call. "[{}]" holds all the calls.
+    layout: str = "{}"
 
     thought: Thought | None = None  # if the dialect has markers of its own
     expects_thoughts: bool = False  # Many vocabularies have markers that their models never learned to use.

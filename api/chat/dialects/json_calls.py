@@ -8,6 +8,7 @@ from typing import Any
 from ringmill.chat.cursor import Cursor, Emit, Reading
 from ringmill.chat.dialects.dialect import Calls, CallSyntax
 from ringmill.chat.lark import Rules, either, json_value, literal
+from ringmill.chat.messages import sendable_json
 from ringmill.chat.parts import PartWriter
 from ringmill.chat.tools import Tool
 from ringmill.inputs.schemas import Schema
@@ -79,8 +80,7 @@ class JsonCall(_JsonArguments):
             # The grammar holds a strict tool's call to the other shape, so it has not checked this one.
             if tools[name].is_strict or not isinstance(arguments, dict) or call.keys() - _KEYS:
                 return False
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            text.encode()  # This fails on a lone surrogate, which no reply could carry.
+            text = sendable_json(arguments)
         except (ValueError, TypeError, KeyError, RecursionError):
             return False
         out.begin_call(name)

@@ -14,6 +14,7 @@ from ringmill.chat.dialects.dialect import Calls, CallSyntax
 from ringmill.chat.dialects.json_calls import escaped, to_json
 from ringmill.chat.dialects.schema_rules import NUMBER_LIMITS, members, none_of, string_limits
 from ringmill.chat.lark import Rules, either, json_value, literal, without
+from ringmill.chat.messages import sendable_json
 from ringmill.chat.parts import PartWriter
 from ringmill.chat.schemas import SCHEMA_ERRORS, SchemaReader, standing_alone
 from ringmill.chat.tools import Tool
@@ -33,7 +34,7 @@ _JSON_TYPES = {str: "string", bool: "boolean", type(None): "null", list: "array"
 
 
 class XmlCall(CallSyntax):
-    """See the top of this file."""
+    """<function=tide><parameter=port>Brest</parameter></function>"""
 
     def read(self, cursor: Cursor, tools: Mapping[str, Tool], out: PartWriter) -> Reading[bool]:
         heads = {f"<function={name}>": tool for name, tool in tools.items()}
@@ -126,9 +127,7 @@ def _typed(text: str, types: set[str]) -> str:
     with suppress(ValueError, RecursionError):
         value = json.loads(_PYTHON_CONSTANTS.get(text.strip(), text), strict=False)
         if not isinstance(value, str) and (_types_of(value) & types or "string" not in types):
-            written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-            written.encode()  # This fails on a lone surrogate.
-            return written
+            return sendable_json(value)
     return to_json(text)
 
 
@@ -165,7 +164,10 @@ def _is_any_string(branch: Schema) -> bool:
 
 
 def _json_brackets(branches: list[Schema]) -> list[str]:
-    """How those values start that the grammar follows as JSON. It need not where any text is right."""
+    """The opening brackets of the lists and objects that the grammar checks as JSON.
+
+    Where any string is allowed too, one with no shape to check is left to pass as that string.
+    """
     has_any_string = any(map(_is_any_string, branches))
     shaped = (each for each in branches if not has_any_string or each.keys() & _SHAPES)
     return sorted({_BRACKETS[each["type"]] for each in shaped if each.get("type") in _BRACKETS})
@@ -177,7 +179,7 @@ def _value_rule(rules: Rules, reader: SchemaReader, schema: Any) -> str:
     end = rules.terminal(f'"\\n"? {closer}')
     branches = reader.branches(schema)
     brackets = _json_brackets(branches)
-    # A string may not start as one of those does, or it would be read as one.
+    # A string may not start with such a bracket, or the parser would read it as JSON.
     unlike_json = [f"~(SOME_SPACE* {either(*map(literal, brackets))} BYTES)"] if brackets else []
     if any(map(_is_any_string, branches)):  # It covers the spellings of all the other branches.
         branches = [

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from ringmill.actors.errors import RingmillError
 from ringmill.chat.effort import EFFORTS
 from ringmill.chat.messages import parsed_arguments
-from ringmill.chat.parser import Parser, ReplyFormat
+from ringmill.chat.parser import ReplyFormat
 from ringmill.chat.parts import Arguments, Call, Content, Part, new_id
 from ringmill.engine import Request
 from ringmill.outputs import FinishReason, Output
@@ -23,7 +22,7 @@ from ringmill.web.openai.responses.request import ResponsesBody
 from ringmill.web.openai.responses.sealing import sealed
 from ringmill.web.openai.responses.tools import CUSTOM_INPUT, Toolbox
 from ringmill.web.openai.token_writer import TokenWriter, token_logprobs
-from ringmill.web.replies import Json, Reply, named_event
+from ringmill.web.replies import Json, NamedEventsReply
 
 # For each type of item, how the names of the events that carry its text begin.
 _TEXT_EVENTS = {
@@ -49,8 +48,8 @@ class _OpenItem:
         return str(self.fields["type"])
 
 
-class ResponsesReply(Reply):
-    """A whole reply takes the same steps as a stream, without the events. So the two cannot differ."""
+class ResponsesReply(NamedEventsReply):
+    """Turns the parser's parts into items."""
 
     def __init__(
         self,
@@ -61,10 +60,7 @@ class ResponsesReply(Reply):
         writer: TokenWriter,
         model_name: str,
     ) -> None:
-        super().__init__(
-            request, f"resp_{body.request_id}" if body.request_id else new_id("resp"), body.request_id
-        )
-        self._parser = Parser(reply_format)
+        super().__init__(request, reply_format, "resp", body.request_id)
         self._toolbox = toolbox
         self._writer = writer
         self._seals_thoughts = body.includes("reasoning.encrypted_content")
@@ -73,14 +69,11 @@ class ResponsesReply(Reply):
         self._items: list[Json] = []  # those that are finished
         self._open: _OpenItem | None = None
         self._finish_reason: FinishReason | None = None
-        self._pending: list[bytes] = []
         self._sequence_numbers = itertools.count()
 
-    def whole_body(self) -> Iterator[bytes]:
-        for output in self.request.outputs():
-            self._chunk_events(output)
+    def _finish_whole(self) -> Json:
         self._close_item()
-        yield msgspec.json.encode(self._finished_response())
+        return self._finished_response()
 
     def _opening_events(self) -> bytes:
         response = self._envelope | {"status": "in_progress", "output": []}
@@ -194,9 +187,8 @@ class ResponsesReply(Reply):
     # Events.
 
     def _emit(self, name: str, /, **fields: Any) -> None:
-        if self.request.streaming:
-            head = {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers)}
-            self._pending.append(named_event(head | fields))
+        head = {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers)}
+        self._queue_event(head | fields)
 
     def _emit_in_item(self, name: str, /, **fields: Any) -> None:
         assert self._open
@@ -207,11 +199,6 @@ class ResponsesReply(Reply):
         if "content" in self._open.fields:
             fields["content_index"] = 0
         self._emit_in_item(f"{_TEXT_EVENTS[self._open.kind]}.{stage}", **fields)
-
-    def _take_events(self) -> bytes:
-        events = b"".join(self._pending)
-        self._pending = []
-        return events
 
     # The parser counts characters, and usage and logprobs count tokens.
 
