@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import trio
@@ -18,8 +18,6 @@ Json = dict[str, Any]
 
 # A body is handed to the server in pieces of about this size, so that a big one is never in memory at once.
 PIECE_BYTES = 256 << 10
-# A long prefill looks like a dead server to clients and proxies, unless something comes this often.
-PING_SECONDS = 5
 
 # With more open requests than this, each stream pauses between its sends.
 _MAX_REQUESTS_WITHOUT_PAUSE = 8
@@ -30,6 +28,9 @@ _MAX_PAUSE_SECONDS = 0.1  # With a longer one, text would come in jerks.
 
 class Reply(ABC):
     """Turns a request's outputs into a response's body: `events` for a stream, and `whole_body` otherwise."""
+
+    # A long prefill looks like a dead server to clients and proxies, unless something comes this often.
+    PING_SECONDS: ClassVar[float] = 5
 
     def __init__(self, request: Request, reply_id: str, request_id: str | None) -> None:
         """`request_id` is the client's own name for the request."""
@@ -91,7 +92,7 @@ class Reply(ABC):
                         pending = []
                         size = 0
                 # The last chunks are kept back, to go in one send with the events that end the stream.
-                if not self.request.exhausted and (size or time.monotonic() > sent_at + PING_SECONDS):
+                if not self.request.exhausted and (size or time.monotonic() > sent_at + self.PING_SECONDS):
                     yield b"".join(pending) or self._ping()
                     pending = []
                     size = 0
@@ -103,7 +104,7 @@ class Reply(ABC):
 
     async def _has_begun(self) -> bool:
         """Wait for the first chunk, but no longer than until a ping is due."""
-        with trio.move_on_after(PING_SECONDS) as waiting:
+        with trio.move_on_after(self.PING_SECONDS) as waiting:
             await self.request.wait_for_a_chunk()
         return not waiting.cancelled_caught
 

@@ -252,29 +252,34 @@ def test_each_of_twenty_turns_computes_only_what_is_new(server, tokenizer, turn)
         known = total
 
 
-def test_a_long_wait_has_pings_and_a_failure_its_own_event(server, tmp_path):
+def test_a_long_wait_has_pings_in_responses_and_messages_alone(server, tmp_path):
     (gate := tmp_path / "gate").touch()
     fields = {"stream": True, "vllm_xargs": {"gate": {"at": 0, "path": str(gate)}, "ban": list(range(403))}}
+    # Those that must have no ping start first, so that theirs would be due first.
     bodies = {
+        "completions": {"prompt": "a"},
+        "chat/completions": {"messages": ASKED},
         "responses": {"input": "a"},
         "messages": {"messages": ASKED},
-        "chat/completions": {"messages": ASKED},
     }
-    requests = [
-        server.http.build_request("POST", f"/v1/{path}", json=body | fields) for path, body in bodies.items()
-    ]
-    streams = [server.http.send(request, stream=True).iter_text() for request in requests]
-    texts = ["", "", ""]
-    for number, stream in enumerate(streams):
-        while "ping" not in texts[number]:
-            texts[number] += next(stream)
+    streams = {}
+    for path, body in bodies.items():
+        request = server.http.build_request("POST", f"/v1/{path}", json=body | fields)
+        streams[path] = server.http.send(request, stream=True).iter_text()
+    texts = dict.fromkeys(bodies, "")
+    for path in ("responses", "messages"):
+        while "ping" not in texts[path]:
+            texts[path] += next(streams[path])
     gate.unlink()
-    responses, messages, chats = (text + "".join(stream) for text, stream in zip(texts, streams, strict=True))
+    completions, chats, responses, messages = (texts[path] + "".join(streams[path]) for path in bodies)
     assert "No token" in ResponseFailedEvent.model_validate(events_in(responses)[-1]).response.error.message
     start, ping, *_, error = events_in(messages)
     assert (start["type"], ping) == ("message_start", {"type": "ping"})
     assert "No token" in anthropic.types.ErrorResponse.model_validate(error).error.message
-    assert chats.startswith(": ping\n\n")
+    for text in (completions, chats):
+        failure, done = (line.removeprefix("data: ") for line in text.splitlines() if line)
+        assert "No token" in json.loads(failure)["error"]["message"]
+        assert done == "[DONE]"
 
 
 def test_a_batch_file_takes_every_protocol(folder, wish, tmp_path):

@@ -1,5 +1,6 @@
 """What the replies of both completion routes share: the envelope, usage, and a list of choices."""
 
+import math
 import time
 import uuid
 from abc import abstractmethod
@@ -31,6 +32,8 @@ class ChoicesReply(Reply):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
+    # Programs read these streams by decoding every line as JSON, which a comment would break.
+    PING_SECONDS = math.inf
 
     def __init__(self, request: Request, body: Generation, writer: TokenWriter, model_name: str) -> None:
         super().__init__(request, f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}", body.request_id)
