@@ -29,7 +29,7 @@ providers._get_local_constants = providers.Constants
 # A shell starts background jobs with Ctrl-C ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if find_spec("triton"):
-    interpreter.patch_the_language_once_for_each_launch()
+    interpreter.spare_needless_work()
 
 
 def pytest_collection_modifyitems(items):

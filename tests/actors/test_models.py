@@ -54,9 +54,10 @@ def test_small_models_match_alone_ragged_chunked_and_preempted(checkpoint, varia
     assert len(forked.outputs) == 3
     assert_matches_transformers(folder, prompts, alone)
     for results in (together, preempted, [*alone[:-1], last_fork]):
-        assert_matches_transformers(folder, prompts, results)
         if backend == "cpu":
             assert list(map(fingerprint, results)) == list(map(fingerprint, alone))
+        else:
+            assert_matches_transformers(folder, prompts, results)
 
 
 def test_longrope_takes_its_long_factors_from_the_context_whatever_a_sequence_has(checkpoint):

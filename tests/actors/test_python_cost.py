@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import trio
 
-from ringmill import SamplingParams
+from ringmill import LLM, SamplingParams
 from ringmill.actors import gc_policy
 from ringmill.actors.executor import actor as executor
 from ringmill.actors.gc_policy import GcPolicy
@@ -17,6 +17,7 @@ from ringmill.shm.counters import Counters, Recorder
 from ringmill.shm.segment import Segment
 from ringmill.web.openai.service import Service
 from support import oracle, plugins
+from support.checkpoints import save_checkpoint
 from support.live import figures
 from support.rig import open_rig
 
@@ -218,24 +219,32 @@ def test_that_check_fails_when_a_list_is_made_for_each_sequence(tiny, monkeypatc
         assert_no_more_objects_at_512_than_at_8(tiny)
 
 
+@pytest.fixture(scope="module")
+def tiniest(tmp_path_factory):
+    """For a million tokens, when only the Python around the model matters."""
+    shape = {"hidden_size": 12, "intermediate_size": 12, "num_attention_heads": 1, "num_key_value_heads": 1}
+    return save_checkpoint(tmp_path_factory.mktemp("tiniest"), num_hidden_layers=1, **shape)
+
+
 @pytest.mark.slow
-def test_thousands_of_steps_at_batch_512_run_no_collection(llm):
+def test_thousands_of_steps_at_batch_512_run_no_collection(tiniest):
     prompts = oracle.random_prompts([4] * 512)
     params = SamplingParams(max_tokens=110, logprobs=5, ignore_eos=True)
-    llm.generate(prompts, params, progress=False)
-    before = figures(llm)
-    for _ in range(19):
+    with LLM(tiniest, logits_processors=plugins.ALL) as llm:
         llm.generate(prompts, params, progress=False)
-    after = figures(llm)
+        before = figures(llm)
+        for _ in range(19):
+            llm.generate(prompts, params, progress=False)
+        after = figures(llm)
     assert after["counters"]["steps"] - before["counters"]["steps"] > 2000
     for name in ("scheduler", "executor", "detokenizer"):
         assert after["actors"][name]["gc_collections"] == before["actors"][name]["gc_collections"]
 
 
 @pytest.mark.slow
-def test_thousands_of_steps_at_batch_512_leave_no_objects_behind(tiny):
+def test_thousands_of_steps_at_batch_512_leave_no_objects_behind(tiniest):
     params = SamplingParams(max_tokens=210, logprobs=5, ignore_eos=True)
-    with open_rig(tiny, kv_cache_memory_bytes="128MiB") as rig:
+    with open_rig(tiniest, kv_cache_memory_bytes="128MiB") as rig:
         rig.generate(oracle.random_prompts([4] * 512), params)
         gc.collect()
         gc.disable()

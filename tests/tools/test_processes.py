@@ -124,7 +124,9 @@ def test_the_soak_compares_all_of_a_reply_however_it_was_cut():
 
 
 def test_a_short_soak(tiny):
-    done = run_command("bench", "soak", "--model", tiny, "--seconds", 16, "--kv-cache-memory-bytes", "600KiB")
+    limits = ["--kv-cache-memory-bytes", "600KiB", "--grammar-timeout", 1]
+    done = run_command("bench", "soak", "--model", tiny, "--seconds", 16, *limits)
+    assert done.stdout, done.stderr
     report = json.loads(done.stdout)
     assert (report["different"], report["lost"]) == (0, 0), done.stderr
     assert min(report["compared"], report["kills"], report["at_the_end"]["preemptions"]) > 0
