@@ -43,8 +43,10 @@ resolve: $(VENV)/.test
 			>/dev/null || exit 1; \
 	done
 
+# The pip that comes with Python 3.11 takes twice as long to install everything.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -c constraints.txt pip
 
 $(VENV)/.serve-torch-yes: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e .
