@@ -5,19 +5,20 @@ BIN := $(VENV)/bin
 # `make serve TORCH=no` leaves out torch, and with it gigabytes of CUDA. The cpu backend does without it.
 TORCH ?= yes
 
-.PHONY: serve test quick lint check resolve
+.PHONY: serve test test-all quick lint check resolve
 
 serve: $(VENV)/.serve-torch-$(TORCH)
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
 
 # Tests start hundreds of processes, which need their bytecode kept and their idle threads asleep.
-test quick: export PYTHONDONTWRITEBYTECODE :=
-test quick: export OMP_WAIT_POLICY := passive
-test quick: export OMP_NUM_THREADS := 1
+test test-all quick: export PYTHONDONTWRITEBYTECODE :=
+test test-all quick: export OMP_WAIT_POLICY := passive
+test test-all quick: export OMP_NUM_THREADS := 1
 
-test: $(VENV)/.test
+test: SELECTION := -m 'not exhaustive'
+test test-all: $(VENV)/.test
 	$(MAKE) -j2 lint check
-	$(BIN)/pytest -n 3 --dist worksteal $(FLAGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(SELECTION) $(FLAGS)
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(FLAGS)

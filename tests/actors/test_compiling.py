@@ -29,7 +29,14 @@ AVX512 = "+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+avx2,+fma,+f16c"
 @pytest.mark.parametrize(
     ("triple", "cpu", "features", "multiply", "dot"),
     [
-        ("x86_64-linux-gnu", "icelake-server", AVX512, "vfmadd231ps\t%zmm", "vpdpwssd"),
+        pytest.param(
+            "x86_64-linux-gnu",
+            "icelake-server",
+            AVX512,
+            "vfmadd231ps\t%zmm",
+            "vpdpwssd",
+            marks=pytest.mark.exhaustive,
+        ),
         ("aarch64-linux-gnu", "neoverse-n1", "+fma,+f16c", "fmla\tv", "smull"),
     ],
     ids=["avx512", "aarch64"],

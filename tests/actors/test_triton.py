@@ -28,6 +28,7 @@ from ringmill.tools.random_models import write_random_model
 from support import oracle, plugins
 from support.checkpoints import EOS, VARIANTS
 from support.live import ENVIRONMENT, open_server, run_command, wait_for
+from support.marks import exhaustive_except
 from support.rig import open_rig
 
 pytestmark = pytest.mark.slow
@@ -46,6 +47,7 @@ NOT_ON_TRITON = {
     "granite": "a scaled residual",
     "ministral3": "queries that grow",
 }
+ON_TRITON = [variant for variant in VARIANTS if variant not in NOT_ON_TRITON]
 needs_a_gpu = pytest.mark.skipif(not GPU, reason="torch finds no CUDA device")
 needs_no_gpu = pytest.mark.skipif(GPU, reason="there is a CUDA device")
 
@@ -86,7 +88,7 @@ def test_a_family_that_needs_other_kernels_is_refused_by_name(checkpoint, varian
         config_of(checkpoint(variant), **SMALL)
 
 
-@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant not in NOT_ON_TRITON])
+@pytest.mark.parametrize("variant", exhaustive_except(["llama", "gemma3", "qwen3-moe", "gpt2"], ON_TRITON))
 def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempted(checkpoint, variant):
     folder = checkpoint(variant)
     prompts = oracle.random_prompts([3, 39])

@@ -11,6 +11,7 @@ import ringmill
 from ringmill import EngineError, SamplingParams
 from support import oracle, plugins
 from support.live import fingerprint, until
+from support.marks import exhaustive_except
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +26,7 @@ def restarts(engine):
     return engine.front.ports.counters.totals["restarts"][0]
 
 
-@pytest.mark.parametrize("actor", ACTORS)
+@pytest.mark.parametrize("actor", exhaustive_except(["executor"], ACTORS))
 async def test_a_death_at_any_moment_changes_no_output(tiny, llm, tokenizer, tmp_path, actor):
     gate = tmp_path / "gate"
     split, stopped = (tokenizer.encode(text).ids for text in ("ab 🦩 c", "abcd q-r-s t"))
