@@ -22,7 +22,7 @@ def examples(page):
 
 @pytest.fixture(scope="module")
 def url():
-    with open_server(SMOL, "--served-model-name", SMOL, "local") as server:
+    with open_server(SMOL, "--served-model-name", SMOL, "local", "--seed", 0) as server:
         yield server.url
 
 

@@ -377,7 +377,7 @@ def test_requests_aborted_behind_one_that_waits_for_blocks_leave_the_queue(tiny)
     running, blocked = oracle.random_prompts([60, 80])
     with open_rig(tiny, **cramped(24, max_num_seqs=8)) as rig:
         rig.submit([running], SamplingParams(max_tokens=30, ignore_eos=True))
-        head = rig.submit([blocked], SamplingParams(max_tokens=1))
+        head = rig.submit([blocked], SamplingParams(max_tokens=1, ignore_eos=True))
         for number in range(20):
             request = rig.submit([[5, 6]], SamplingParams(n=2, use_beam_search=number % 2 == 0))
             rig.turns["scheduler"]()

@@ -83,6 +83,10 @@ class Rig:
 
 @contextmanager
 def open_rig(folder, **options):
-    """One thread by default: pytest's workers fill the cores, so a second thread would mostly wait."""
+    defaults = {
+        "kv_cache_memory_bytes": "64MiB",
+        "threads": 1,  # pytest's workers fill the cores, so a second thread would mostly wait.
+        "seed": 0,  # A tiny vocabulary draws EOS often enough to fail an unseeded test now and then.
+    }
     with ExitStack() as resources:
-        yield Rig(folder, {"kv_cache_memory_bytes": "64MiB", "threads": 1} | options, resources)
+        yield Rig(folder, defaults | options, resources)

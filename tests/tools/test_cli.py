@@ -113,7 +113,7 @@ def test_bench_runs_in_process_and_over_http(tiny, server):
 @pytest.mark.parametrize(("model", "requests"), [(None, 1000), ("toy", 1000), ("a/real-model", 48)])
 def test_the_mixed_workload_has_skewed_lengths_with_the_stated_means(model, requests):
     mixed = chosen_workloads(["mixed"], 1, model)["mixed"]
-    prompts = [len(prompt) for prompt in mixed.draw_prompts(np.random.default_rng(), 400)]
+    prompts = [len(prompt) for prompt in mixed.draw_prompts(np.random.default_rng(0), 400)]
     for lengths, mean in ((prompts, 217), (mixed.reply_lengths(), 202)):
         assert (len(lengths), np.mean(lengths)) == (requests, mean)
         assert 1 <= min(lengths) < np.median(lengths) < mean < max(lengths) / 2

@@ -168,7 +168,7 @@ def test_messages_has_its_own_errors_and_key(folder):
     with open_server(folder, "--api-key", "secret") as server:
         client = anthropic.Anthropic(base_url=server.url, api_key="secret", max_retries=0)
         asked = {"model": "tiny", "max_tokens": 1}
-        assert client.messages.create(messages=ASKED, **asked).stop_reason == "max_tokens"
+        assert client.messages.create(messages=ASKED, **asked).usage.output_tokens == 1
         with pytest.raises(anthropic.AuthenticationError) as refusal:
             client.with_options(api_key="wrong").messages.create(messages=ASKED, **asked)
         assert (

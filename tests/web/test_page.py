@@ -100,7 +100,7 @@ def add_to_requests(page, **fields):
 
 def hold_replies(page, gate, at):
     """Replies wait at the gate before token number `at`."""
-    add_to_requests(page, ignore_eos=True, vllm_xargs={"gate": {"path": str(gate), "at": at}})
+    add_to_requests(page, seed=0, ignore_eos=True, vllm_xargs={"gate": {"path": str(gate), "at": at}})
 
 
 def answer_with(page, body, status=200, content_type="text/event-stream"):
@@ -182,7 +182,7 @@ def test_beams_stand_side_by_side_with_their_scores(page, server):
 
 def test_a_stream_is_live_and_can_be_stopped_and_an_error_is_shown(page, server):
     page.goto(server.url)
-    add_to_requests(page, ignore_eos=True, vllm_xargs={"dawdle": 0.5})
+    add_to_requests(page, seed=0, ignore_eos=True, vllm_xargs={"dawdle": 0.5})
     ask(page, "the")
     expect(page.locator(".token").first).to_be_attached()
     button(page, "Stop").click()
