@@ -165,10 +165,10 @@ def test_a_message_stops_goes_on_from_a_prefill_and_turns_thinking_off(server, w
 
 
 def test_messages_has_its_own_errors_and_key(folder):
-    with open_server(folder, "--api-key", "secret") as server:
+    with open_server(folder, "--api-key", "secret", "--seed", 0) as server:
         client = anthropic.Anthropic(base_url=server.url, api_key="secret", max_retries=0)
         asked = {"model": "tiny", "max_tokens": 1}
-        assert client.messages.create(messages=ASKED, **asked).usage.output_tokens == 1
+        assert client.messages.create(messages=ASKED, **asked).stop_reason == "max_tokens"
         with pytest.raises(anthropic.AuthenticationError) as refusal:
             client.with_options(api_key="wrong").messages.create(messages=ASKED, **asked)
         assert (
