@@ -12,6 +12,12 @@ MAX_BEAM_WIDTH = 512
 MAX_CANDIDATES_PER_BEAM = 32
 # How many top tokens a cached block remembers for each of its positions.
 REMEMBERED_TOP = 5
+# The most tokens that are drafted for one sequence in a step.
+MAX_DRAFT = 15
+# The most positions in a step that has drafts, theirs included.
+MAX_DRAFTED_STEP = 64
+# A step with more positions of its own keeps the arithmetic busy as it is, and gets no drafts.
+MAX_POSITIONS_BESIDE_DRAFTS = 24
 
 
 class EngineConfig(msgspec.Struct, frozen=True):
@@ -42,6 +48,8 @@ class EngineConfig(msgspec.Struct, frozen=True):
     window_blocks: int = 0
     kv_bytes: int = 0
     states: int = 0  # of recurrent layers: one for each running sequence, and the rest for snapshots
+    speculation: bool = False
+    draft: "EngineConfig | None" = None  # the draft model's, which has KV memory and states of its own
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -79,6 +87,15 @@ class EngineConfig(msgspec.Struct, frozen=True):
     def max_step_tokens(self) -> int:
         """A search's beams always run in the same step, so they may overrun the token budget."""
         return self.max_num_batched_tokens + min(self.max_num_seqs, MAX_BEAM_WIDTH)
+
+    @property
+    def max_drafted_step(self) -> int:
+        """The most positions in a step that has drafts, or 0 if none has."""
+        return min(MAX_DRAFTED_STEP, self.max_num_batched_tokens) if self.speculation else 0
+
+    @property
+    def max_sampled_rows(self) -> int:
+        return max(self.max_num_seqs, self.max_drafted_step)
 
     def beam_blocks(self, width: int, prompt_length: int, max_length: int) -> int:
         """The most blocks that a search can hold: the prompt's full ones once, the rest for each beam."""

@@ -41,7 +41,7 @@ class LogitsProcessor:
         return True
 
     def apply(self, logits: "torch.Tensor", batch: ProcessorBatch) -> None:
-        """In the executor, once a step: change `batch.rows` of the float32 `logits` in place."""
+        """In the executor, once for each token: change `batch.rows` of the float32 `logits` in place."""
         raise NotImplementedError
 
 

@@ -139,7 +139,9 @@ class ActorProcesses:
         bells = {owner: list(bell) for owner, bell in self._bells.items()}
         weight_files = []
         if name == "executor":
-            weight_files = [file["descriptor"] for file in self._segment.facts["weight_files"]]
+            facts = self._segment.facts
+            models = [facts, facts["draft"]] if facts["draft"] else [facts]
+            weight_files = [file["descriptor"] for model in models for file in model["weight_files"]]
         descriptors = {
             "segment": self._segment.descriptor,
             "bells": bells,

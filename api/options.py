@@ -1,5 +1,6 @@
 """The engine's options: the same as keyword arguments and as flags."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -28,6 +29,8 @@ class EngineOptions:
     backend: str = _option("auto", "Whose kernels run it.", "auto", "cpu", "triton", "torch")
     dtype: str = _option("auto", "The weights' precision.", "auto", "float32", "bfloat16", "float16")
     quantization: str | None = _option(None, "Quantize the weights as they load.", "int8", "int4")
+    speculation: str = _option("auto", "Try drafted tokens, which changes no result.", "auto", "off")
+    draft_model: str | None = _option(None, "A small model with the same tokenizer, to draft with.")
     threads: int | None = _option(None, "Compute threads.")
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its output.")
     max_num_seqs: int = _option(1024, "The most sequences that run at once.")
@@ -85,6 +88,10 @@ class EngineOptions:
             least = _MINIMUMS.get(name, 1)
             if known[name].type in (int, int | None) and (type(value) is not int or value < least):
                 raise StartupError(f"{name} must be an integer of at least {least}, not {value!r}.")
+        if not isinstance(options.get("draft_model"), str | os.PathLike | None):
+            raise StartupError(f"draft_model must be a name or a path, not {options['draft_model']!r:.100}.")
+        if options.get("draft_model") and options.get("speculation") == "off":
+            raise StartupError("--draft-model has no use with --speculation off. Leave out one of them.")
         return cls(**{name: value for name, value in options.items() if value is not None})
 
 

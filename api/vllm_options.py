@@ -1,8 +1,10 @@
-"""vLLM's options that have no meaning here: ignored with a warning where that is harmless, else refused."""
+"""vLLM's options that are not ringmill's: translated, ignored with a warning if harmless, or refused."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from ringmill.actors.errors import StartupError
 
@@ -60,13 +62,15 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "max_lora_rank": ("LoRA", ()),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
     "runner": ("embeddings", ("auto", "generate")),
-    "speculative_config": ("speculative decoding", ()),
     "task": ("embeddings", ("auto", "generate")),
     "tensor_parallel_size": ("tensor parallelism", ("1",)),
     "tokenizer_mode": ("tokenizers other than tokenizer.json", ("auto", "hf")),
 }
 # To vLLM these values of `quantization` say what a checkpoint is. Here the checkpoint says so itself.
 _CHECKPOINT_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin")
+# These stand for options of ringmill's own.
+TRANSLATED_VALUES = ("speculative_config",)
+_LOOK_UP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
 
 
 def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,6 +78,8 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
     ours = {}
     ignored = []
     for name, value in options.items():
+        if name in TRANSLATED_VALUES:
+            continue
         flag = "--" + name.replace("_", "-")
         feature, idle_values = REFUSED_VALUES.get(name, (REFUSED_SWITCHES.get(name), ("False",)))
         if feature and value is not None and str(value) not in idle_values:
@@ -85,4 +91,32 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
             ignored.append(flag)
     if ignored:
         logger.warning("Ignoring %s: no meaning in ringmill.", ", ".join(ignored))
+    if (config := options.get("speculative_config")) is not None:
+        for name, value in _speculation_options(config).items():
+            if ours.get(name) not in (None, value):
+                raise StartupError(f"--speculative-config contradicts --{name.replace('_', '-')}. Give one.")
+            ours[name] = value
     return ours
+
+
+def _speculation_options(given: object) -> dict[str, Any]:
+    """From vLLM's speculative config, as a mapping or as JSON."""
+    try:
+        config = msgspec.json.decode(given) if isinstance(given, str) else given
+        config = msgspec.convert(config, dict[str, Any])
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise StartupError(f"--speculative-config must be a JSON object: {error}.") from None
+    model = config.pop("model", None)
+    method = config.pop("method", None) or (model if model in _LOOK_UP_METHODS else "draft_model")
+    if method not in (*_LOOK_UP_METHODS, "draft_model"):
+        raise StartupError(
+            f"--speculative-config cannot be honoured: ringmill does not support the method {method!r:.60}. "
+            "Use ngram or draft_model."
+        )
+    if method == "draft_model" and not model:
+        raise StartupError('--speculative-config needs a "model", or the method ngram.')
+    if config:
+        logger.warning(
+            "Ignoring %.300r in --speculative-config: ringmill tunes its drafts itself.", list(config)
+        )
+    return {"speculation": "auto"} | ({"draft_model": model} if method == "draft_model" else {})

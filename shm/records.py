@@ -44,16 +44,26 @@ PLAN = record(
     state="i4",  # the recurrent state that these positions advance; -1 if the model has none
     state_from="i4",  # first copy this state into it, unless it is the same; -1 to start from zeros
     snapshot="i4",  # copy the state into this one on the way; -1 for none
-    snapshot_at="i4",  # when this many positions have been computed
+    snapshot_at="i4",  # when this many positions have been computed, or AT_LAST_BLOCK_END
+    room="i4",  # the most tokens that the executor may draft after these positions
+    drafts="i4",  # how many it has drafted, which it writes in its own copy of the record
     parent="i4",  # the slot whose history a beam took over since its last step
     beams="i4",  # on the first row of a beam search, how many rows the search has
     samples="?",  # the last position is the sequence's last, so pick a token
+    follows_drafts="?",  # the slot's row in the step before had room, so start where that one ended
     reports_prompt="?",  # report the logprobs of the prompt tokens that these positions predict
     reports_cached="?",  # and of the tokens before them, which are kept with the cached blocks
 )
 
-# executor → scheduler, one for each plan record. The token may be NO_TOKEN or FAILED.
-RESULT = record(token="i4")
+# In place of a snapshot's position, when drafts decide where a row ends: the last block's end that it passes.
+AT_LAST_BLOCK_END = -1
+
+# executor → scheduler, one for each plan record.
+RESULT = record(
+    token="i4",  # the last that was drawn, or NO_TOKEN or FAILED
+    drafted="i4",
+    accepted="i4",  # how many of the drafted tokens come before it. They are in the table
+)
 
 # scheduler → detokenizer. A negative token stands for none.
 TOKEN = record(slot="i4", token="i4", position="i4", ending="u1")

@@ -104,13 +104,14 @@ class Table(NamedTuple):
       from the cache   KV is written   in flight   ids are in the table
 
     While a step that samples is in flight, `planned` may run one past `known`: the executor has the id.
+    If that step accepts drafted tokens, `planned` moves on by as many when its results come.
     """
 
     # Written by the front.
     settings: Records
     aborted: Array
     arena: Ints  # Not a column: what does not fit one, shared by the sequences of a request.
-    # The front writes the prompt, the executor the ids that it draws, and the scheduler a beam's ids.
+    # The front writes the prompt, the executor the ids that it drafts or draws, and the scheduler a beam's.
     tokens: Ints  # [slots, max_model_len]
     # Written by the scheduler.
     state: Bytes

@@ -30,6 +30,8 @@ class Traits(NamedTuple):
     in_beam_search: bool = False
     # Its next position may be planned while the token for it is still being drawn.
     plans_ahead: bool = False
+    # A step may try drafted tokens after its last one, and so give it several.
+    takes_drafts: bool = False
     # The blocks that it fills after its prompt enter the prefix cache.
     caches_output: bool = False
     # It does not compute its prompt's last token, which each of its forks computes for itself.
@@ -39,7 +41,9 @@ class Traits(NamedTuple):
 
 
 # One of a request's `n` samples.
-SAMPLE = Traits(Role.SAMPLE, generates=True, draws_tokens=True, plans_ahead=True, caches_output=True)
+SAMPLE = Traits(
+    Role.SAMPLE, generates=True, draws_tokens=True, plans_ahead=True, takes_drafts=True, caches_output=True
+)
 # Computes a prompt once, for its logprobs or for several samples to fork from.
 SHARED_PREFILL = Traits(Role.SHARED_PREFILL, leaves_last_token=True, ends_with_prefill=True)
 # One slot of a beam search.

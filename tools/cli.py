@@ -233,7 +233,7 @@ def bench(
         str | None,
         Option(metavar="NAME", help="Also toy, random-qwen3-0.6b, random-qwen3-8b, random-qwen3.5-0.8b."),
     ] = None,
-    against: Annotated[str, Option(metavar="A,B", help="Of http, python and the peers.")] = "",
+    against: Annotated[str, Option(metavar="A,B", help="Of http, off, python and the peers.")] = "",
     url: Annotated[
         list[str] | None, Option("--url", metavar="URL", help="An OpenAI-compatible server.")
     ] = None,
@@ -246,7 +246,7 @@ def bench(
     """Measure this engine beside others.
 
     Workloads: single single-4096 batch scored beams prefill-128 prefill-512 prefill-2048 rollout
-    rollout-scored crowd mixed.
+    rollout-scored crowd mixed chat chat-sampled edit.
     Or one of: setup (installs the peers), accuracy, start, isolation, soak.
     """
     from ringmill.tools.bench.workloads import COMPARED, COMPARED_ON_GGUF, SMOL, chosen_workloads

@@ -20,7 +20,7 @@ _SHORT_FLAGS = {
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
 }
-_FLAGS_IN_THE_SUMMARY = 12
+_FLAGS_IN_THE_SUMMARY = 11
 
 
 class _ArgumentParser(argparse.ArgumentParser):
@@ -74,7 +74,8 @@ def _engine_parser() -> argparse.ArgumentParser:
     for name in SWITCHES:
         parser.add_argument(flag(name), action=argparse.BooleanOptionalAction)
     ours = [option.name for option in fields(EngineOptions) if option.name not in SWITCHES]
-    for name in (*ours, *vllm_options.HARMLESS_VALUES, *vllm_options.REFUSED_VALUES):
+    theirs = (*vllm_options.TRANSLATED_VALUES, *vllm_options.HARMLESS_VALUES, *vllm_options.REFUSED_VALUES)
+    for name in (*ours, *theirs):
         if name == "logits_processors":
             parser.add_argument(flag(name), nargs="+", action="extend")
         else:

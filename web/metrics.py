@@ -19,6 +19,9 @@ _COUNTERS = {
         "Prompt tokens looked up in the prefix cache.",
     ),
     "vllm:num_preemptions_total": ("preemptions", "Sequences that lost their KV blocks."),
+    "vllm:spec_decode_num_drafts_total": ("drafts", "Drafts tried: one for each sequence and step."),
+    "vllm:spec_decode_num_draft_tokens_total": ("tokens_drafted", "Drafted tokens tried."),
+    "vllm:spec_decode_num_accepted_tokens_total": ("tokens_accepted", "Drafted tokens accepted."),
     "ringmill:steps_total": ("steps", "Steps run."),
     "ringmill:restarts_total": ("restarts", "Times that the actors were started again."),
 }

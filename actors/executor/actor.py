@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ringmill.actors.executor.batch import Batch, fill
+from ringmill.actors.executor.host_runner import HostRunner
 from ringmill.actors.executor.matchers import Matchers
 from ringmill.actors.executor.parallel.team import Program, Team
 from ringmill.actors.executor.runner import open_runner
 from ringmill.actors.executor.sampling.rows import gather_results, precompile_shared_kernels
 from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.executor.speculation.speculator import Speculator
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.safetensors import read_header
 from ringmill.actors.ports import Ports
@@ -52,6 +54,11 @@ class Executor:
         self._steps = int(ports.counters.totals["steps"][0])
         self._last_step_ended = 0.0
         self._load(progress)
+        self.speculator: Speculator | None = None
+        if config.speculation:
+            assert isinstance(self.runner, HostRunner)
+            self.speculator = Speculator(ports, self._batch, self.runner.backend, self._matchers)
+            self.speculator.load_draft_model(self.team, progress)
         # Compile the remaining kernels, the last two by running them on nothing.
         precompile_shared_kernels(self._space, self._batch)
         fill(self._batch, self._plans.peek()[:0], ports.table.tokens, config.block_size)
@@ -83,11 +90,13 @@ class Executor:
 
     def _launch(self) -> None:
         began = time.monotonic()
-        self._matchers.step_began = began
+        self._matchers.begin_step(began)
         # On a small machine, a front that is behind with new requests makes better use of a core.
         self.team.lend_a_core(max(0, self._control.front_behind_until - time.monotonic_ns()) // 1000)
         batch = self._batch
         plan = self._plans.receive_nowait(int(self._plans.peek()["rows"][0]))
+        if self.speculator:
+            self.speculator.add_drafts(plan)
         sampled_count, prompt_count = fill(
             batch, plan, self._ports.table.tokens, self._ports.config.block_size
         )
@@ -103,6 +112,8 @@ class Executor:
         # The results go last, so that whoever learns of a token finds its logprobs on their ring already.
         gather_results(self._space, step.plan, self._result_buffer)
         self._results.send_nowait(self._result_buffer[: len(step.plan)])
+        if self.speculator:
+            self.speculator.finish_step(step.plan, self._result_buffer)
         # Steps may overlap, and the flight recorder shows each from the end of the one before.
         began = max(step.began, self._last_step_ended)
         self._last_step_ended = time.monotonic()

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.plans import snapshot_position
 from ringmill.shm.arrays import Ints, Longs, Record, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.records import record
@@ -18,6 +19,7 @@ CHUNK = record(
     state_from="i4",
     snapshot="i4",
     snapshot_entry="i4",  # the entry after which the snapshot is taken; -1 for none
+    is_tentative="?",  # It has drafts, so it runs on a copy of its state, and leaves the state as it was.
 )
 
 
@@ -27,6 +29,19 @@ class BlockUse(NamedTuple):
     tables: Ints  # the table's own: [slots, blocks]
     copy_count: Longs
     copies: Ints  # [copy_count, 3]: from block, to block, positions
+
+
+class Tentative(NamedTuple):
+    """The entries of the chunks that have drafts. A recurrent layer keeps its inputs for these.
+
+    Once the tokens are drawn, `accepted` are the parts of those chunks that stand, and the layer takes them
+    into the states. Their entries are numbered by their places in `entries`.
+    """
+
+    size: Longs
+    entries: Ints  # [size]
+    accepted_count: Longs
+    accepted: Records  # [accepted_count] CHUNK
 
 
 class Batch(NamedTuple):
@@ -43,7 +58,8 @@ class Batch(NamedTuple):
     window_blocks: BlockUse
     chunk_count: Longs
     chunks: Records  # [chunk_count]
-    sampled_entries: Ints  # the entries whose logits give a new token
+    tentative: Tentative
+    sampled_entries: Ints  # the entries whose logits give a new token, or check a drafted one
     prompt_entries: Ints  # the entries whose logits give the logprob of the prompt's next token
 
     @classmethod
@@ -63,6 +79,7 @@ class Batch(NamedTuple):
             window_blocks=BlockUse(table.window_blocks, count(), column(3)),
             chunk_count=count(),
             chunks=np.zeros(config.max_step_tokens, CHUNK),
+            tentative=Tentative(count(), column(), count(), np.zeros(config.max_drafted_step, CHUNK)),
             sampled_entries=column(),
             prompt_entries=column(),
         )
@@ -79,13 +96,25 @@ def _add_copy(blocks: BlockUse, source: int, row: Record, block_size: int) -> No
 
 
 @helper
-def _describe_chunk(chunk: Record, row: Record, first: int) -> None:
+def _describe_chunk(chunk: Record, row: Record, first: int, count: int, block_size: int) -> None:
+    """The chunk is the row's first `count` positions, at the entries from `first` on."""
     chunk.first = first
-    chunk.end = first + row.count
+    chunk.end = first + count
     chunk.state = row.state
     chunk.state_from = row.state_from
     chunk.snapshot = row.snapshot
-    chunk.snapshot_entry = first + row.snapshot_at - row.start - 1 if row.snapshot >= 0 else -1
+    before_snapshot = snapshot_position(row, row.start + count, block_size) - row.start
+    chunk.snapshot_entry = first + before_snapshot - 1 if row.snapshot >= 0 and before_snapshot > 0 else -1
+    chunk.is_tentative = False
+
+
+@helper
+def _make_tentative(tentative: Tentative, chunk: Record) -> None:
+    chunk.is_tentative = True
+    chunk.snapshot_entry = -1
+    for entry in range(chunk.first, chunk.end):
+        tentative.entries[tentative.size[0]] = entry
+        tentative.size[0] += 1
 
 
 @compiled
@@ -94,14 +123,18 @@ def fill(batch: Batch, plan: Records, tokens: Ints, block_size: int) -> tuple[in
     size = sampled_count = prompt_count = 0
     batch.blocks.copy_count[0] = 0
     batch.window_blocks.copy_count[0] = 0
+    batch.tentative.size[0] = 0
     for number in range(len(plan)):
         row = plan[number]
+        count = row.count + row.drafts
         if row.copy_from >= 0:
             _add_copy(batch.blocks, row.copy_from, row, block_size)
         if row.copy_window_from >= 0:
             _add_copy(batch.window_blocks, row.copy_window_from, row, block_size)
-        _describe_chunk(batch.chunks[number], row, size)
-        for position in range(row.start, row.start + row.count):
+        _describe_chunk(batch.chunks[number], row, size, count, block_size)
+        if row.drafts:
+            _make_tentative(batch.tentative, batch.chunks[number])
+        for position in range(row.start, row.start + count):
             batch.token_ids[size] = tokens[row.slot, position]
             batch.positions[size] = position
             batch.slots[size] = row.slot
@@ -110,8 +143,23 @@ def fill(batch: Batch, plan: Records, tokens: Ints, block_size: int) -> tuple[in
                 prompt_count += 1
             size += 1
         if row.samples:
-            batch.sampled_entries[sampled_count] = size - 1
-            sampled_count += 1
+            for entry in range(size - 1 - row.drafts, size):
+                batch.sampled_entries[sampled_count] = entry
+                sampled_count += 1
     batch.size[0] = size
     batch.chunk_count[0] = len(plan)
     return sampled_count, prompt_count
+
+
+@compiled
+def list_accepted(tentative: Tentative, plan: Records, results: Records, block_size: int) -> None:
+    """Fill `tentative.accepted` from the step's RESULT records."""
+    first = count = 0
+    for number in range(len(plan)):
+        row = plan[number]
+        if row.drafts:
+            kept = row.count + results[number].accepted
+            _describe_chunk(tentative.accepted[count], row, first, kept, block_size)
+            first += row.count + row.drafts
+            count += 1
+    tentative.accepted_count[0] = count

@@ -1,5 +1,6 @@
 """Runs steps one at a time, and samples their logits in the host's memory."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -15,12 +16,17 @@ from ringmill.actors.executor.sampling.host_beams import choose_candidates
 from ringmill.actors.executor.sampling.host_logprobs import compute_prompt_logprobs
 from ringmill.actors.executor.sampling.logprobs import cached_prompt_logprobs
 from ringmill.actors.executor.sampling.rows import fail_rows, list_rows
+from ringmill.actors.executor.sampling.verification import drop_void_logprobs, end_round
 from ringmill.actors.executor.sampling.workspace import Workspace, prompt_chunk_rows
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array, Ints
+from ringmill.shm.compiled import precompile
 
 # Writes the grammar masks of a plan's rows. Returns the rows that failed, and why.
 FillMasks = Callable[[Array], dict[int, str]]
+
+# Slow grammars or processors cut their drafts short, so that they do not hold up a step many times over.
+_MOST_ROUND_SECONDS = 0.05
 
 
 class HostBackend(Protocol):
@@ -34,6 +40,9 @@ class HostBackend(Protocol):
 
     def logits(self, entries: Ints, /) -> None:
         """Fill the first rows of the logits buffer, with -inf in their padding."""
+
+    def accept(self) -> None:
+        """Take the batch's accepted chunks into the recurrent states."""
 
 
 class HostRunner:
@@ -71,6 +80,8 @@ class HostRunner:
         self._draw_program = Program()
         self._draw_program.add(draw, space, space.row_count, grain=space.grain)
         self._draw_program.add(choose_candidates, space, space.search_count)
+        precompile(end_round, space)
+        precompile(drop_void_logprobs, space)
 
     def launch(self, plan: Array, prompt_entries: Ints, sampled_entries: Ints) -> None:
         self._plan = plan
@@ -99,12 +110,21 @@ class HostRunner:
         space = self._space
         self.backend.logits(self._sampled_entries)
         record_count, any_adjusted = list_rows(space, self._batch, self._sampled_entries, False)
+        list_searches(space, self._plan)
+        deadline = time.monotonic() + _MOST_ROUND_SECONDS
+        self._draw_round(any_adjusted, failures)
+        if self._batch.tentative.size[0]:
+            space.search_count[0] = 0  # Beams have had their one round.
+            while end_round(space) and time.monotonic() < deadline:
+                self._draw_round(any_adjusted, failures)
+            record_count = drop_void_logprobs(space)
+        return space.logprob_records[:record_count]  # type: ignore[no-any-return]
+
+    def _draw_round(self, any_adjusted: bool, failures: dict[int, str]) -> None:
         if any_adjusted:
             failed = self._fill_masks(self._plan)
             self._team.run(self._adjust_program)
             failed |= self._processors.apply(start_over=lambda: self._team.run(self._adjust_program))
             if failed:
-                fail_rows(space, failed, failures)
-        list_searches(space, self._plan)
+                fail_rows(self._space, failed, failures)
         self._team.run(self._draw_program)
-        return space.logprob_records[:record_count]  # type: ignore[no-any-return]

@@ -12,14 +12,15 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from ringmill.actors.config import MAX_DRAFT
 from ringmill.actors.executor.grammars.budget import MaskBudget, free_seconds_a_mask, spare_after
 from ringmill.actors.executor.grammars.compiler import Compiler, Grammar
 from ringmill.actors.executor.grammars.messages import Cause, Failure, MaskOrder, Masks, Row
 from ringmill.actors.executor.grammars.processes import Launcher
-from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.executor.sampling.workspace import Turn, Workspace
 from ringmill.actors.grammars import GrammarLimits
 from ringmill.actors.ports import Ports
-from ringmill.shm.arrays import Array
+from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.layout import TOKENIZER_JSON
 from ringmill.shm.table import Vocabulary
 
@@ -31,7 +32,7 @@ class _RequestRows(NamedTuple):
     """The rows that one request has in a step."""
 
     request: float  # its time of arrival, which is all that the table has to tell requests apart by
-    places: list[int]  # among the step's logits
+    places: list[int]  # among the step's logits, or when they are drafted for, their slots
     rows: list[Row]
 
 
@@ -48,7 +49,9 @@ class Matchers:
         self._to_report: queue.SimpleQueue[Grammar] = queue.SimpleQueue()
         self._grammars: dict[int, Grammar] = {}  # by key, until the front says to forget them
         self._budget = MaskBudget(self._limits.slow_mask_seconds)
-        self.step_began = 0.0  # the time.monotonic() at which the executor launched the newest step
+        self._step_began = 0.0  # the time.monotonic() at which the executor launched the newest step
+        self._step_is_charged = False
+        self._uncharged: defaultdict[float, float] = defaultdict(float)  # overruns, by request
         self._free = 0.0  # what each mask in this step may take
         self._spare = 0.0  # how far the next request in this step may overrun; see budget.py
         # A request may be in a few more steps before the front has heard that it failed.
@@ -112,12 +115,32 @@ class Matchers:
 
     # Masks.
 
+    def has_grammars(self) -> bool:
+        return bool(self._grammars)
+
+    def begin_step(self, now: float) -> None:
+        self._step_began = now
+        self._step_is_charged = False
+
+    def forced_tokens(self, slots: Ints, ends: Ints) -> Iterator[tuple[int, list[int]]]:
+        """Yield each of these slots that has a grammar, with what that dictates after its first tokens."""
+        by_grammar = self._list_requests(slots, slots, slots, ends)
+        self._free = self._limits.ordinary_mask_seconds
+        self._spare = self._budget.credit
+        for (request, places, _), answer in self._follow(by_grammar, most_forced=MAX_DRAFT):
+            self._charge_later(request, answer.overrun)
+            yield from zip(places, answer.forced, strict=True)
+
     def fill_masks(self, plan: Array) -> dict[int, str]:
-        """Write the mask of each row that has a grammar. Returns the rows that failed, and why."""
+        """Write the mask of each row that has a grammar and the turn. Returns those that failed, and why."""
         if not self._grammars:
             return {}
-        model_seconds = time.monotonic() - self.step_began
-        by_grammar = self._list_requests(plan)
+        model_seconds = time.monotonic() - self._step_began
+        sampled = plan[plan["samples"]]
+        parents = np.repeat(sampled["parent"], 1 + sampled["drafts"])
+        due = np.flatnonzero(self._space.rows["turn"][: len(parents)] == Turn.NOW)
+        logit_rows = self._space.rows[due]
+        by_grammar = self._list_requests(due, logit_rows["slot"], parents[due], logit_rows["position"])
         count = sum(len(each.rows) for requests in by_grammar.values() for each in requests)
         self._free = free_seconds_a_mask(self._limits, max(1, count), model_seconds)
         self._spare = self._budget.credit
@@ -130,8 +153,7 @@ class Matchers:
             self._space.masks[places, width:] = 0  # Another kind of grammar may have left a wider mask there.
             errors |= {places[row]: error for row, error in masks.errors.items()}
             overruns[request] = masks.overrun
-        for request in self._budget.charge(overruns):
-            self._failed[request] = Failure(Cause.TIME)
+        self._charge(overruns)
 
         for key, requests in by_grammar.items():
             for request, places, _ in requests:
@@ -152,21 +174,37 @@ class Matchers:
                 self._unconstrained.append(request)
                 self._warnings.append(f"A reply goes on without the grammar for its calls: {error!r:.700}")
 
-    def _list_requests(self, plan: Array) -> dict[int, list[_RequestRows]]:
-        """The step's requests that have a grammar, by its key."""
-        parents = plan["parent"][plan["samples"]]
-        logit_rows = self._space.rows[: len(parents)]
+    def _charge(self, overruns: dict[float, float]) -> None:
+        """The budget is for steps, so only the first round of a step's masks goes to it."""
+        if self._step_is_charged:
+            for request, overrun in overruns.items():
+                self._charge_later(request, overrun)
+            return
+        owed = {request: overrun + self._uncharged[request] for request, overrun in overruns.items()}
+        for request in self._budget.charge(owed):
+            self._failed[request] = Failure(Cause.TIME)
+        self._uncharged.clear()
+        self._step_is_charged = True
+
+    def _charge_later(self, request: float, overrun: float) -> None:
+        """For work that drafts have added to a step. Without them it would have had a step's allowance."""
+        self._uncharged[request] += max(0, overrun - self._limits.slow_mask_seconds)
+
+    def _list_requests(
+        self, places: Array, slots: Ints, parents: Ints, ends: Ints
+    ) -> dict[int, list[_RequestRows]]:
+        """Those of these rows that have a grammar, by its key and by request. Each text is [0, end)."""
         settings = self._table.settings
-        places = np.flatnonzero(settings["grammar"][logit_rows["slot"]])
-        slots = logit_rows["slot"][places]
+        with_grammar = np.flatnonzero(settings["grammar"][slots])
+        slots = slots[with_grammar]
         columns = (
-            places,
+            places[with_grammar],
             slots,
-            parents[places],
+            parents[with_grammar],
             settings["grammar"][slots],
             settings["arrived_at"][slots],
             settings["prompt_length"][slots],
-            logit_rows["position"][places],
+            ends[with_grammar],
         )
         requests: dict[float, _RequestRows] = {}
         by_grammar = defaultdict(list)
@@ -178,7 +216,9 @@ class Matchers:
             requests[request].rows.append((slot, parent, self._table.tokens[slot, start:end].tobytes()))
         return by_grammar
 
-    def _follow(self, by_grammar: dict[int, list[_RequestRows]]) -> Iterator[tuple[_RequestRows, Masks]]:
+    def _follow(
+        self, by_grammar: dict[int, list[_RequestRows]], most_forced: int = 0
+    ) -> Iterator[tuple[_RequestRows, Masks]]:
         """Yield each request with its masks, or put it in `_failed`."""
         waiting = {
             self._grammars[key]: deque(each for each in requests if each.request not in self._failed)
@@ -191,7 +231,7 @@ class Matchers:
             for grammar in working:
                 assert grammar.process
                 rows = [each.rows for each in waiting[grammar]]
-                grammar.process.order_masks(MaskOrder(rows, self._free, self._spare))
+                grammar.process.order_masks(MaskOrder(rows, self._free, self._spare, most_forced))
             for grammar in working:
                 yield from self._receive(grammar, waiting[grammar])
             unfinished.extend(grammar for grammar in working if waiting[grammar])

@@ -9,7 +9,7 @@ import numpy as np
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import StartupError
-from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.executor.sampling.workspace import Turn, Workspace
 from ringmill.actors.plugins import LogitsProcessor, ProcessorBatch, load_processor
 
 
@@ -44,9 +44,11 @@ class Processors:
         """Returns the rows that failed, and why. `start_over` undoes what processors have written."""
         if not self._processors:
             return {}
-        slots = self._space.rows["slot"][: self._space.row_count[0]]
+        logit_rows = self._space.rows[: self._space.row_count[0]]
+        slots = logit_rows["slot"]
+        uses_any = self._table.settings["processors"][slots, 1] > 0
         rows_by_processor = defaultdict(list)
-        for row in np.flatnonzero(self._table.settings["processors"][slots, 1]):
+        for row in np.flatnonzero(uses_any & (logit_rows["turn"] == Turn.NOW)):
             for number in self._usage(int(slots[row])).numbers:
                 rows_by_processor[number].append(int(row))
         calls = sorted(rows_by_processor.items())

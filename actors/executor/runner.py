@@ -8,11 +8,11 @@ from typing import Protocol
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import StartupError
 from ringmill.actors.executor.batch import Batch
-from ringmill.actors.executor.host_runner import FillMasks, HostRunner
+from ringmill.actors.executor.host_runner import FillMasks, HostBackend, HostRunner
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.model.checkpoint import Checkpoint
-from ringmill.shm.arrays import Array, Ints
+from ringmill.shm.arrays import Array, Floats, Ints
 
 
 class Runner(Protocol):
@@ -41,20 +41,23 @@ def open_runner(
     config: EngineConfig, batch: Batch, space: Workspace, team: Team, fill_masks: FillMasks
 ) -> Runner:
     """Only the chosen backend is imported, so that the `cpu` backend never imports torch."""
-    if config.backend == "cpu":
-        from ringmill.actors.executor.backends.cpu.backend import CpuBackend
-
-        cpu_backend = CpuBackend(config, batch, space.logits, team)
-        return HostRunner(config, batch, space, team, fill_masks, cpu_backend)
-    if config.backend == "torch":
-        from ringmill.actors.executor.backends.reference.backend import TorchBackend
-
-        torch_backend = TorchBackend(config, batch, space.logits, team)
-        return HostRunner(config, batch, space, team, fill_masks, torch_backend)
+    if config.backend != "triton":
+        backend = open_host_backend(config, batch, space.logits, team)
+        return HostRunner(config, batch, space, team, fill_masks, backend)
     prepare_triton(config)
     from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
 
     return DeviceRunner(config, batch, space, team, fill_masks)
+
+
+def open_host_backend(config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> HostBackend:
+    if config.backend == "cpu":
+        from ringmill.actors.executor.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(config, batch, logits, team)
+    from ringmill.actors.executor.backends.reference.backend import TorchBackend
+
+    return TorchBackend(config, batch, logits, team)
 
 
 def prepare_triton(config: EngineConfig) -> None:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ringmill.actors.scheduler.results import write_token
 from ringmill.actors.scheduler.sequences import release_blocks, share_blocks
 from ringmill.actors.scheduler.state import SchedulerState
-from ringmill.actors.scheduler.steps import write_token
 from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Array, Ints, Record, Records
 from ringmill.shm.compiled import compiled, helper

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ringmill.actors.blocks import evict_all
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.scheduler import beams, steps
 from ringmill.actors.scheduler.beams import BeamSearch
-from ringmill.actors.scheduler.blocks import evict_all
 from ringmill.actors.scheduler.budget import paced_work
+from ringmill.actors.scheduler.drafts import give_room
 from ringmill.actors.scheduler.overtaking import measure_overtakers
+from ringmill.actors.scheduler.results import apply_results, publish_usage, release_ended
 from ringmill.actors.scheduler.sequences import admit, fork, preempt
 from ringmill.actors.scheduler.split import Split
 from ringmill.actors.scheduler.state import SchedulerState
@@ -71,7 +73,7 @@ class Policy:
         self._prefilling = np.zeros(config.slots, np.int32)
         self._overtakers = np.zeros(config.slots, np.int32)
         self._last_step_was_long = False
-        self._tokens = np.zeros(config.slots, TOKEN)
+        self._tokens = np.zeros(config.slots + config.max_drafted_step, TOKEN)
         self._flushed_at = 0.0
         self._split = Split(self.state, config)
         # While this one heads the queue, nothing is admitted until the split has moved back.
@@ -110,6 +112,9 @@ class Policy:
             step = _Step(rows, positions=budget - rows, work=budget)
             self._plan_prefills(step, self._prefilling[:prefills], in_flight)
             rows = step.rows
+        if rows and self._config.speculation:
+            # Drafts take no blocks that a waiting sequence may need.
+            give_room(self.state, self._plan[:rows], not self._waiting)
         plan = self._plan[:rows].view(np.uint8).copy().view(PLAN)  # Bytes copy faster than records.
         plan["rows"] = rows
         return plan
@@ -118,7 +123,7 @@ class Policy:
         """Take in a step. Returns TOKEN records, good until the next call, and whether they are urgent."""
         now = time.monotonic()
         flush = now > self._flushed_at + _FLUSH_SECONDS
-        count, urgent = steps.apply_results(self.state, plan, results, self._tokens, now, flush)
+        count, urgent = apply_results(self.state, plan, results, self._tokens, now, flush)
         if urgent:
             self._flushed_at = now
         tokens = self._tokens[:count]
@@ -148,7 +153,7 @@ class Policy:
     def empty_cache(self) -> None:
         for pool in (self.state.windows, self.state.states, self.state.pool):
             evict_all(pool)
-        steps.publish_usage(self.state)
+        publish_usage(self.state)
 
     # Sharing a step among prefills.
 
@@ -394,12 +399,13 @@ class Policy:
         budget = self._config.max_num_batched_tokens
         self._has_room = bind(steps.has_room, state)
         self._plan_decodes = bind(steps.plan_decodes, state, self._plan, budget, self._prefilling)
-        self._release_ended = bind(steps.release_ended, state, self._tokens)
+        self._release_ended = bind(release_ended, state, self._tokens)
         precompile(steps.plan_chunk, state, 0, self._plan, 0, 0, 0.0)
+        precompile(give_room, state, self._plan, False)
         precompile(steps.work_left, state, 0)
         precompile(measure_overtakers, state, 0, self._overtakers)
-        precompile(steps.apply_results, state, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
-        precompile(steps.publish_usage, state)
+        precompile(apply_results, state, self._plan, np.zeros(0, RESULT), self._tokens, 0.0, False)
+        precompile(publish_usage, state)
         precompile(evict_all, state.pool)
         precompile(admit, state, state.running, 0, 0.0)
         precompile(fork, state, 0, 0, 0.0)

@@ -4,7 +4,7 @@ A sequence's state is its own from the start. One that forks, or starts from a s
 that the executor must copy first. That copy is in the very next plan, so the source need not be held for it.
 """
 
-from ringmill.actors.scheduler.blocks import (
+from ringmill.actors.blocks import (
     FREE,
     IDLE,
     NONE,
@@ -16,10 +16,12 @@ from ringmill.actors.scheduler.blocks import (
     release,
     retain,
 )
+from ringmill.actors.plans import snapshot_position
 from ringmill.actors.scheduler.snapshots import next_snapshot_point
 from ringmill.actors.scheduler.state import SchedulerState, positions_needed
 from ringmill.shm.arrays import Record
 from ringmill.shm.compiled import helper
+from ringmill.shm.records import AT_LAST_BLOCK_END
 
 # Waiting for a snapshot costs a step or two, so it is worth it only to save this many positions.
 _WORTH_WAITING = 64
@@ -76,6 +78,14 @@ def positions_for_one_snapshot(state: SchedulerState, slot: int) -> int:
 
 
 @helper
+def has_spare_states(state: SchedulerState, count: int) -> bool:
+    """Whether that many can be taken without evicting a snapshot that a running chat may need."""
+    pool = state.states
+    spare = pool.counts[FREE] + max(0, pool.counts[IDLE] - _SNAPSHOTS_OF_A_CHAT * state.running_count[0])
+    return bool(spare >= count)
+
+
+@helper
 def _make_room_for_a_reply(state: SchedulerState, slot: int) -> bool:
     """Tells whether there is a state for a snapshot of its output, and frees one if it may.
 
@@ -85,7 +95,7 @@ def _make_room_for_a_reply(state: SchedulerState, slot: int) -> bool:
     """
     pool = state.states
     private = state.private[slot]
-    if pool.counts[FREE] or pool.counts[IDLE] > _SNAPSHOTS_OF_A_CHAT * state.running_count[0]:
+    if has_spare_states(state, 1):
         return True
     if private.reply_snapshot != NONE:
         detach(pool, state.table.blocks[slot, private.reply_snapshot])
@@ -115,19 +125,29 @@ def plan_snapshot(state: SchedulerState, slot: int, row: Record) -> None:
 
 
 @helper
-def cache_snapshot(state: SchedulerState, row: Record) -> None:
-    """Attach a snapshot that has been taken to the block at whose end it was.
+def plan_snapshot_among_drafts(state: SchedulerState, row: Record, furthest: int) -> None:
+    """As `plan_snapshot`, for a row of output that may end anywhere up to `furthest`, and passes no point."""
+    may_end_a_block = furthest // state.block_size > row.start // state.block_size
+    if row.snapshot == NONE and may_end_a_block and _make_room_for_a_reply(state, row.slot):
+        row.snapshot = allocate(state.states)
+    row.snapshot_at = AT_LAST_BLOCK_END
+
+
+@helper
+def cache_snapshot(state: SchedulerState, row: Record, start: int, end: int) -> None:
+    """The row has computed [start, end). Attach its snapshot, if it took one, to the block that ends there.
 
     Nobody knows in advance where a reply ends. So each of its blocks gets a snapshot, in place of the last.
     """
     slot = row.slot
     private = state.private[slot]
     blocks = state.table.blocks[slot]
-    index = row.snapshot_at // state.block_size - 1
-    if attached(state.states, blocks[index]) != NONE:
+    position = snapshot_position(row, end, state.block_size)
+    index = position // state.block_size - 1
+    if position <= start or attached(state.states, blocks[index]) != NONE:
         return
     attach(state.states, row.snapshot, blocks[index])
     if private.reply_snapshot != NONE:
         detach(state.states, blocks[private.reply_snapshot])
-    is_a_point = next_snapshot_point(state, slot, row.snapshot_at - 1) == row.snapshot_at
+    is_a_point = next_snapshot_point(state, slot, position - 1) == position
     private.reply_snapshot = NONE if is_a_point else index

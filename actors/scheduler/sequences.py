@@ -1,7 +1,6 @@
 """The kernels that give a sequence its KV blocks and its state, and take them back."""
 
-from ringmill.actors.config import REMEMBERED_TOP
-from ringmill.actors.scheduler.blocks import (
+from ringmill.actors.blocks import (
     NONE,
     add_to_cache,
     attached,
@@ -10,6 +9,7 @@ from ringmill.actors.scheduler.blocks import (
     release,
     retain,
 )
+from ringmill.actors.config import REMEMBERED_TOP
 from ringmill.actors.scheduler.recurrent import release_state, snapshot_before, snapshot_is_coming, take_state
 from ringmill.actors.scheduler.snapshots import set_parting
 from ringmill.actors.scheduler.state import SchedulerState, allocate_block, blocks_for, positions_needed

@@ -14,20 +14,14 @@ the next turn of a chat, in which a template rewrites the opening of this reply 
 
 import numpy as np
 
+from ringmill.actors.plans import prompt_snapshot_point
 from ringmill.actors.scheduler.state import SchedulerState
 from ringmill.shm.compiled import helper
-
-# The next turn may rewrite this many of a prompt's last tokens, and still find the snapshot before them.
-_REWRITTEN = 16
 
 
 @helper
 def _prompt_point(state: SchedulerState, slot: int) -> int:
-    settings = state.table.settings[slot]
-    blocks = (settings.prompt_length - _REWRITTEN) // state.block_size
-    if settings.prompt_logprobs >= 0:
-        blocks -= 1  # The next turn will want them too, and so starts a position before its last hit ends.
-    return int(blocks * state.block_size)
+    return prompt_snapshot_point(state.table.settings[slot], state.block_size)
 
 
 @helper

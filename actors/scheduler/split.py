@@ -10,8 +10,8 @@ prefix cache. So it moves only for what could not start at all, and back when sh
 
 import numpy as np
 
+from ringmill.actors.blocks import FREE, BlockPool
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.scheduler.blocks import FREE, BlockPool
 from ringmill.actors.scheduler.state import SchedulerState
 
 

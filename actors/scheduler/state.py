@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from ringmill.actors.blocks import NONE, BlockPool, allocate, detach
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.scheduler.blocks import NONE, BlockPool, allocate, detach
 from ringmill.actors.scheduler.budget import attention_cost
 from ringmill.shm.arrays import Array, Ints, Longs, Records
 from ringmill.shm.compiled import helper
@@ -22,6 +22,7 @@ _SNAPSHOT_WINDOWS = 8
 PRIVATE = record(
     in_flight="i4",  # how many launched steps have a row for it
     last_plan="i8",  # the number of the latest plan that has a row for it
+    room_in_flight="i4",  # how many drafted tokens those rows may accept
     blocks_in_cache="i4",  # how many of its first blocks the prefix cache knows
     forks_left="i4",  # for a shared prefill, how many samples have yet to fork from it
     windows_offered="i4",  # The prefix cache has been offered its window blocks before this index.

@@ -7,7 +7,7 @@ block is still there to be a snapshot. Steps run in order, so a block can be giv
 another sequence, while a step that reads it is in flight.
 """
 
-from ringmill.actors.scheduler.blocks import (
+from ringmill.actors.blocks import (
     NONE,
     allocate,
     attach,
@@ -126,6 +126,15 @@ def positions_with_room(state: SchedulerState, slot: int) -> int:
 
 
 @helper
+def grow_window(state: SchedulerState, slot: int, positions: int) -> None:
+    """Add new blocks until it reaches this many positions."""
+    table = state.table
+    while table.window_end[slot] * state.block_size < positions:
+        table.window_blocks[slot, table.window_end[slot]] = allocate(state.windows)
+        table.window_end[slot] += 1
+
+
+@helper
 def extend_window(state: SchedulerState, slot: int, start: int, count: int) -> int:
     """Give it blocks of its own for these positions. Returns the one to copy into the first, or NONE."""
     table = state.table
@@ -136,9 +145,7 @@ def extend_window(state: SchedulerState, slot: int, start: int, count: int) -> i
         shared = blocks[index]
         blocks[index] = allocate(state.windows)
         release(state.windows, shared)
-    while table.window_end[slot] * state.block_size < start + count:
-        blocks[table.window_end[slot]] = allocate(state.windows)
-        table.window_end[slot] += 1
+    grow_window(state, slot, start + count)
     return int(shared)
 
 

@@ -15,6 +15,10 @@ _USUAL_BYTES = 4 << 30  # on the host, for the KV memory and again for the state
 # A model may have no layer that keeps every position. Its blocks then hold nothing and serve only to find
 # cached prefixes, so that no size limits their number.
 _MOST_EMPTY_BLOCKS = 1 << 18
+# A draft model's KV memory, and again its states, get this much or this share of what is left, if less.
+_USUAL_DRAFT_BYTES = 1 << 30
+_DRAFT_SHARE = 8
+_MOST_DRAFT_STATES = 32
 
 
 def with_caches(
@@ -32,6 +36,25 @@ def with_caches(
     if to_take is None:
         size = min(size, max(_USUAL_BYTES, sequence_bytes))
     return _with_blocks(config, options, size)
+
+
+def with_draft_caches(draft: EngineConfig, options: EngineOptions, spare: int) -> EngineConfig:
+    """`spare` is what both models' weights leave. A text that outgrows these gets no drafts from it."""
+    share = min(_USUAL_DRAFT_BYTES, spare // _DRAFT_SHARE)
+    size = share
+    if options.kv_cache_memory_bytes is not None:
+        size = min(share, parse_size(options.kv_cache_memory_bytes, "kv_cache_memory_bytes"))
+    blocks = min(size // max(1, draft.block_bytes), _MOST_EMPTY_BLOCKS)
+    states = min(share // draft.state_bytes, _MOST_DRAFT_STATES) if draft.state_bytes else 0
+    if blocks < 1 or (draft.state_bytes and states < 2):
+        raise StartupError(
+            f"Too little memory for the draft model {draft.model_name}. "
+            "Use a smaller one, leave out --draft-model, or raise --kv-cache-memory-bytes if it is set."
+        )
+    length = min(draft.max_model_len, blocks * draft.block_size)
+    return replace(
+        draft, blocks=blocks, kv_bytes=blocks * draft.block_bytes, states=states, max_model_len=length
+    )
 
 
 def _given_size(given: int | str, name: str, spare: int, for_states: int = 0) -> int:

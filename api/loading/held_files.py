@@ -21,25 +21,27 @@ class HeldFiles:
 
     def __init__(self, place: Path) -> None:
         self.files: list[WeightFile] = []
+        self.draft_files: list[WeightFile] = []  # those of the draft model, which no update replaces
         self._place = place
         self._opened: list[FileIO] = []
         # The tools load a model without an engine to close it.
         self.close = weakref.finalize(self, _close_all, self._opened)
 
-    def hold(self, path: Path) -> WeightFile:
+    def hold(self, path: Path, *, is_draft: bool = False) -> WeightFile:
+        files = self.draft_files if is_draft else self.files
         try:
             self._opened.append(keep_from_forks(FileIO(path)))
-            self.files.append(WeightFile.describe(path, self._opened[-1].fileno()))
+            files.append(WeightFile.describe(path, self._opened[-1].fileno()))
         except OSError as error:
             raise StartupError(f"{path} cannot be read ({error}).") from None
-        return self.files[-1]
+        return files[-1]
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint.from_open_files(str(self._place), self.files)
 
     def find_change(self) -> str | None:
         """Say which file has lost its weights, if any has. It may read them all, so call it in a thread."""
-        for file in self.files:
+        for file in self.files + self.draft_files:
             if not (file.is_unchanged() or self._reopen_if_restored(file)):
                 return f"{file.path} has changed since the engine started, and its old weights are gone."
         return None

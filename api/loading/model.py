@@ -12,6 +12,7 @@ from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
 from ringmill.loading.config import text_settings
+from ringmill.loading.draft_model import DraftSource
 from ringmill.loading.families import Settings
 from ringmill.loading.finding import find_model, find_tokenizer
 from ringmill.loading.finite import check_file
@@ -62,13 +63,18 @@ class Model:
         generation = source.generation()
         eos_ids = _eos_ids(source.settings, generation, tokenizer, shape.vocab_size)
         defaults = _sampling_defaults(generation if options.generation_config == "auto" else {})
-        config = fit_config(name, path, shape, inventory, eos_ids, list(processors), options, progress)
+        draft = None
+        if options.draft_model:
+            draft = DraftSource.open(os.fspath(options.draft_model), tokenizer, progress)
+        config = fit_config(name, path, shape, inventory, eos_ids, list(processors), draft, options, progress)
         inventory.log(config)
         progress("Checking the weights")
         held_files = HeldFiles(path)
         for file in checkpoint.paths:
             # On a first start both calls read the whole file, and the second finds it in memory.
             check_file(held_files.hold(file), checkpoint.used, config)
+        if draft and config.draft:
+            config = replace(config, draft=draft.hold(config.draft, held_files))
         return cls(
             options=options,
             config=replace(config, weight_files=tuple(held_files.files)),

@@ -6,12 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ringmill.actors.config import EngineConfig, MemoryProfile
+from msgspec.structs import replace
+
+from ringmill.actors.config import MAX_POSITIONS_BESIDE_DRAFTS, EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.rotary import rotary_bytes
 from ringmill.loading import devices, machine
-from ringmill.loading.cache_sizing import with_caches
+from ringmill.loading.cache_sizing import with_caches, with_draft_caches
+from ringmill.loading.draft_model import DraftSource
 from ringmill.loading.inventory import Inventory
 from ringmill.options import EngineOptions, format_size
 
@@ -35,6 +38,7 @@ def fit_config(
     inventory: Inventory,
     eos_ids: list[int],
     processors: list[str],
+    draft: DraftSource | None,
     options: EngineOptions,
     progress: Callable[[str], None],
 ) -> EngineConfig:
@@ -44,15 +48,16 @@ def fit_config(
     if options.max_logprobs >= 0:
         max_logprobs = min(options.max_logprobs, model.vocab_size)
 
-    def draft(device: str) -> EngineConfig:
+    def without_caches(device: str) -> EngineConfig:
         """All but the sizes of the caches, which depend on the memory that the rest takes."""
+        arithmetic = _arithmetic(device, model, inventory, options)
         return EngineConfig(
             model_name=name,
             folder=str(path),
             model=model,
             eos_ids=eos_ids,
             device=device,
-            **_arithmetic(device, model, inventory, options),
+            **arithmetic,
             enforce_eager=bool(options.enforce_eager),
             threads=options.threads or machine.usable_cores(),
             max_model_len=options.max_model_len or model.max_positions,
@@ -63,6 +68,7 @@ def fit_config(
             prefix_caching=bool(options.enable_prefix_caching),
             max_logprobs=max_logprobs,
             logits_processors=processors,
+            speculation=options.speculation == "auto" and arithmetic["backend"] != "triton",
         )
 
     is_quantized = options.quantization or inventory.is_quantized
@@ -80,19 +86,51 @@ def fit_config(
         could_be_gpu = False
     if options.device == "cuda" or (options.device == "auto" and could_be_gpu):
         progress("Measuring the GPU's memory")
-        config = draft("cuda")
+        config = without_caches("cuda")
         if (profile := devices.profile_gpu_memory(config)).found:
             if config.backend == "triton":
                 logger.warning("The triton backend has never run on a GPU. If it fails, use --backend torch.")
-            return with_caches(config, options, *_room_on_gpu(profile, options))
+            return _with_all_caches(config, draft, options, *_room_on_gpu(profile, options))
         if options.device == "cuda":
             raise StartupError(
                 "The device is cuda, but torch finds no GPU. Check the driver and that torch is a CUDA "
                 "build, or use --device cpu."
             )
         logger.warning("There is an NVIDIA driver, but torch finds no GPU, so the model runs on the CPU.")
-    config = draft("cpu")
-    return with_caches(config, options, _room_on_host(config, inventory))
+    config = without_caches("cpu")
+    return _with_all_caches(config, draft, options, _room_on_host(config, inventory))
+
+
+def _with_all_caches(
+    config: EngineConfig,
+    draft: DraftSource | None,
+    options: EngineOptions,
+    spare: int,
+    to_take: int | None = None,
+) -> EngineConfig:
+    """As `with_caches`, after any draft model has had its share."""
+    if not draft:
+        return with_caches(config, options, spare, to_take)
+    if config.backend == "triton":
+        raise StartupError("The triton backend has no --draft-model. Use --device cpu, or --backend torch.")
+    model = draft.source.model
+    draft_config = replace(
+        config,
+        model_name=draft.name,
+        folder=draft.source.checkpoint.place,
+        model=model,
+        **_arithmetic(config.device, model, draft.inventory, draft.options_from(options)),
+        max_model_len=min(config.max_model_len, model.max_positions),
+        max_num_seqs=MAX_POSITIONS_BESIDE_DRAFTS,
+        logits_processors=[],
+        speculation=False,
+    )
+    weights = draft.inventory.size(draft_config)
+    room = (spare if to_take is None else to_take) - weights
+    draft_config = with_draft_caches(draft_config, options, room)
+    taken = weights + draft_config.kv_bytes + draft_config.states * draft_config.state_bytes
+    config = replace(config, draft=draft_config)
+    return with_caches(config, options, spare - taken, None if to_take is None else to_take - taken)
 
 
 def _default_token_budget(model: ModelConfig, device: str) -> int:

@@ -18,11 +18,13 @@ from ringmill.shm.segment import Segment
 from ringmill.web.openai.service import Service
 from support import oracle, plugins
 from support.checkpoints import save_checkpoint
+from support.drafters import free_drafts
 from support.live import figures
 from support.rig import open_rig
 
 # What the front may spend on telling one stream of new tokens.
 LINES_FOR_AN_EVENT = 30
+FEW = 32  # A smaller batch gets drafts, whose own lines could hide a growth.
 BUSY = {
     "temperature": 1,
     "top_k": 50,
@@ -107,7 +109,7 @@ def steady_decode_cost(folder, batch, measure, *, streaming=False, read=False):
 
 
 def test_python_lines_in_a_decode_step_do_not_grow_with_the_batch(tiny):
-    few, many = (steady_decode_cost(tiny, batch, count_lines) for batch in (8, 512))
+    few, many = (steady_decode_cost(tiny, batch, count_lines) for batch in (FEW, 512))
     assert min(few.values()) > 10
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
 
@@ -126,15 +128,33 @@ def test_states_snapshots_and_windows_add_no_python_for_each_sequence(checkpoint
             assert rig.totals["states_cached"] + rig.totals["window_blocks_cached"] >= batch
             return lines
 
-    few, many = cost(8), cost(256)
+    few, many = cost(FEW), cost(256)
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3.5-moe"])
+def test_python_lines_grow_with_neither_the_batch_nor_the_length_of_drafts(checkpoint, variant):
+    def cost(batch, most_positions):
+        """Each reply repeats one token, so that look-up drafts as many as there is room for."""
+        params = SamplingParams(max_tokens=400, allowed_token_ids=[7], stop="never said", **BUSY)
+        with open_rig(checkpoint(variant), max_num_batched_tokens=most_positions) as rig, free_drafts(rig):
+            rig.submit([[7, 7]] * batch, params)
+            rig.step(8)
+            before = rig.totals["tokens_accepted"]
+            lines = cost_of_a_step(rig, count_lines)
+            assert rig.totals["tokens_accepted"] - before == 8 * (most_positions - batch)
+            return lines
+
+    least = cost(1, 2)
+    for more in (cost(1, 16), cost(20, 64)):
+        assert all(more[actor] <= least[actor] for actor in least), (least, more)
 
 
 @pytest.mark.parametrize("measure", [count_lines, peak_objects])
 def test_streams_cost_python_only_in_the_front_and_only_for_each_event(tiny, measure):
-    few, many = (steady_decode_cost(tiny, batch, measure, streaming=True, read=True) for batch in (8, 512))
+    few, many = (steady_decode_cost(tiny, batch, measure, streaming=True, read=True) for batch in (FEW, 512))
     assert all(many[actor] <= few[actor] for actor in ("scheduler", "executor", "detokenizer")), (few, many)
-    for_each_event = (many["front"] - few["front"]) / (512 - 8)
+    for_each_event = (many["front"] - few["front"]) / (512 - FEW)
     if measure is count_lines:
         assert 0 < for_each_event <= LINES_FOR_AN_EVENT
     else:
@@ -142,7 +162,7 @@ def test_streams_cost_python_only_in_the_front_and_only_for_each_event(tiny, mea
 
 
 def test_streams_that_are_not_being_read_cost_no_python(tiny):
-    few, many = (steady_decode_cost(tiny, batch, count_lines, streaming=True) for batch in (8, 512))
+    few, many = (steady_decode_cost(tiny, batch, count_lines, streaming=True) for batch in (FEW, 512))
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
 
 
@@ -157,7 +177,7 @@ def test_a_server_sent_event_costs_the_same_however_many_tokens_it_has(tiny, tok
     # Each of these has text, so that no event is cheaper for being empty.
     letters = [tokenizer.token_to_id(letter) for letter in "abc"]
     body = fields | {"stream": True, "max_tokens": 99, "allowed_token_ids": letters, "return_token_ids": True}
-    with open_rig(tiny) as rig:
+    with open_rig(tiny, speculation="off") as rig:
         reply = trio.run(getattr(Service(rig.engine), route), json.dumps(body).encode())
         rig.front.submit(reply.request)
 
@@ -198,13 +218,13 @@ def test_python_lines_in_a_beam_step_do_not_grow_with_the_width(tiny):
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
 
 
-def assert_no_more_objects_at_512_than_at_8(folder):
-    few, many = (steady_decode_cost(folder, batch, peak_objects) for batch in (8, 512))
+def assert_no_more_objects_at_512_than_at_few(folder):
+    few, many = (steady_decode_cost(folder, batch, peak_objects) for batch in (FEW, 512))
     assert all(many[actor] <= few[actor] for actor in few), f"objects grew: {few}, {many}"
 
 
 def test_objects_alive_within_a_step_do_not_grow_with_the_batch(tiny):
-    assert_no_more_objects_at_512_than_at_8(tiny)
+    assert_no_more_objects_at_512_than_at_few(tiny)
 
 
 def test_that_check_fails_when_a_list_is_made_for_each_sequence(tiny, monkeypatch):
@@ -216,7 +236,7 @@ def test_that_check_fails_when_a_list_is_made_for_each_sequence(tiny, monkeypatc
 
     monkeypatch.setattr(executor, "gather_results", wasteful)
     with pytest.raises(AssertionError, match="objects grew"):
-        assert_no_more_objects_at_512_than_at_8(tiny)
+        assert_no_more_objects_at_512_than_at_few(tiny)
 
 
 @pytest.fixture(scope="module")

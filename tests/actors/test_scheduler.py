@@ -1,4 +1,4 @@
-"""Block accounting under any order of admissions, forks, reorders, aborts, preemptions and evictions."""
+"""Block accounting under any order of admissions, forks, drafts, aborts, preemptions and evictions."""
 
 import time
 from collections import Counter
@@ -18,11 +18,12 @@ from hypothesis.stateful import (
 )
 
 from ringmill import SamplingParams
+from ringmill.actors.blocks import FREE, IDLE, NONE
 from ringmill.actors.scheduler import budget
-from ringmill.actors.scheduler.blocks import FREE, IDLE, NONE
 from ringmill.shm.table import State
 from support import oracle
 from support.checkpoints import save_checkpoint
+from support.drafters import erratic_drafter
 from support.live import fingerprint
 from support.rig import open_rig
 
@@ -140,7 +141,9 @@ def test_counts_balance_and_results_never_change_whatever_happens(tmp_path, memo
                 **fields, seed=0, logprobs=1, prompt_logprobs=top, priority=priority, stop="e"
             )
             prompt = prefix[:shared] + tail
-            self.requests.append((rig.submit([prompt], params, streaming=streaming), prompt))
+            (expected,) = cold.generate([prompt], params)
+            drafter.learn(expected)
+            self.requests.append((rig.submit([prompt], params, streaming=streaming), expected))
 
         @rule(count=st.integers(1, 4))
         def step(self, count):
@@ -176,17 +179,16 @@ def test_counts_balance_and_results_never_change_whatever_happens(tmp_path, memo
             )
             assert not rig.table.state.any()
             assert rig.front.slots.is_empty()
-            for request, prompt in self.requests:
+            for request, expected in self.requests:
                 assert request.done
-                assert fingerprint(request.result(0)) == fingerprint(
-                    cold.generate([prompt], request.params)[0]
-                )
+                assert fingerprint(request.result(0)) == fingerprint(expected)
 
     with ExitStack() as rigs:
         rig = rigs.enter_context(open_rig(folder, max_num_seqs=12, max_num_batched_tokens=11, **options))
         assert (rig.totals["window_blocks_total"] > 0) == ("window" in memory)
         assert rig.totals["states_total"] == (9 if memory == "states" else 0)
-        cold = rigs.enter_context(open_rig(folder, enable_prefix_caching=False, threads=1))
+        cold = rigs.enter_context(open_rig(folder, enable_prefix_caching=False, speculation="off"))
+        drafter = rigs.enter_context(erratic_drafter(rig))
         # The largest search is seldom drawn. An engine that is too cramped for it must fail here every time.
         rig.generate([PREFIXES[0] + [3] * 5], SamplingParams(n=4, use_beam_search=True, max_tokens=14))
         examples = 200 if memory == "blocks" else 120
@@ -195,12 +197,13 @@ def test_counts_balance_and_results_never_change_whatever_happens(tmp_path, memo
         )
         # These show that the examples were cramped.
         assert rig.totals["preemptions"] > (20 if memory == "blocks" else 6)
+        assert rig.totals["tokens_drafted"] > rig.totals["tokens_accepted"] > 50
         assert rig.totals["prefix_cache_hits"] > (1000 if memory == "blocks" else 300)
 
 
 def test_a_long_prompt_is_chunked_beside_decodes_under_the_budget(tiny):
     short, long = oracle.random_prompts([3, 100])
-    with open_rig(tiny, max_num_batched_tokens=16) as rig:
+    with open_rig(tiny, max_num_batched_tokens=16, speculation="off") as rig:
         rig.submit([short], SamplingParams(max_tokens=40, ignore_eos=True))
         rig.step(3)
         rig.submit([long], SamplingParams(max_tokens=1))
@@ -315,7 +318,7 @@ def test_a_less_urgent_prompt_does_not_overtake_and_a_more_urgent_one_does_howev
 
 @pytest.mark.parametrize(("streaming", "largest_step"), [(True, range(20, 40)), (False, range(150, 257))])
 def test_prefill_is_kept_small_beside_a_stream_and_only_then(tiny, streaming, largest_step):
-    with open_rig(tiny, max_num_batched_tokens=256) as rig:
+    with open_rig(tiny, max_num_batched_tokens=256, speculation="off") as rig:
         rig.submit([[5, 6]], SamplingParams(max_tokens=100, ignore_eos=True), streaming=streaming)
         rig.step(3)
         rig.submit(oracle.random_prompts([500]), SamplingParams(max_tokens=1))

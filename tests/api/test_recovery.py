@@ -1,6 +1,7 @@
 """Actors die, and requests go on as if they had not."""
 
 import os
+import shutil
 import signal
 import time
 
@@ -105,6 +106,25 @@ async def test_states_and_windows_are_computed_again_after_a_death(checkpoint, t
             async for _ in chunks:
                 pass
     assert fingerprint(chunks.result()) == fingerprint(expected)
+
+
+async def test_a_draft_model_outlives_its_files_an_update_and_a_death(tiny, llm, tmp_path):
+    draft = shutil.copytree(tiny, tmp_path / "draft")
+    params = SamplingParams(seed=1, max_tokens=400, logprobs=3, ignore_eos=True)
+    async with ringmill.open_engine(tiny, draft_model=draft, threads=1) as engine:
+        shutil.rmtree(draft)
+        await engine.update_weights(tiny)
+        totals = engine.front.ports.counters.totals[0]
+        async with engine.stream("the", params) as chunks:
+            await anext(chunks)
+            os.kill(pid_of(engine, "executor"), signal.SIGKILL)
+            await until(lambda: restarts(engine) == 1)
+            before = totals["tokens_accepted"]
+            async for _ in chunks:
+                pass
+        again = await engine.generate("the", params)
+        assert totals["tokens_accepted"] > before
+    assert fingerprint(chunks.result()) == fingerprint(again) == fingerprint(llm.generate("the", params)[0])
 
 
 async def test_a_stalled_actor_is_replaced_but_a_blocked_host_or_a_long_job_is_no_stall(tiny, llm):

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import ringmill
-from ringmill import SamplingParams
+from ringmill import EngineOptions, SamplingParams
+from ringmill.startup import load_model
 from ringmill.tools.bench.contenders import OverHttp
-from ringmill.tools.bench.workloads import Workload, chosen_workloads
+from ringmill.tools.bench.race import Benchmark
+from ringmill.tools.bench.workloads import Workload, by_options, chosen_workloads
 from ringmill.tools.flags import split_engine_flags
 from ringmill.tools.printable import printable
 from support.live import ENVIRONMENT, RINGMILL, run_command
@@ -108,6 +110,27 @@ def test_bench_runs_in_process_and_over_http(tiny, server):
     rows = json.loads(run_command("bench", *arguments, "--model", tiny, "--rounds", 1, "--json").stdout)
     assert [row["contender"] for row in rows] == ["python", server.url]
     assert all(row["median"] > 0 and row["greedy_agreement"] == 1 for row in rows)
+
+
+def test_only_workloads_of_real_text_speculate_unless_it_is_asked_for():
+    workloads = chosen_workloads(["single", "edit", "chat"], 1)
+    groups = [(list(names), options) for names, options in by_options(workloads, {"draft_model": "a/b"})]
+    assert groups == [(["single"], {"speculation": "off"}), (["edit", "chat"], {"draft_model": "a/b"})]
+    assert all(
+        options == {"speculation": "auto"} for _, options in by_options(workloads, {"speculation": "auto"})
+    )
+
+
+async def test_a_workload_of_real_text_sends_each_round_its_own_through_the_template(tiny, server):
+    workload = Workload(
+        "", 1, 0, 8, streamed=True, decode_only=True, texts=("a", "the miller's long question")
+    )
+    model = load_model(str(tiny), EngineOptions(), print)
+    (row,) = await Benchmark(model, {server.url: OverHttp(server.url)}).run({"chat": workload}, rounds=2)
+    assert len(row["runs"]) == 2
+    for text in workload.texts:
+        ids = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": text}]}).json()
+        assert f"prompt={ids['count']} " in server.log()
 
 
 @pytest.mark.parametrize(("model", "requests"), [(None, 1000), ("toy", 1000), ("a/real-model", 48)])

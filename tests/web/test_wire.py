@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from ringmill import SamplingParams
+from ringmill.tools.inspector.report import full_report
+from ringmill.tools.inspector.verdict import observe
 from ringmill.web.openai import protocol
 from support import oracle
 from support.checkpoints import EOS
@@ -371,7 +373,7 @@ def test_metrics_and_the_load_show_a_request_while_it_runs_and_the_log_that_its_
     (gate := tmp_path / "gate").touch()
     wait_for(server.is_idle)
     steps = server.figures()["counters"]["steps"]
-    body = {"prompt": [5], "n": 3, "ignore_eos": True, "request_id": "left"}
+    body = {"prompt": [5], "n": 3, "seed": 0, "ignore_eos": True, "request_id": "left"}
     try:
         with send(server, body | {"vllm_xargs": {"gate": {"at": 3, "path": str(gate)}}}):
             wait_for(lambda: server.figures()["counters"]["steps"] == steps + 3)
@@ -385,6 +387,20 @@ def test_metrics_and_the_load_show_a_request_while_it_runs_and_the_log_that_its_
     finally:
         gate.unlink()
     assert "POST /v1/completions 499 cmpl-left" in server.log()
+
+
+def test_metrics_and_the_inspector_count_drafted_and_accepted_tokens(server):
+    wait_for(server.is_idle)
+    before = scrape(server)
+    server.complete(prompt=[7] * 20, allowed_token_ids=[7], max_tokens=100)
+    after = scrape(server)
+    names = [f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "accepted_tokens", "draft_tokens")]
+    drafts, accepted, drafted = (after[name] - before[name] for name in names)
+    assert 0 < drafts <= accepted == drafted < 100
+    gaps = "vllm:inter_token_latency_seconds_count"
+    assert after[gaps] - before[gaps] == 99
+    report = full_report(observe(server.segment, 0.01, 1))
+    assert f"Drafted tokens {after[names[1]]:,.0f} accepted of {after[names[2]]:,.0f}" in report
 
 
 def test_metrics_count_what_was_served(server):

@@ -18,6 +18,8 @@ from ringmill.options import EngineOptions
 # An option that is in neither of these two lists is taken to change results, so a new one cannot be missed.
 OPTIONS_THAT_KEEP_RESULTS = (
     # These set the speed and the memory.
+    "speculation",
+    "draft_model",
     "threads",
     "max_num_seqs",
     "max_num_batched_tokens",

@@ -1,5 +1,6 @@
 """`ringmill bench compare`: the machine's limits, then this engine and every installed peer, in turns."""
 
+import functools
 import json
 import platform
 import re
@@ -22,7 +23,7 @@ from ringmill.tools.bench.race import (
     relative_speed,
     say,
 )
-from ringmill.tools.bench.workloads import Workload
+from ringmill.tools.bench.workloads import Workload, by_options
 from ringmill.tools.running import run_trio
 
 _ALSO_IN_INT8 = ("single", "batch")
@@ -54,12 +55,14 @@ def compare(
     limits = Limits.measure()
     results = Results()
 
-    async def measure_both_precisions() -> None:
+    async def measure_both_precisions(workloads: dict[str, Workload], options: dict[str, Any]) -> None:
         async with open_benchmark(model, options, [_OURS, *peers], urls) as benchmark:
             for row in await benchmark.run(workloads, rounds):
                 workload = workloads[row["workload"]]
                 # The limit of arithmetic is that of floats, which says nothing of quantized weights.
-                if row["contender"] == _OURS and (precision == "16-bit" or workload.decode_only):
+                # And drafts pass the limit of memory.
+                has_a_limit = (precision == "16-bit" or workload.decode_only) and not workload.texts
+                if row["contender"] == _OURS and has_a_limit:
                     binding, best = limits.best(workload, benchmark.model)
                     row |= {"limit": binding, "share_of_limit": relative_speed(row, best)}
                 results.setdefault(row["workload"], {})[row["contender"]] = row
@@ -71,7 +74,8 @@ def compare(
                 for row in await benchmark.run(int8_workloads, rounds):
                     results.setdefault(row["workload"], {})[row["contender"]] = row
 
-    run_trio(measure_both_precisions)
+    for group in by_options(workloads, options):
+        run_trio(functools.partial(measure_both_precisions, *group))
     heading = (
         f"{model} on {machine.usable_cores()} cores of {_processor()}, which read "
         f"{limits.bytes_per_second / 1e9:.1f} GB/s and do {limits.flops / 1e9:.0f} GFLOP/s. "

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from ringmill.actors.errors import RingmillError
 from ringmill.tools.bench.race import KINDS, Figures, format_median, open_benchmark, relative_speed
-from ringmill.tools.bench.workloads import SMOL, Workload
+from ringmill.tools.bench.workloads import SMOL, Workload, by_options
 from ringmill.tools.running import run_trio
 
 _COLUMNS = {
@@ -46,11 +46,11 @@ def measure(
 
     async def measure_all() -> list[Figures]:
         rows = []
-        for name, some in by_model.items():
-            async with open_benchmark(
-                name, options, kinds or _default_contenders(name, urls), urls
-            ) as benchmark:
-                rows += await benchmark.run(some, rounds)
+        for name, of_this_model in by_model.items():
+            for some, their_options in by_options(of_this_model, options):
+                contenders = kinds or _default_contenders(name, some, urls)
+                async with open_benchmark(name, their_options, contenders, urls) as benchmark:
+                    rows += await benchmark.run(some, rounds)
         return rows
 
     rows = run_trio(measure_all)
@@ -60,9 +60,11 @@ def measure(
         Console(width=None if sys.stdout.isatty() else 130).print(_table(rows))
 
 
-def _default_contenders(model: str, urls: list[str]) -> list[str]:
+def _default_contenders(model: str, workloads: dict[str, Workload], urls: list[str]) -> list[str]:
     if urls:
         return []
+    if all(workload.texts for workload in workloads.values()):
+        return ["http", "off"]
     return ["http", "transformers"] if model == SMOL else ["http"]
 
 

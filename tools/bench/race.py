@@ -13,23 +13,24 @@ import psutil
 import trio
 
 from ringmill.actors.errors import RingmillError
+from ringmill.chat.model import ChatModel
 from ringmill.loading.finding import find_model
-from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.shm.snapshot import snapshot
-from ringmill.startup import open_engine
+from ringmill.startup import load_model, open_engine
 from ringmill.tools.bench.contenders import Contender, InProcess, OverHttp
 from ringmill.tools.bench.peers.contender import Peer, open_peer
 from ringmill.tools.bench.peers.environment import PEERS
 from ringmill.tools.bench.servers import open_server
-from ringmill.tools.bench.workloads import Timing, Workload
+from ringmill.tools.bench.workloads import Prompts, Timing, Workload, without_speculation
 from ringmill.tools.inspector.finder import attach
 from ringmill.tools.random_models import SHAPES, random_model
 from ringmill.web.server import raise_open_file_limit
 
 Figures = dict[str, Any]
 
-KINDS = ("http", "python", *PEERS)
+# The first three are this engine: over HTTP, the same without speculation, and in process.
+KINDS = ("http", "off", "python", *PEERS)
 _QUIET_PERCENT_OF_A_CORE = 25
 _GREEDY_PROMPT = "The old mill stood by the river, and every morning the miller"
 _GREEDY_TOKENS = 32
@@ -55,13 +56,12 @@ def precision_of(path: Path, options: Mapping[str, Any]) -> str:
 class Benchmark:
     """A model's contenders, all started. The others' greedy tokens are compared with those of the first."""
 
-    model: Model
+    model: ChatModel
     contenders: dict[str, Contender] = field(default_factory=dict)
-    server_pid: int | None = None  # This is the process of the contender "http".
+    server_pids: dict[str, int] = field(default_factory=dict)  # of the contenders that are our own servers
 
     async def run(self, workloads: Mapping[str, Workload], rounds: int) -> list[Figures]:
         """A row of figures for each workload on each contender that can run it."""
-        vocabulary = self.model.config.model.vocab_size
         # It has no seed, so that a long-lived server's prefix cache cannot have seen the prompts.
         random = np.random.default_rng()
 
@@ -69,7 +69,7 @@ class Benchmark:
         for name, workload in workloads.items():
             say(f"{name}: warming up")
             for kind, contender in self.contenders.items():
-                if await contender.warm_up(workload, workload.draw_prompts(random, vocabulary)):
+                if await contender.warm_up(workload, self._prompts(workload, random, -1)):
                     timings[name, kind] = []
         agreement = await self._check_greedy()
         for number in range(rounds):
@@ -78,9 +78,9 @@ class Benchmark:
                 workload = workloads[name]
                 await wait_for_quiet()
                 runs.append(
-                    await self.contenders[kind].run(workload, workload.draw_prompts(random, vocabulary))
+                    await self.contenders[kind].run(workload, self._prompts(workload, random, number))
                 )
-                if (tokens := runs[-1].tokens) != workload.tokens_made:
+                if (tokens := runs[-1].tokens) != workload.tokens_made and not workload.texts:
                     raise RingmillError(
                         f"{kind} gave {tokens:,} tokens on {name}, not {workload.tokens_made:,}."
                     )
@@ -90,6 +90,13 @@ class Benchmark:
             | self._contender_figures(kind, workloads[name])
             for (name, kind), runs in timings.items()
         ]
+
+    def _prompts(self, workload: Workload, random: np.random.Generator, round_number: int) -> Prompts:
+        if not workload.texts:
+            return workload.draw_prompts(random, self.model.config.model.vocab_size)
+        text = workload.texts[round_number % len(workload.texts)]
+        prompt = self.model.chat_template.render([{"role": "user", "content": text}])
+        return self.model.tokenizer.encode([prompt], add_special_tokens=False)
 
     async def _check_greedy(self) -> dict[str, float]:
         """The share of a greedy reply that each gives before it first differs."""
@@ -110,10 +117,10 @@ class Benchmark:
             return {"settings": contender.chosen[workload]}
         if isinstance(contender, InProcess):
             return _gc_figures(contender.engine.statistics().actors.values())
-        if kind != "http":
+        if kind not in self.server_pids:
             return {}
         # The server is another process, so it is read as the inspector reads it.
-        actors = snapshot(attach(self.server_pid))["actors"].values()
+        actors = snapshot(attach(self.server_pids[kind]))["actors"].values()
         memory = sum(psutil.Process(actor["pid"]).memory_full_info().pss for actor in actors)
         return _gc_figures(actors) | {"pss_mib": memory / 2**20}
 
@@ -125,20 +132,21 @@ async def open_benchmark(
     """Peers run the same GGUF file, or their own kind of the `quantization` in the options."""
     raise_open_file_limit()
     path = path_of(model)
-    benchmark = Benchmark(Model.load(str(path), EngineOptions.checked(options), lambda _: None))
+    benchmark = Benchmark(load_model(str(path), EngineOptions.checked(options), lambda _: None))
     async with AsyncExitStack() as stack:
         for kind in kinds:
             say(f"Starting {kind}")
-            if kind == "http":
-                server = open_server(str(path), options)
-                url, benchmark.server_pid = await stack.enter_async_context(server)
+            if kind in ("http", "off"):
+                server = open_server(str(path), options if kind == "http" else without_speculation(options))
+                url, benchmark.server_pids[kind] = await stack.enter_async_context(server)
                 benchmark.contenders[kind] = OverHttp(url)
             elif kind == "python":
                 engine = await stack.enter_async_context(open_engine(path, **options))
                 benchmark.contenders[kind] = InProcess(engine)
             else:
                 precision = precision_of(path, options)
-                benchmark.contenders[kind] = stack.enter_context(open_peer(kind, path, precision))
+                peer = open_peer(kind, path, precision, benchmark.model.config.eos_ids)
+                benchmark.contenders[kind] = stack.enter_context(peer)
         benchmark.contenders |= {url: OverHttp(url) for url in urls}
         yield benchmark
 
@@ -166,7 +174,10 @@ def _gc_figures(actors: Collection[Figures]) -> Figures:
 
 
 def _summarise(workload: Workload, runs: list[Timing]) -> Figures:
-    values = [workload.figure(run.seconds, run.arrivals[0][0] if workload.decode_only else 0) for run in runs]
+    values = [
+        workload.figure(run.seconds, run.arrivals[0][0] if workload.decode_only else 0, run.tokens)
+        for run in runs
+    ]
     figures = {"median": statistics.median(values), "unit": workload.unit, "runs": values}
     if streams := [stream for run in runs for stream in run.arrivals]:
         firsts = [stream[0] for stream in streams]

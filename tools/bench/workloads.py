@@ -1,12 +1,13 @@
-"""The workloads. Prompts are distinct random token ids, and EOS is ignored."""
+"""The workloads. Most have distinct random ids for prompts, and ignore EOS. A few are in real text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ringmill.actors.errors import RingmillError
+from ringmill.tools.bench.texts import EDITS, QUESTIONS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOY = "toy"
@@ -33,6 +34,8 @@ class Workload:
     decode_only: bool = False  # The time to the first token is left out.
     same_prompt: bool = False  # Every run has one prompt, which an engine may compute once and keep.
     spread: float = 0.0  # With it, lengths are log-normal with this sigma, and the two above are their means.
+    # With these, a run sends one through the chat template, and `tokens_out` is only a limit.
+    texts: tuple[str, ...] = ()
 
     @property
     def unit(self) -> str:
@@ -59,16 +62,22 @@ class Workload:
         rounded_ends = np.rint(ends / ends[-1] * (mean - 1) * self.prompts).astype(int)
         return [1 + int(extra) for extra in np.diff(rounded_ends, prepend=0)]
 
-    def figure(self, seconds: float, first_token: float) -> float:
-        """A run's result, in `unit`. Where only one token is made, the prompt's tokens are counted."""
+    def figure(self, seconds: float, first_token: float, tokens: int = 0) -> float:
+        """A run's result, in `unit`. Where only one token is made, the prompt's tokens are counted.
+
+        `tokens` is how many a stream had, if it may have ended early.
+        """
         if self.decode_only:
-            return (self.tokens_out - 1) / (seconds - first_token)
+            return ((tokens or self.tokens_out) - 1) / (seconds - first_token)
         counted = self.tokens_out if self.tokens_out > 1 else self.tokens_in
         return seconds if self.beams else self.prompts * counted / seconds
 
     def fields(self) -> dict[str, Any]:
         """The sampling fields, which SamplingParams and HTTP spell alike."""
         fields = {"max_tokens": self.tokens_out, "temperature": self.temperature, "ignore_eos": True}
+        if self.texts:
+            # Past EOS a model often loops, which would flatter drafts. The seed gives each of ours one text.
+            fields |= {"ignore_eos": False, "seed": 0}
         if self.logprobs is not None:
             fields["logprobs"] = self.logprobs
         if self.beams:
@@ -89,6 +98,9 @@ WORKLOADS = {
     "rollout-scored": Workload(TOY, 512, 32, 128, temperature=1, logprobs=20, one_request=True),
     "crowd": Workload(TOY, 1000, 32, 128, temperature=1, streamed=True),
     "mixed": Workload(TOY, 1000, 217, 202, temperature=1, streamed=True, spread=0.8),
+    "chat": Workload(SMOL, 1, 0, 128, streamed=True, decode_only=True, texts=QUESTIONS),
+    "chat-sampled": Workload(SMOL, 1, 0, 128, 0.8, streamed=True, decode_only=True, texts=QUESTIONS),
+    "edit": Workload(SMOL, 1, 0, 128, streamed=True, decode_only=True, texts=EDITS),
 }
 _MIXED_REQUESTS_ON_A_REAL_MODEL = 48
 COMPARED = ("single", "batch", "beams", "prefill-128", "prefill-2048")
@@ -102,6 +114,26 @@ def chosen_workloads(names: Sequence[str], width: int, model: str | None = None)
     if "mixed" in chosen and model not in (None, TOY):
         chosen["mixed"] = replace(chosen["mixed"], prompts=_MIXED_REQUESTS_ON_A_REAL_MODEL)
     return {name: replace(each, beams=width) if each.beams else each for name, each in chosen.items()}
+
+
+def by_options(
+    workloads: Mapping[str, Workload], options: dict[str, Any]
+) -> Iterator[tuple[dict[str, Workload], dict[str, Any]]]:
+    """Group the workloads by the engine's options that they run with.
+
+    After random ids a model soon loops, and look-up would then guess every token. So those workloads run
+    without speculation, unless the options ask for it in so many words.
+    """
+    is_asked_for = options.get("speculation") == "auto"
+    if of_ids := {name: each for name, each in workloads.items() if not each.texts}:
+        yield of_ids, options if is_asked_for else without_speculation(options)
+    if of_text := {name: each for name, each in workloads.items() if each.texts}:
+        yield of_text, options
+
+
+def without_speculation(options: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: options[name] for name in options.keys() - {"draft_model", "speculative_config"}}
+    return kept | {"speculation": "off"}
 
 
 @dataclass

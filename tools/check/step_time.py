@@ -10,6 +10,7 @@ from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
 from ringmill.tools.bench.limits import measure_bandwidth
+from ringmill.tools.bench.workloads import without_speculation
 
 
 def _bandwidth(device: str) -> float:
@@ -34,7 +35,8 @@ def describe_step_time(path: Path, config: EngineConfig, options: dict[str, Any]
     read = Model.load(str(path), EngineOptions.checked(options), lambda _: None).step_bytes
     bandwidth = _bandwidth(config.device)
     floor = read / bandwidth
-    with LLM(path, **options) as llm:
+    # With drafts, a token would not be a step.
+    with LLM(path, **without_speculation(options)) as llm:
 
         def seconds(count: int) -> float:
             began = time.perf_counter()

@@ -70,6 +70,19 @@ def memory_lines(figures: Figures) -> list[str]:
     return lines
 
 
+def draft_lines(figures: Figures) -> list[str]:
+    """No line if nothing has been drafted. A snapshot of an earlier release has no such counters."""
+    counters = figures["counters"]
+    drafted = counters.get("tokens_drafted")
+    if not drafted:
+        return []
+    accepted = counters["tokens_accepted"]
+    return [
+        f"Drafted tokens {accepted:,} accepted of {drafted:,} ({accepted / drafted:.0%}); "
+        f"{accepted / counters['drafts']:.1f} a draft"
+    ]
+
+
 def sequence_lines(figures: Figures, most: int) -> list[str]:
     """A title, and the oldest sequences, in `most` lines after it."""
     sequences = sorted(figures["sequences"], key=lambda sequence: -sequence["age"])
@@ -100,7 +113,8 @@ def full_report(figures: Figures, most_sequences: int = 20) -> str:
         f"{counters['steps']:,} steps, {counters['tokens_generated']:,} tokens generated; "
         f"{len(figures['sequences']):,} sequences live, {counters['requests_queued']:,} requests queued"
     )
-    parts = [[heading(figures), totals, *memory_lines(figures)], actor_lines(figures), ring_lines(figures)]
+    summary = [heading(figures), totals, *memory_lines(figures), *draft_lines(figures)]
+    parts = [summary, actor_lines(figures), ring_lines(figures)]
     if figures["sequences"]:
         parts.append(sequence_lines(figures, most_sequences))
     return "\n\n".join("\n".join(part) for part in [*parts, [figures["verdict"]]])

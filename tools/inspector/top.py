@@ -78,6 +78,7 @@ def _screen(history: deque[tuple[float, Figures]], steps: Array, height: int) ->
         f"{pace}; {figures['counters']['requests_queued']:,} queued",
         _latency_line(history[0][1]["latency"], figures["latency"]),
         *report.memory_lines(figures),
+        *report.draft_lines(figures),
         "",
         *report.actor_lines(figures),
         *report.ring_lines(figures),

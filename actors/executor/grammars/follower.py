@@ -40,7 +40,7 @@ class Follower:
             spare = order.spare_seconds
             for rows in order.requests:
                 is_computing[0] = True
-                answer = self._answer(rows, order.ordinary_seconds, spare)
+                answer = self._answer(rows, order, spare)
                 limit_time(0)
                 is_computing[0] = False
                 executor.send(answer)
@@ -48,9 +48,9 @@ class Follower:
                     return
                 spare = spare_after(spare, answer.overrun)
 
-    def _answer(self, rows: list[Row], ordinary: float, spare: float) -> Masks | Failure:
+    def _answer(self, rows: list[Row], order: MaskOrder, spare: float) -> Masks | Failure:
         try:
-            masks = self._masks(rows, ordinary, spare)
+            masks = self._masks(rows, order, spare)
             if masks.errors and self._is_spoiled():
                 return Failure(Cause.REFUSED, next(iter(masks.errors.values())))
         except MemoryError:
@@ -58,8 +58,9 @@ class Follower:
             return Failure(Cause.MEMORY)
         return masks
 
-    def _masks(self, rows: list[Row], ordinary: float, spare: float) -> Masks:
+    def _masks(self, rows: list[Row], order: MaskOrder, spare: float) -> Masks:
         """The process ends as soon as the rows so far have overrun by more than `spare` seconds."""
+        ordinary = order.ordinary_seconds
         due = time.thread_time()  # when ordinary masks would have been done
         limit_time(spare + ordinary * len(rows))
         # A beam that took over another's history takes over a copy of its matcher too.
@@ -68,6 +69,7 @@ class Follower:
                 self._sequences[slot] = _Progress(progress.matcher.deep_copy(), progress.consumed)
 
         masks = []
+        forced = []
         errors = {}
         for place, (slot, _, output) in enumerate(rows):
             matcher, consumed = self._progress_towards(slot, output)
@@ -77,10 +79,15 @@ class Follower:
             for token in tokens:
                 matcher.consume_token(token)
             self._sequences[slot] = _Progress(matcher, output)
+            if order.most_forced:
+                # Asking makes llguidance run on through the forced text, which must not touch later masks.
+                forced.append(matcher.deep_copy().compute_ff_tokens()[: order.most_forced])
+                continue
             masks.append(matcher.compute_bitmask())
             if matcher.is_error():
                 errors[place] = error_of(matcher)
-        return Masks(b"".join(masks), errors, time.thread_time() - due, peak_memory() - self._memory_before)
+        overrun = time.thread_time() - due
+        return Masks(b"".join(masks), errors, overrun, peak_memory() - self._memory_before, forced)
 
     def _progress_towards(self, slot: int, output: bytes) -> _Progress:
         progress = self._sequences.get(slot)

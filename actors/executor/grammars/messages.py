@@ -34,6 +34,7 @@ class MaskOrder(NamedTuple):
     requests: list[list[Row]]
     ordinary_seconds: float  # what any mask may take
     spare_seconds: float  # how far the first request may overrun that before it is stopped
+    most_forced: int = 0  # If it is not 0, send up to this many forced tokens for each row, and no masks.
 
 
 class Masks(NamedTuple):
@@ -43,6 +44,7 @@ class Masks(NamedTuple):
     errors: dict[int, str]  # by the row's place in the request
     overrun: float  # how many seconds more than ordinary masks they took; negative if fewer
     memory_bytes: int  # what the grammar has taken so far
+    forced: list[list[int]]  # for each row, the tokens that the grammar dictates next
 
 
 class Cause(Enum):

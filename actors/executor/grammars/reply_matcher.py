@@ -73,9 +73,9 @@ class _Thought:
                 self._follow_draft(token, main)
         self._check_budget()
 
-    def forced_token(self) -> int | None:
-        """The next token of the thought's ending, once the budget is spent."""
-        return self._to_force[0] if self._to_force else None
+    def forced_tokens(self) -> list[int]:
+        """What is left of the thought's ending, once the budget is spent."""
+        return self._to_force
 
     def _check_budget(self) -> None:
         if self._phase == _Phase.INSIDE and self._length == self._rules.budget:
@@ -120,7 +120,7 @@ class ReplyMatcher:
         self._error = ""
         self._has_ended = False
 
-        tokenizer = tokenizers.for_replies
+        tokenizer = self._tokenizer = tokenizers.for_replies
         self._eos_ids = tokenizer.eos_tokens
         self._eos_mask = sum(1 << token for token in set(self._eos_ids))
         self._mask_bytes = 4 * -(-tokenizer.vocab_size // 32)
@@ -156,6 +156,15 @@ class ReplyMatcher:
     def compute_bitmask(self) -> bytes:
         return self._allowed().to_bytes(self._mask_bytes, "little")
 
+    def compute_ff_tokens(self) -> list[int]:
+        """The usual spelling of the text that must come next. The model may still spell it otherwise."""
+        if self._has_ended or self._error:
+            return []
+        if self._thought and (forced := self._thought.forced_tokens()):
+            return forced
+        texts = {matcher.compute_ff_bytes() for matcher in self._matchers()}
+        return self._tokenizer.tokenize_bytes(texts.pop()) if len(texts) == 1 else []
+
     def is_error(self) -> bool:
         return bool(self._error)
 
@@ -166,8 +175,8 @@ class ReplyMatcher:
         """The mask, as an integer with a bit for each token."""
         if self._has_ended or self._error:
             return self._eos_mask
-        if self._thought and (forced := self._thought.forced_token()) is not None:
-            return 1 << forced
+        if self._thought and (forced := self._thought.forced_tokens()):
+            return 1 << forced[0]
 
         # Free text matches any bytes, and so the spelling of EOS too. It is let through only at a real end.
         allowed = _union([self._main, self._lead]) & ~self._eos_mask

@@ -9,5 +9,7 @@ and the GPU differ only in the arithmetic over the vocabulary.
     logprobs                     logprobs.py              host_logprobs.py        `draw`
     beam candidates              beams.py                 host_beams.py           `DeviceSampler`
 
+On the host, verification.py then decides which of a step's drafted tokens stand.
+
 "Adding a sampling field" in docs/architecture.md lists all that a new field touches.
 """

@@ -41,7 +41,7 @@ def list_searches(space: Workspace, plan: Records) -> None:
             search.wants_logprobs = settings.logprobs >= 0
             count += 1
         if item.samples:
-            row += 1
+            row += 1 + item.drafts
     space.search_count[0] = count
 
 

@@ -19,7 +19,7 @@ from ringmill.actors.executor.sampling.host_logprobs import compute_logprobs
 from ringmill.actors.executor.sampling.rows import store_token
 from ringmill.actors.executor.sampling.selection import first_at_least, floor_of_mass, floor_of_top, peak_of
 from ringmill.actors.executor.sampling.softmax import Softmax, make_softmax, softmax_of, weigh
-from ringmill.actors.executor.sampling.workspace import Workspace, rows_of
+from ringmill.actors.executor.sampling.workspace import Turn, Workspace, rows_of
 from ringmill.shm.arrays import Floats, Record
 from ringmill.shm.compiled import helper, inlined
 from ringmill.shm.records import NO_TOKEN
@@ -94,19 +94,27 @@ def _pick(weights: Floats, fraction: float, strip_totals: Floats) -> int:
 
 
 @helper
+def choose_token(
+    space: Workspace, logit_row: Record, values: Floats, thread: int
+) -> tuple[int, Softmax, bool]:
+    """The token for these logits, the softmax that it was drawn from, and whether it was drawn at all."""
+    settings = space.table.settings[logit_row.slot]
+    weights = space.weights[thread]
+    peak = peak_of(values)
+    if settings.temperature > 0 and abs(peak) < np.inf:
+        softmax = _filter(values, peak, settings, weights)
+        return _pick(weights, uniform(settings, logit_row.position), space.floats[thread]), softmax, True
+    token = first_at_least(values, peak) if peak > -np.inf else NO_TOKEN
+    return token, make_softmax(peak, 1.0, -np.inf, 0.0), False
+
+
+@helper
 def _draw_row(space: Workspace, row: int, thread: int) -> None:
     logit_row = space.rows[row]
     settings = space.table.settings[logit_row.slot]
     weights = space.weights[thread]
     values = space.adjusted[row] if settings.adjusts_logits else space.logits[row]
-    peak = peak_of(values)
-    is_random = settings.temperature > 0 and abs(peak) < np.inf
-    softmax = make_softmax(peak, 1.0, -np.inf, 0.0)
-    if is_random:
-        softmax = _filter(values, peak, settings, weights)
-        token = _pick(weights, uniform(settings, logit_row.position), space.floats[thread])
-    else:
-        token = first_at_least(values, peak) if peak > -np.inf else NO_TOKEN
+    token, softmax, is_random = choose_token(space, logit_row, values, thread)
     store_token(space.table, logit_row, token)
     if settings.logprobs < 0:
         return
@@ -131,6 +139,8 @@ def draw(jobs: Job[Workspace], piece: int, thread: int) -> None:
     """
     space = jobs[0]
     for row in rows_of(space, piece):
+        if space.rows[row].turn != Turn.NOW:
+            continue
         settings = space.table.settings[space.rows[row].slot]
         if settings.draws_tokens:
             _draw_row(space, row, thread)

@@ -13,7 +13,7 @@ from ringmill.actors.executor.sampling.adjustments import (
     list_edits,
 )
 from ringmill.actors.executor.sampling.softmax import softmax_of
-from ringmill.actors.executor.sampling.workspace import Workspace, rows_of
+from ringmill.actors.executor.sampling.workspace import Turn, Workspace, rows_of
 from ringmill.shm.arrays import Floats, Ints, Record
 from ringmill.shm.compiled import helper, inlined
 
@@ -51,7 +51,7 @@ def adjust_logits(jobs: Job[Adjust], piece: int, thread: int) -> None:
     for row in rows_of(space, piece):
         logit_row = space.rows[row]
         settings = space.table.settings[logit_row.slot]
-        if not settings.adjusts_logits:
+        if not settings.adjusts_logits or logit_row.turn != Turn.NOW:
             continue
         logits = space.logits[row]
         values = space.adjusted[row]

@@ -5,10 +5,11 @@ import numpy as np
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.sampling.beams import list_searches
 from ringmill.actors.executor.sampling.logprobs import copy_cached_logprobs, record_count
-from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.executor.sampling.verification import goes_in_rounds, is_accepted
+from ringmill.actors.executor.sampling.workspace import Turn, Workspace
 from ringmill.shm.arrays import Ints, Record, Records
 from ringmill.shm.compiled import compiled, inlined, precompile
-from ringmill.shm.records import FAILED, PLAN, RESULT
+from ringmill.shm.records import FAILED, NO_TOKEN, PLAN, RESULT
 from ringmill.shm.table import Table
 
 
@@ -28,6 +29,12 @@ def list_rows(space: Workspace, batch: Batch, entries: Ints, for_prompt: bool) -
         logit_row.token = space.table.tokens[logit_row.slot, logit_row.position] if for_prompt else 0
         logit_row.first_record = records
         settings = space.table.settings[logit_row.slot]
+        logit_row.drafted = NO_TOKEN
+        logit_row.turn = Turn.NOW.value
+        if not for_prompt and row and space.rows[row - 1].slot == logit_row.slot:
+            space.rows[row - 1].drafted = batch.token_ids[entries[row]]
+            if goes_in_rounds(settings):
+                logit_row.turn = Turn.LATER.value
         records += record_count(settings.prompt_logprobs if for_prompt else settings.logprobs)
         any_adjusted |= settings.adjusts_logits
     space.row_count[0] = len(entries)
@@ -55,11 +62,15 @@ def gather_results(space: Workspace, plan: Records, results: Records) -> None:
     """Write a RESULT for each record of the plan."""
     row = 0
     for index in range(len(plan)):
+        result = results[index]
+        result.drafted = plan[index].drafts
+        result.accepted = 0
+        result.token = 0
         if plan[index].samples:
-            results[index].token = space.rows[row].token
-            row += 1
-        else:
-            results[index].token = 0
+            while is_accepted(space, row + result.accepted):
+                result.accepted += 1
+            result.token = space.rows[row + result.accepted].token
+            row += 1 + result.drafted
 
 
 def precompile_shared_kernels(space: Workspace, batch: Batch) -> None:

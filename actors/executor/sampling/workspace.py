@@ -1,6 +1,7 @@
 """The arrays that the sampling kernels share."""
 
 import math
+from enum import IntEnum
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,14 +19,25 @@ from ringmill.shm.table import Table
 PROMPT_LOGITS_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 _LOGITS_IN_A_PIECE = 16384
 
+
+class Turn(IntEnum):
+    """Whether a row of logits is drawn from in the round at hand. See verification.py."""
+
+    NOW = 0
+    LATER = 1
+    PAST = 2
+
+
 # One row of logits.
 ROW = record(
     slot="i4",
     position="i4",  # of the token that these logits predict
     token="i4",  # the prompt's token, or the one that was drawn, or NO_TOKEN or FAILED
+    drafted="i4",  # the token that the next row takes to be at this position; NO_TOKEN if there is none
     first_record="i4",  # in `logprob_records`
     peak="f4",  # for a beam, a raw logprob is (logit - peak) - log_total
     log_total="f4",
+    turn="u1",  # see Turn
 )
 
 # One beam search in a step. See beams.py.
@@ -73,11 +85,11 @@ class Workspace(NamedTuple):
     @classmethod
     def create(cls, config: EngineConfig, table: Table) -> Self:
         width = padded(config.model.vocab_size)
-        rows = max(config.max_num_seqs, prompt_chunk_rows(config))
+        rows = max(config.max_sampled_rows, prompt_chunk_rows(config))
         largest_k = max(config.max_logprobs, REMEMBERED_TOP, MAX_BEAM_WIDTH * MAX_CANDIDATES_PER_BEAM)
         floats, keys = scratch_sizes(largest_k)
         records = max(rows * (config.max_logprobs // LOGPROB_COLUMNS + 1), config.max_model_len)
-        adjusted = zeros((config.max_num_seqs, width))
+        adjusted = zeros((config.max_sampled_rows, width))
         return cls(
             table=table,
             row_count=np.zeros(1, np.int64),
@@ -85,7 +97,7 @@ class Workspace(NamedTuple):
             logits=zeros((rows, width)),
             adjusted=adjusted,
             flat_adjusted=adjusted.reshape(-1),
-            masks=zeros((config.max_num_seqs, math.ceil(width / 32)), np.int32),
+            masks=zeros((config.max_sampled_rows, math.ceil(width / 32)), np.int32),
             search_count=np.zeros(1, np.int64),
             searches=np.zeros(config.max_num_seqs, SEARCH),
             logprob_records=zeros((records,), LOGPROBS),

@@ -4,7 +4,7 @@ import json
 import math
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from ringmill.shm.arrays import Floats
 from ringmill.shm.cache import key_of
 from ringmill.tools.bench.contenders import Contender
 from ringmill.tools.bench.peers import environment
+from ringmill.tools.bench.peers.worker import LOOK_UP
 from ringmill.tools.bench.workloads import Prompts, Timing, Workload
 
 _SECOND_TRIAL_RATIO = 1.4
@@ -25,10 +26,13 @@ _SECOND_TRIAL_RATIO = 1.4
 class Peer(Contender):
     """Another engine. Of its variants, such as precisions, each workload runs on the fastest."""
 
-    def __init__(self, name: str, process: "subprocess.Popen[str]", log: IO[bytes]) -> None:
+    def __init__(
+        self, name: str, process: "subprocess.Popen[str]", log: IO[bytes], eos_ids: Sequence[int]
+    ) -> None:
         self._name = name
         self._process = process
         self._log = log
+        self._eos_ids = eos_ids
         self.variants: list[str] = self._ask(keep=[])
         self.chosen: dict[Workload, str] = {}
 
@@ -41,10 +45,12 @@ class Peer(Contender):
             # The trial has as many rows and the same share of prefill, and takes a fraction of the time.
             trial = replace(workload, tokens_out=math.ceil(workload.tokens_out / 8))
             prompts = [prompt[: math.ceil(len(prompt) / 8)] for prompt in prompts]
+        # Like this engine, a peer speculates only on real text.
+        variants = [variant for variant in self.variants if workload.texts or not variant.endswith(LOOK_UP)]
         if workload.same_prompt:
-            for variant in self.variants:
+            for variant in variants:
                 self._generate(variant, replace(workload, tokens_out=1), prompts)
-        first = {variant: self._generate(variant, trial, prompts) for variant in self.variants}
+        first = {variant: self._generate(variant, trial, prompts) for variant in variants}
         seconds = {variant: answer["seconds"] for variant, answer in first.items() if answer["outputs"]}
         close = [
             variant for variant in seconds if seconds[variant] < _SECOND_TRIAL_RATIO * min(seconds.values())
@@ -62,6 +68,9 @@ class Peer(Contender):
         if workload.decode_only:  # A peer does not stream, so a run of one token stands for its first.
             arrivals = [[self._generate(variant, replace(workload, tokens_out=1), prompts)["seconds"]]]
         answer = self._generate(variant, workload, prompts)
+        ends = np.flatnonzero(np.isin(answer["outputs"][0], self._eos_ids))
+        if workload.texts and len(ends):  # A peer always goes on past EOS, so it runs again as far as that.
+            answer = self._generate(variant, replace(workload, tokens_out=int(ends[0]) + 1), prompts)
         return Timing(answer["seconds"], sum(map(len, answer["outputs"])), arrivals)
 
     async def greedy(self, prompt: list[int], count: int) -> list[list[int]]:
@@ -98,7 +107,7 @@ class Peer(Contender):
 
 
 @contextmanager
-def open_peer(name: str, model: Path, precision: str) -> Iterator[Peer]:
+def open_peer(name: str, model: Path, precision: str, eos_ids: Sequence[int] = ()) -> Iterator[Peer]:
     if not (python := environment.python_with(name)):
         raise RingmillError(f"{name} is not installed. Run `ringmill bench setup`.")
     files = sorted(model.iterdir()) if model.is_dir() else [model]
@@ -117,6 +126,6 @@ def open_peer(name: str, model: Path, precision: str) -> Iterator[Peer]:
         ) as process,
     ):
         try:
-            yield Peer(name, process, log)
+            yield Peer(name, process, log, eos_ids)
         finally:
             process.kill()

@@ -9,9 +9,10 @@ from typing import Any
 import gguf
 import llama_cpp as llama
 import numpy as np
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from safetensors.torch import load_file
 
-from .worker import Task, Variants, made_once, threads
+from .worker import DRAFT_LENGTHS, LOOK_UP, Task, Variants, made_once, threads
 
 _POSITIONS = 4096  # in one call
 _CONTEXT_STEP = 256
@@ -21,9 +22,10 @@ _SEQUENCES = 32
 class LlamaCpp:
     """A loaded GGUF file, with a context for each size of task. It decodes greedily and no other way."""
 
-    def __init__(self, path: Path, flash: bool) -> None:
+    def __init__(self, path: Path, flash: bool, draft_length: int = 0) -> None:
         self._model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
         self._flash = flash
+        self._draft_length = draft_length
         self._size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
         self._batch = llama.llama_batch_init(_POSITIONS, 0, 1)
         self._kept_prompts: list[list[int]] = []
@@ -43,6 +45,8 @@ class LlamaCpp:
             llama.llama_memory_clear(memory, False)
         if task.same_prompt:
             self._kept_prompts = task.prompts
+        if self._draft_length:
+            return [self._generate_with_drafts(context, task.prompts[0], task.tokens_out)]
         pending = [prompt[start:] for prompt in task.prompts]
         steps = []
         for _ in range(task.tokens_out):
@@ -55,6 +59,18 @@ class LlamaCpp:
         context = self._contexts(1, len(ids) // _CONTEXT_STEP + 1)
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
         return self._decode(context, [ids], 0, len(ids)).copy()
+
+    def _generate_with_drafts(self, context: Any, prompt: list[int], count: int) -> list[int]:
+        """The drafts are those of llama-cpp-python's own prompt look-up."""
+        look_up = LlamaPromptLookupDecoding(num_pred_tokens=self._draft_length)
+        ids = [*prompt, int(self._decode(context, [prompt], 0, 1).argmax())]
+        while (left := len(prompt) + count - len(ids)) > 0:
+            draft = look_up(np.array(ids, np.intc))[: left - 1].tolist()
+            drawn = self._decode(context, [[ids[-1], *draft]], len(ids) - 1, 1 + len(draft)).argmax(1)
+            accepted = np.logical_and.accumulate(drawn[:-1] == draft).sum()
+            ids += drawn[: accepted + 1].tolist()
+            llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, len(ids) - 1, -1)
+        return ids[len(prompt) :]
 
     def _context(self, sequences: int, steps: int) -> Any:
         """Each sequence has room for `steps` times _CONTEXT_STEP positions."""
@@ -147,4 +163,6 @@ def variants(model: Path, folder: Path, precision: str) -> Variants:
     for name, path in files.items():
         found[name] = functools.partial(LlamaCpp, path, False)
         found[f"{name}, flash attention"] = functools.partial(LlamaCpp, path, True)
+        for length in DRAFT_LENGTHS:
+            found[f"{name}, drafts of {length}{LOOK_UP}"] = functools.partial(LlamaCpp, path, False, length)
     return found

@@ -10,7 +10,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from .worker import Task, Variants, made_once, threads
+from .worker import DRAFT_LENGTHS, LOOK_UP, Task, Variants, made_once, threads
 
 
 def _settings(task: Task) -> Any:
@@ -57,6 +57,22 @@ class Stateful:
         return list(self._pipeline.generate(inputs, _settings(task)).tokens)
 
 
+class LookingUp:
+    """OpenVINO's pipeline with prompt look-up, for one prompt."""
+
+    def __init__(self, folder: Path, properties: dict[str, Any], draft_length: int) -> None:
+        self._pipeline = genai.LLMPipeline(str(folder), "CPU", prompt_lookup=True, **properties)
+        self._draft_length = draft_length
+
+    def generate(self, task: Task) -> list[list[int]] | None:
+        settings = _settings(task)
+        settings.num_assistant_tokens = self._draft_length
+        settings.max_ngram_size = 3
+        return list(
+            self._pipeline.generate(openvino.Tensor(np.array(task.prompts, np.int64)), settings).tokens
+        )
+
+
 def variants(model: Path, folder: Path, precision: str) -> Variants:
     weights = {"16-bit": "fp16", "int8": "int8"}[precision]
     export = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", str(model)]
@@ -67,7 +83,12 @@ def variants(model: Path, folder: Path, precision: str) -> Variants:
     properties: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads()}
     if precision == "16-bit":
         properties |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
-    return {
+    found: Variants = {
         f"{weights}, {kind.__name__.lower()}": functools.partial(kind, exported, properties)
         for kind in (Batching, Stateful)
     }
+    for length in DRAFT_LENGTHS:
+        found[f"{weights}, drafts of {length}{LOOK_UP}"] = functools.partial(
+            LookingUp, exported, properties, length
+        )
+    return found

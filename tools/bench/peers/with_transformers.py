@@ -1,18 +1,20 @@
 """transformers in float32, with all the prompts in one batch."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from .worker import Task, Variants, threads
+from .worker import DRAFT_LENGTHS, LOOK_UP, Task, Variants, threads
 
 
 class Transformers:
     """A model that runs through `generate`, with no EOS."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, draft_length: int | None = None) -> None:
+        self._draft_length = draft_length
         torch.set_num_threads(threads())
         load = transformers.AutoModelForCausalLM.from_pretrained
         if model.is_file():
@@ -35,11 +37,12 @@ class Transformers:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=task.tokens_out,
             logits_processor=[list_top] if task.logprobs else [],
+            prompt_lookup_num_tokens=self._draft_length,
             num_beams=beams,
             num_return_sequences=beams,
             **(sampling if task.temperature else {"do_sample": False}),
         )
-        return list(output[:, ids.shape[1] :].tolist())
+        return list(output[:, ids.shape[1] :][:, : task.tokens_out].tolist())
 
     @torch.inference_mode()
     def logits(self, ids: list[int]) -> Any:
@@ -47,4 +50,9 @@ class Transformers:
 
 
 def variants(model: Path, folder: Path, precision: str) -> Variants:
-    return {"float32": lambda: Transformers(model)} if precision in ("16-bit", "gguf") else {}
+    if precision not in ("16-bit", "gguf"):
+        return {}
+    found: Variants = {"float32": functools.partial(Transformers, model)}
+    for length in DRAFT_LENGTHS:
+        found[f"float32, drafts of {length}{LOOK_UP}"] = functools.partial(Transformers, model, length)
+    return found

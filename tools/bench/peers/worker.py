@@ -14,6 +14,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+# It ends the name of a variant that drafts from the sequence's own text, by the peer's own means.
+LOOK_UP = ", look-up"
+DRAFT_LENGTHS = (4, 10)  # A peer needs to be told one, so each of these is a variant.
+
 
 class Task(NamedTuple):
     """One run of a workload, with its prompts."""

@@ -82,6 +82,9 @@ class CpuBackend:
         self.ops.resize(len(entries))
         self._team.run(self._head_program)
 
+    def accept(self) -> None:
+        self._team.run(self.ops.recurrent.accept_program)
+
     def begin(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
         """Size the stages for the step that is in the batch. The entries are those that need logits."""
         self.ops.resize(int(self._batch.size[0]))

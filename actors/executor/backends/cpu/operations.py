@@ -36,7 +36,7 @@ class CpuOperations:
         self._recorder = Recorder(config)
         self._linear = LinearStages(config, self._recorder)
         self.attention = AttentionStages(config, batch, self._recorder)
-        self._recurrent = RecurrentStages(config, batch, self._recorder)
+        self.recurrent = RecurrentStages(config, batch, self._recorder)
         capacity = config.max_step_tokens
         chosen = max(1, model.experts.chosen)
         self._extent = self._recorder.extent
@@ -71,7 +71,7 @@ class CpuOperations:
     def copy_memory(self) -> None:
         """Make the copies of blocks and states with which a step begins."""
         self.attention.copy_blocks()
-        self._recurrent.start_states()
+        self.recurrent.start_states()
 
     def pick(self, x: Tensor, entries: Ints) -> Tensor:
         """The rows of `x` that `entries` will list when the program runs."""
@@ -143,12 +143,12 @@ class CpuOperations:
         return self.attention.gate_heads(attended, qkv, layer)
 
     def short_convolution(self, projected: Tensor, layer: int, filter: Filter[Tensor]) -> Tensor:
-        return self._recurrent.short_convolution(projected, layer, filter)
+        return self.recurrent.short_convolution(projected, layer, filter)
 
     def delta_rule(
         self, projected: Tensor, gates: Tensor, layer: int, delta: Delta[Tensor, AnyMatrix]
     ) -> Tensor:
-        return self._recurrent.delta_rule(projected, gates, layer, delta)
+        return self.recurrent.delta_rule(projected, gates, layer, delta)
 
     def look_up(self, table: AnyMatrix, width: int, scale: float) -> Tensor:
         out = self._recorder.tensor(width)

@@ -2,6 +2,9 @@
 
 The states are an array [states, values], in which each layer has its own columns. A recurrence runs token by
 token, in prefill too, and the state is float32 throughout. So where a step's chunks end cannot change a bit.
+
+A state cannot be rewound. So a chunk with drafts runs on a copy, one cached piece at a time, and the part of
+it that is accepted runs again on the state itself.
 """
 
 import math
@@ -41,6 +44,7 @@ class LayerState(NamedTuple):
     memory: Floats  # [states, values]
     offset: int
     chunks: Records  # see CHUNK
+    scratch: Floats  # [threads, values]: the copy on which a tentative chunk runs
 
 
 @inlined
@@ -97,6 +101,10 @@ def convolve(jobs: Job[Convolve], piece: int, thread: int) -> None:
     stop = min(width, start + BAND)
     chunk = job.state.chunks[number]
     history = job.state.memory[chunk.state, job.state.offset :]
+    if chunk.is_tentative:
+        for tap in range(taps - 1):
+            _copy(history, job.state.scratch[thread], tap * width + start, tap * width + stop)
+        history = job.state.scratch[thread]
     for entry in range(chunk.first, chunk.end):
         x = job.x[entry]
         for at in range(start, stop, STRIP):
@@ -187,6 +195,9 @@ def recur(jobs: Job[DeltaRule], piece: int, thread: int) -> None:
     chunk = job.state.chunks[number]
     offset = job.state.offset + part * size * STRIP
     state = job.state.memory[chunk.state, offset:]
+    if chunk.is_tentative:
+        _copy(state, job.state.scratch[thread], 0, size * STRIP)
+        state = job.state.scratch[thread]
     query_at = job.key_head_of[head] * size
     key_at = query_at + job.key_heads * size
     out_at = head * job.value_dim + strip * STRIP

@@ -49,6 +49,9 @@ class TorchBackend:
         rows[:, :vocabulary] = logits.float().cpu().numpy()
         rows[:, vocabulary:] = -math.inf
 
+    def accept(self) -> None:
+        self._recurrence.accept()
+
     def begin(self) -> None:
         """Make the copies of blocks and states with which a step begins."""
         self._attention.copy_blocks()

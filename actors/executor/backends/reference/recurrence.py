@@ -35,12 +35,23 @@ class Recurrence:
             for number, layer in enumerate(model.layers)
             if layer.mixer == "delta_rule"
         }
+        # For each of those arrays of states, what the state would be after each tentative entry.
+        self._tentative: list[tuple[Tensor, list[Tensor]]] = []
 
     def start_states(self) -> None:
+        self._tentative = []
         chunks = self._batch.chunks[: self._batch.chunk_count[0]]
         for chunk in chunks[chunks["state_from"] != chunks["state"]]:
             for states in (*self._histories.values(), *self._matrices.values()):
                 states[chunk["state"]] = states[chunk["state_from"]] if chunk["state_from"] >= 0 else 0
+
+    def accept(self) -> None:
+        tentative = self._batch.tentative
+        for chunk in tentative.accepted[: tentative.accepted_count[0]]:
+            for states, after in self._tentative:
+                states[chunk["state"]] = after[chunk["end"] - 1]
+                if chunk["snapshot_entry"] >= 0:
+                    states[chunk["snapshot"]] = after[chunk["snapshot_entry"]]
 
     def short_convolution(self, projected: Tensor, number: int, filter: Filter[Tensor]) -> Tensor:
         b, c, x = projected.float().chunk(3, dim=1)
@@ -87,9 +98,14 @@ class Recurrence:
     def _scan(self, states: Tensor, advance: Callable[[Tensor, int], Tensor]) -> Tensor:
         """Each entry's result. `advance` takes its sequence's state and the entry, and changes the state."""
         results = []
+        after: list[Tensor] = []
+        self._tentative.append((states, after))
         for chunk in self._batch.chunks[: self._batch.chunk_count[0]]:
             state = states[chunk["state"]]
             for entry in range(chunk["first"], chunk["end"]):
+                if chunk["is_tentative"]:
+                    state = state.clone()
+                    after.append(state)
                 results.append(advance(state, entry))
                 if entry == chunk["snapshot_entry"]:
                     states[chunk["snapshot"]] = state
