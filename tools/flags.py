@@ -20,7 +20,7 @@ _SHORT_FLAGS = {
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
 }
-_FLAGS_IN_THE_SUMMARY = 11
+_FLAGS_IN_THE_SUMMARY = 8
 
 
 class _ArgumentParser(argparse.ArgumentParser):

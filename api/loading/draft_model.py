@@ -16,6 +16,7 @@ from ringmill.loading.source import Source, open_source
 from ringmill.loading.tokenizer import Tokenizer
 from ringmill.options import EngineOptions
 
+_MOST_PARAMETERS_IN_CACHE = 10**7  # A smaller model waits for no memory, so rounding would gain nothing.
 _MOST_UNSHARED = 0.01  # the share of its ordinary tokens that only one of the two models may have
 
 
@@ -35,9 +36,14 @@ class DraftSource(NamedTuple):
         _check_same_tokens(name, Tokenizer(source.tokenizer_files(), source.model.vocab_size), main_tokenizer)
         return cls(name, source, inventory)
 
-    def options_from(self, main: EngineOptions) -> EngineOptions:
-        """It shares the main model's options, but is not quantized twice."""
-        return dataclasses.replace(main, quantization=None) if self.inventory.is_quantized else main
+    def options_from(self, main: EngineOptions, backend: str) -> EngineOptions:
+        """The main model's options, but for how the weights are rounded.
+
+        A draft model's step is mostly the reading of its weights, and in int8 it guesses nearly as well.
+        """
+        is_large = self.source.model.parameters > _MOST_PARAMETERS_IN_CACHE
+        rounds = backend == "cpu" and is_large and not self.inventory.is_quantized
+        return dataclasses.replace(main, quantization=(main.quantization or "int8") if rounds else None)
 
     def hold(self, config: EngineConfig, held_files: HeldFiles) -> EngineConfig:
         """Hold its files open and check their values. Returns its config with those files."""

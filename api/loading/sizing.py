@@ -119,7 +119,7 @@ def _with_all_caches(
         model_name=draft.name,
         folder=draft.source.checkpoint.place,
         model=model,
-        **_arithmetic(config.device, model, draft.inventory, draft.options_from(options)),
+        **_arithmetic(config.device, model, draft.inventory, draft.options_from(options, config.backend)),
         max_model_len=min(config.max_model_len, model.max_positions),
         max_num_seqs=MAX_POSITIONS_BESIDE_DRAFTS,
         logits_processors=[],

@@ -227,7 +227,7 @@ def test_emptying_the_cache_takes_the_snapshots_too_and_the_inspector_shows_them
         return report.memory_lines(snapshot(rig.segment))[1]
 
     kind, used, cached = ("States", 1, 2) if variant == "qwen3.5" else ("Window blocks", 3, 4)
-    with open_rig(checkpoint(variant)) as rig:
+    with open_rig(checkpoint(variant), speculation="off") as rig:
         request = rig.submit(oracle.random_prompts([100]), params(36))
         rig.step(22)
         assert line().startswith(f"{kind} {used} used")

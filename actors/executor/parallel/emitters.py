@@ -59,6 +59,16 @@ def emit_fence(builder: Any) -> None:
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
+def emit_opaque(builder: Any, vector: Any) -> Any:
+    """The same bits, but LLVM cannot see where they came from, and so cannot rearrange what uses them."""
+    element_bits = 32 if vector.type.element == F32 else vector.type.element.width
+    floats = ir.VectorType(F32, vector.type.count * element_bits // 32)
+    fenced = emit_call(
+        builder, f"llvm.arithmetic.fence.v{floats.count}f32", floats, builder.bitcast(vector, floats)
+    )
+    return builder.bitcast(fenced, vector.type)
+
+
 def emit_shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
     """A vector of the given lanes, which are numbered through `left` and then through `right`."""
     return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))

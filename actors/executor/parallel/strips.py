@@ -25,6 +25,7 @@ from ringmill.actors.executor.parallel.emitters import (
     emit_concatenation,
     emit_fence,
     emit_fma,
+    emit_opaque,
     emit_prefetch,
     emit_shuffle,
 )
@@ -107,7 +108,8 @@ def load_from(_: Any, array: Any, start: Any, offset: Any) -> Any:
             return strip if kind == F32 else builder.fpext(strip, VECTOR)
         pairs = read(I32, STRIP // 2)
         low = builder.shl(pairs, pairs.type([16] * (STRIP // 2)))
-        high = builder.and_(pairs, pairs.type([-65536] * (STRIP // 2)))
+        # If LLVM saw the mask, it would blend words instead, which on Zen 1 delays the multiplications.
+        high = builder.and_(pairs, emit_opaque(builder, pairs.type([-65536] * (STRIP // 2))))
         return builder.bitcast(emit_concatenation(builder, [low, high]), VECTOR)
 
     return strip_type(array, start if gathered else types.int64, types.int64), emit

@@ -11,7 +11,7 @@ from ringmill.shm.compiled import helper
 from ringmill.shm.records import record
 
 # A look-up's kinds are by the length of its match: at least this many tokens, with this prior.
-_MATCHES = ((1, 0.15), (2, 0.3), (3, 0.5), (5, 0.7), (9, 0.85), (17, 0.93))
+_MATCHES = ((1, 0.12), (2, 0.27), (3, 0.5), (5, 0.7), (9, 0.85), (17, 0.93))
 # The draft model's are by the probability that it gave the token.
 _CONFIDENCES = ((0.0, 0.35), (0.2, 0.55), (0.4, 0.7), (0.6, 0.85), (0.8, 0.93), (0.95, 0.98))
 LONGEST_MATCH = _MATCHES[-1][0]  # A longer one is no better evidence.

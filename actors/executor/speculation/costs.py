@@ -60,9 +60,10 @@ def _learn_ratio(growths: Records, log_ratio: float) -> None:
     for growth in growths:
         surprise -= growth.log_ratio
     surprise = min(max(surprise, -_MOST_SURPRISE), _MOST_SURPRISE)
+    share = 1 / len(growths)
     for growth in growths:
-        growth.measurements += 1
-        growth.log_ratio += max(_LEAST_RATE, 1 / (growth.measurements + 2)) * surprise / len(growths)
+        growth.measurements += share
+        growth.log_ratio += max(_LEAST_RATE, 1 / (growth.measurements + 2)) * surprise * share
 
 
 @helper

@@ -32,6 +32,7 @@ from ringmill.actors.executor.parallel.emitters import (
     emit_call,
     emit_fence,
     emit_fma,
+    emit_opaque,
     emit_shuffle,
 )
 from ringmill.actors.executor.parallel.strips import (
@@ -82,7 +83,7 @@ def _emit_add_pair(builder: Any, strip: Any, factor: Any, weights: Any) -> Any:
     pairs = builder.bitcast(emit_shuffle(builder, pair, pair, [0] * STRIP), _PAIRS)
     sums = builder.add(builder.bitcast(strip, _SUMS), _emit_dot_pairs(builder, pairs, weights))
     # Left to itself, LLVM would add up several pairs' products first, and run out of registers.
-    return emit_call(builder, f"llvm.arithmetic.fence.v{STRIP}f32", VECTOR, builder.bitcast(sums, VECTOR))
+    return emit_opaque(builder, builder.bitcast(sums, VECTOR))
 
 
 @intrinsic

@@ -1,8 +1,8 @@
 """Linear layers. A piece of one is a range of rows times a band of columns.
 
-Many rows are multiplied in tiles. With one or two, memory is the limit, and each row goes through several
-panels at once (a GEMV), because a core reads a third faster from four places than from one. Both ways add
-the same terms in the same order.
+Rows are multiplied in tiles. With only one, memory is the limit, and it goes through several panels at once
+(a GEMV), because a core reads a third faster from four places than from one. Both ways add the same terms in
+the same order.
 """
 
 from collections.abc import Callable
@@ -30,9 +30,10 @@ from ringmill.shm.compiled import compiled, helper, inlined
 
 # The most rows in a range. They stay in the cache while the panels pass.
 RANGE_ROWS = 24 * TILE_ROWS
-# The most rows that are multiplied as GEMVs, and how many panels a GEMV reads at once.
-FEW_ROWS = 2
+# How many panels a GEMV reads at once.
 GEMV_PANELS = 4
+# Up to this many rows take as many panels in a piece, so that prefetches run on from one into the next.
+FEW_ROWS = TILE_ROWS
 SCRATCH_SIZE = GEMV_PANELS * RANGE_ROWS * STRIP
 # How many of a panel's rows the prefetches run ahead of the arithmetic.
 _PREFETCH_ROWS = 16
@@ -183,7 +184,7 @@ def make_linear(
             # The rows are split evenly, since a last tile of one row would leave arithmetic units idle.
             row = count * number // tiles
             end = count * (number + 1) // tiles
-            lead = 2 * _PREFETCH_ROWS * words if tiles == 1 else (next_piece + number * share) * depth
+            lead = 4 * _PREFETCH_ROWS * words if tiles == 1 else (next_piece + number * share) * depth
             for panel in panels:
                 x = Rows(job.x, (first + row) * width, width)
                 out = Rows(job.scratch, sums + ((panel - panels.start) * count + row) * STRIP, STRIP)
@@ -203,9 +204,8 @@ def make_linear(
         first = row_range[FIRST] + 0
         count = row_range[COUNT] + 0
         panel = (row_range[EXPERT] * across + strips.start) * parts
-        if count <= FEW_ROWS and len(strips) * parts == GEMV_PANELS:
-            for row in range(count):
-                gemv(job, first + row, panel, Rows(job.scratch, sums + row * STRIP, count * STRIP))
+        if count == 1 and len(strips) * parts == GEMV_PANELS:
+            gemv(job, first, panel, Rows(job.scratch, sums, STRIP))
         elif count:
             in_tiles(job, first, count, range(panel, panel + len(strips) * parts), sums)
         for strip in strips:

@@ -13,13 +13,13 @@ from llvmlite import binding, ir
 from ringmill.actors.executor.backends.cpu.quantized.activations import LARGEST_LEVEL
 from ringmill.actors.executor.backends.cpu.quantized.panels import STEP
 from ringmill.actors.executor.parallel.emitters import (
-    F32,
     I8,
     I16,
     I32,
     emit_broadcast,
     emit_by_register,
     emit_call,
+    emit_opaque,
     emit_shuffle,
 )
 from ringmill.actors.executor.parallel.strips import CPU_NAME, FEATURES, STRIP
@@ -120,11 +120,12 @@ class AvxDots(Dots):
                 for row in range(rows):
                     activations = _emit_repeated(builder, load(row, number))
                     products = self._emit_pairs(builder, steps[number], activations, is_signed)
-                    pairs[row] = _emit_pinned(builder, builder.add(pairs[row], products))
+                    # Left to itself, LLVM would add the products in another order, and run out of registers.
+                    pairs[row] = emit_opaque(builder, builder.add(pairs[row], products))
             for row in range(rows):
                 ones = SHORTS([1] * SHORTS.count)
                 widened = self._emit_each(builder, self._name("pmadd.wd", "pmaddw.d"), SUMS, pairs[row], ones)
-                sums[row] = _emit_pinned(builder, builder.add(sums[row], widened))
+                sums[row] = emit_opaque(builder, builder.add(sums[row], widened))
         return sums
 
     def emit_look_up(self, builder: Any, table: Sequence[int], codes: Any) -> Any:
@@ -193,10 +194,3 @@ def has_sdot(triple: str, cpu: str, features: str) -> bool:
 
 def _emit_repeated(builder: Any, word: Any) -> Any:
     return builder.bitcast(emit_broadcast(builder, word, STRIP), BYTES)
-
-
-def _emit_pinned(builder: Any, sums: Any) -> Any:
-    """Left to itself, LLVM would add the products in another order, and run out of registers."""
-    floats = ir.VectorType(F32, STRIP)
-    fenced = emit_call(builder, f"llvm.arithmetic.fence.v{STRIP}f32", floats, builder.bitcast(sums, floats))
-    return builder.bitcast(fenced, sums.type)

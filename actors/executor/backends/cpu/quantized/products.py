@@ -34,6 +34,8 @@ from ringmill.shm.compiled import callback, intrinsic
 _STRIP_BYTES = 4 * STRIP
 # With AVX2, four rows' sums take half of the registers. Three are as fast, and six are a tenth slower.
 _TILE_ROWS = 4
+# But up to this many rows, as in a step with a draft, are faster in one tile than in four and the rest.
+_MOST_IN_ONE_TILE = 6
 
 
 class Product(NamedTuple):
@@ -84,10 +86,10 @@ def emit_multiply(builder: Any, layout: Layout, dots: Dots, arguments: Product) 
                         _emit_tile(builder, dots, group, number, reader.byte_range, tile, out, height)
 
     # With one tile, the weights go straight from unpacking to multiplying. With more, they wait on the stack.
-    for height in range(1, _TILE_ROWS + 1):
+    for height in range(1, _MOST_IN_ONE_TILE + 1):
         with builder.if_then(builder.icmp_signed("==", arguments.rows, I64(height))):
             emit_pass((I64(0), I64(height), height))
-    with builder.if_then(builder.icmp_signed(">", arguments.rows, I64(_TILE_ROWS))):
+    with builder.if_then(builder.icmp_signed(">", arguments.rows, I64(_MOST_IN_ONE_TILE))):
         in_tiles = builder.sub(arguments.rows, builder.urem(arguments.rows, I64(_TILE_ROWS)))
         emit_pass((I64(0), in_tiles, _TILE_ROWS), (in_tiles, arguments.rows, 1))
 
