@@ -75,6 +75,8 @@ def _read_option(name: str, value: Any) -> Any:
         return _read_switch(name, value)
     if name not in _TYPES:
         return value
+    if name == "speculation" and value is False:
+        return "off"  # That is how YAML reads the word.
     if name == "logits_processors":
         return _read_plugins(name, value)
     text = as_text(name, value)

@@ -29,7 +29,7 @@ class EngineOptions:
     backend: str = _option("auto", "Whose kernels run it.", "auto", "cpu", "triton", "torch")
     dtype: str = _option("auto", "The weights' precision.", "auto", "float32", "bfloat16", "float16")
     quantization: str | None = _option(None, "Quantize the weights as they load.", "int8", "int4")
-    speculation: str = _option("auto", "Try drafted tokens, which changes no result.", "auto", "off")
+    speculation: str = _option("auto", "Try several drafted tokens in a step.", "auto", "off")
     draft_model: str | None = _option(None, "A small model with the same tokenizer, to draft with.")
     threads: int | None = _option(None, "Compute threads.")
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its output.")

@@ -28,12 +28,19 @@ class DraftSource(NamedTuple):
     inventory: Inventory
 
     @classmethod
-    def open(cls, name: str, main_tokenizer: Tokenizer, progress: Callable[[str], None]) -> Self:
+    def open(cls, options: EngineOptions, main_tokenizer: Tokenizer, progress: Callable[[str], None]) -> Self:
+        name = str(options.draft_model)
         source = open_source(find_model(name, None, progress))
         checkpoint = source.checkpoint
         inventory = Inventory(source.model, checkpoint)
         source.check_unused(checkpoint.tensors.keys() - checkpoint.used.keys())
-        _check_same_tokens(name, Tokenizer(source.tokenizer_files(), source.model.vocab_size), main_tokenizer)
+        try:
+            tokenizer = Tokenizer(source.tokenizer_files(), source.model.vocab_size)
+        except StartupError:
+            if not options.tokenizer:  # With it, the user has said what both models' tokenizer is.
+                raise
+        else:
+            _check_same_tokens(name, tokenizer, main_tokenizer)
         return cls(name, source, inventory)
 
     def options_from(self, main: EngineOptions, backend: str) -> EngineOptions:

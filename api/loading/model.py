@@ -63,9 +63,7 @@ class Model:
         generation = source.generation()
         eos_ids = _eos_ids(source.settings, generation, tokenizer, shape.vocab_size)
         defaults = _sampling_defaults(generation if options.generation_config == "auto" else {})
-        draft = None
-        if options.draft_model:
-            draft = DraftSource.open(os.fspath(options.draft_model), tokenizer, progress)
+        draft = DraftSource.open(options, tokenizer, progress) if options.draft_model else None
         config = fit_config(name, path, shape, inventory, eos_ids, list(processors), draft, options, progress)
         inventory.log(config)
         progress("Checking the weights")

@@ -7,6 +7,7 @@ import pytest
 
 from ringmill import EngineOptions, SamplingParams, StartupError
 from ringmill.actors.blocks import FREE, IDLE
+from ringmill.flags import read_options
 from ringmill.startup import load_model
 from ringmill.tools.flags import split_engine_flags
 from support import oracle
@@ -69,6 +70,31 @@ def test_another_family_with_other_rows_and_little_memory_changes_no_bit(tiny, t
         assert memory.pool.counts[[FREE, IDLE]].sum() + holder["held"] == len(memory.pool.free)
 
 
+def test_it_reads_no_long_prompt_for_a_short_reply_and_lets_go_of_a_text_that_outgrows_it(
+    tiny, tmp_path, monkeypatch
+):
+    draft = save_checkpoint(tmp_path, max_position_embeddings=400)
+    (prompt,) = oracle.random_prompts([370])
+    with open_rig(tiny, draft_model=draft) as rig, no_look_up():
+        draft_model = rig.executor.speculator.draft_model
+        counts = positions_run(draft_model, monkeypatch)
+        rig.generate([prompt], SamplingParams(max_tokens=6, ignore_eos=True))
+        assert counts == []
+        with free_drafts(rig):
+            rig.generate([prompt], SamplingParams(max_tokens=60, ignore_eos=True))
+        assert counts[0] == 371
+        assert not draft_model.memory.holders["ticket"].any()
+
+
+def test_a_draft_model_without_a_tokenizer_needs_the_option(tiny, tmp_path):
+    (save_checkpoint(tmp_path) / "tokenizer.json").unlink()
+    with pytest.raises(StartupError, match="--tokenizer"):
+        load_model(str(tiny), EngineOptions(draft_model=str(tmp_path)), print)
+    assert load_model(
+        str(tiny), EngineOptions(draft_model=str(tmp_path), tokenizer=str(tiny)), print
+    ).config.draft
+
+
 def test_a_draft_model_with_another_tokenizer_is_refused_by_name(tiny, tmp_path):
     draft = save_checkpoint(tmp_path, tokenizer=byte_fallback_tokenizer())
     with pytest.raises(StartupError, match=f"draft model {draft} has another tokenizer.*id 3 is"):
@@ -84,6 +110,10 @@ def test_the_triton_backend_refuses_a_draft_model_and_runs_without_drafts(tiny):
 
 def options_of(*flags):
     return EngineOptions.checked(split_engine_flags(list(flags))[0])
+
+
+def test_the_false_that_yaml_makes_of_off_is_understood():
+    assert read_options({"speculation": False}) == {"speculation": "off"}
 
 
 def test_vllms_speculative_config_maps_onto_the_options(caplog):

@@ -75,7 +75,8 @@ def test_longrope_takes_its_long_factors_from_the_context_whatever_a_sequence_ha
 
 @pytest.mark.slow
 def test_gpt2_matches_on_its_real_weights():
-    with open_rig("distilbert/distilgpt2", max_logprobs=-1, max_num_seqs=4) as rig:
+    # Several tokens with the whole vocabulary would fill a ring, and a rig cannot wait.
+    with open_rig("distilbert/distilgpt2", max_logprobs=-1, max_num_seqs=4, speculation="off") as rig:
         results = rig.generate(["The capital of France is", "One, two, " * 9], greedy_with_all_logprobs(12))
     assert_matches_transformers(
         "distilbert/distilgpt2", [result.prompt_token_ids for result in results], results

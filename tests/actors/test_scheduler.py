@@ -189,9 +189,10 @@ def test_counts_balance_and_results_never_change_whatever_happens(tmp_path, memo
         assert rig.totals["states_total"] == (9 if memory == "states" else 0)
         cold = rigs.enter_context(open_rig(folder, enable_prefix_caching=False, speculation="off"))
         drafter = rigs.enter_context(erratic_drafter(rig))
+        drafter.error_rate = 0.5  # With better drafts, sequences would end before they ran short of memory.
         # The largest search is seldom drawn. An engine that is too cramped for it must fail here every time.
         rig.generate([PREFIXES[0] + [3] * 5], SamplingParams(n=4, use_beam_search=True, max_tokens=14))
-        examples = 200 if memory == "blocks" else 120
+        examples = 120 if "window" in memory else 200
         run_state_machine_as_test(
             Machine, settings=settings(max_examples=examples, stateful_step_count=40, phases=[Phase.generate])
         )

@@ -122,6 +122,14 @@ def test_the_torch_backend_takes_drafts_and_still_matches_transformers(checkpoin
         oracle.assert_greedy(checkpoint(variant), result)
 
 
+def test_on_the_torch_backend_a_lone_request_still_repeats(tiny):
+    params = SamplingParams(max_tokens=60, seed=0, logprobs=1, allowed_token_ids=[7, 8, 9])
+    with open_rig(tiny, backend="torch", enable_prefix_caching=False) as rig:
+        first, *others = (fingerprint(rig.generate([[5]], params)[0]) for _ in range(4))
+        assert rig.totals["tokens_accepted"] > 0
+    assert others == [first] * 3
+
+
 def test_look_up_copies_from_the_prompt_and_finds_its_place_again_after_a_change(tiny):
     text = np.random.default_rng(0).permutation(np.arange(10, 110)).tolist()
     edited = [*text[:50], 200, 201, *text[52:]]

@@ -54,7 +54,7 @@ def test_a_row_that_asks_for_none_sends_none(llm):
 def test_prompt_logprobs_are_computed_in_chunks_within_the_budget(tiny, monkeypatch):
     monkeypatch.setitem(workspace.PROMPT_LOGITS_BYTES, "cpu", 20_000)
     prompts = oracle.random_prompts([511] * 3)
-    with open_rig(tiny, max_num_seqs=4) as rig:
+    with open_rig(tiny, max_num_seqs=4, speculation="off") as rig:
         assert rig.executor._space.logits.nbytes <= 20_000
         results = rig.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=20))
     for prompt, result in zip(prompts, results, strict=True):

@@ -1,5 +1,6 @@
 """The workloads. Most have distinct random ids for prompts, and ignore EOS. A few are in real text."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -126,14 +127,21 @@ def by_options(
     """
     is_asked_for = options.get("speculation") == "auto"
     if of_ids := {name: each for name, each in workloads.items() if not each.texts}:
+        if not is_asked_for and options != without_draft_model(options):
+            print(f"{', '.join(of_ids)}: no drafts on random ids without --speculation auto", file=sys.stderr)
         yield of_ids, options if is_asked_for else without_speculation(options)
     if of_text := {name: each for name, each in workloads.items() if each.texts}:
         yield of_text, options
 
 
+def without_draft_model(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value for name, value in options.items() if name not in ("draft_model", "speculative_config")
+    }
+
+
 def without_speculation(options: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: options[name] for name in options.keys() - {"draft_model", "speculative_config"}}
-    return kept | {"speculation": "off"}
+    return without_draft_model(options) | {"speculation": "off"}
 
 
 @dataclass

@@ -12,6 +12,7 @@ from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.outputs import Result
 from ringmill.tools.bench.race import path_of
+from ringmill.tools.bench.workloads import without_draft_model
 from ringmill.tools.check import generations
 from ringmill.tools.check.operations import operation_errors
 from ringmill.tools.check.reference import Reference
@@ -92,7 +93,7 @@ class Finding(NamedTuple):
 
 def run_check(model: str | None, given: dict[str, Any]) -> int:
     """Returns the exit status."""
-    options = _SMALL | given
+    options = _SMALL | without_draft_model(given)  # The models that it checks have tokenizers of their own.
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         models = MODELS | HOST_MODELS

@@ -42,15 +42,16 @@ class Costs(NamedTuple):
     by_positions: Floats  # [MAX_DRAFTED_STEP + 1]
     growths: Records  # growths[n] leads from n - 1 positions to n
     times: Records  # one record
+    is_learning: bool  # Otherwise the priors stand, and a lone request always gets the same drafts.
 
     @classmethod
-    def create(cls) -> Self:
+    def create(cls, *, is_learning: bool = True) -> Self:
         priors = 1 + _PRIOR_FOR_A_POSITION * np.arange(-1.0, MAX_DRAFTED_STEP)
         growths = np.zeros(len(priors), GROWTH)
         growths["prior"][2:] = growths["log_ratio"][2:] = np.diff(np.log(priors[1:]))
         times = np.zeros(1, TIMES)
         times["draft_model_step"] = _PRIOR_FOR_THE_DRAFT_MODEL
-        return cls(priors, growths, times)
+        return cls(priors, growths, times, is_learning)
 
 
 @helper
@@ -77,6 +78,8 @@ def _learn_unit(times: Record, seconds: float) -> None:
 @compiled
 def observe_step(costs: Costs, sequences: int, positions: int, seconds: float) -> None:
     """Learn from a step in which that many sequences were decoding, and nothing else was computed."""
+    if not costs.is_learning:
+        return
     times = costs.times[0]
     if sequences == times.sequences and positions > times.positions:
         _learn_ratio(costs.growths[times.positions + 1 : positions + 1], math.log(seconds / times.seconds))

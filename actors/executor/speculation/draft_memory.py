@@ -131,26 +131,6 @@ def _admit(memory: DraftMemory, slot: int, known: int) -> None:
 
 
 @helper
-def _make_room(memory: DraftMemory, slot: int, known: int, positions: int) -> bool:
-    """See that the sequence has blocks for that many positions. If it cannot, it is left with nothing."""
-    holder = memory.holders[slot]
-    if not holder.ticket:
-        if memory.is_recurrent and available(memory.states) < 2:
-            return False
-        _admit(memory, slot, known)
-    missing = (positions + memory.block_size - 1) // memory.block_size - holder.held
-    if missing > available(memory.pool):
-        _release_holder(memory, slot)
-        return False
-    for _ in range(missing):
-        number = allocate(memory.pool)
-        detach(memory.states, number)
-        memory.table.blocks[slot, holder.held] = number
-        holder.held += 1
-    return True
-
-
-@helper
 def _write_row(row: Record, slot: int, start: int, count: int, state: int, state_from: int) -> None:
     row.slot = slot
     row.start = start
@@ -162,10 +142,32 @@ def _write_row(row: Record, slot: int, start: int, count: int, state: int, state
 
 
 @helper
-def plan_catch_up(memory: DraftMemory, slot: int, known: int, room: int, budget: int, row: Record) -> bool:
-    """Fill a PLAN record with the real tokens that the model has yet to see. Tells whether it could."""
-    if known + room > memory.max_length or not _make_room(memory, slot, known, known + room):
+def take_on(memory: DraftMemory, slot: int, known: int, room: int, most_behind: float) -> bool:
+    """Give the sequence all that it needs for a draft. Tells whether it did, or else leaves it with nothing.
+
+    It does not if the model would have more than `most_behind` positions to catch up with.
+    """
+    holder = memory.holders[slot]
+    fits = known + room <= memory.max_length
+    if fits and not holder.ticket and (not memory.is_recurrent or available(memory.states) >= 2):
+        _admit(memory, slot, known)
+    if not holder.ticket:
         return False
+    missing = (known + room + memory.block_size - 1) // memory.block_size - holder.held
+    if not fits or missing > available(memory.pool) or known - holder.computed > most_behind:
+        _release_holder(memory, slot)
+        return False
+    for _ in range(missing):
+        number = allocate(memory.pool)
+        detach(memory.states, number)
+        memory.table.blocks[slot, holder.held] = number
+        holder.held += 1
+    return True
+
+
+@helper
+def plan_catch_up(memory: DraftMemory, slot: int, known: int, budget: int, row: Record) -> None:
+    """Fill a PLAN record with the real tokens that the model has yet to see, as far as the budget goes."""
     holder = memory.holders[slot]
     for guess in memory.guesses[slot, : holder.guessed]:
         if holder.computed == known - 1 or guess != memory.table.tokens[slot, holder.computed]:
@@ -183,7 +185,6 @@ def plan_catch_up(memory: DraftMemory, slot: int, known: int, room: int, budget:
         row.snapshot_at = point
     holder.computed += count
     holder.state_from = holder.state
-    return True
 
 
 @helper

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from ringmill.actors.config import MAX_DRAFT, MAX_POSITIONS_BESIDE_DRAFTS, EngineConfig
+from ringmill.actors.config import MAX_DRAFT, MAX_DRAFTED_STEP, MAX_POSITIONS_BESIDE_DRAFTS, EngineConfig
 from ringmill.actors.executor.batch import Batch, fill
 from ringmill.actors.executor.parallel.team import Job, Program, Team
 from ringmill.actors.executor.runner import open_host_backend
@@ -31,6 +31,7 @@ from ringmill.actors.executor.speculation.draft_memory import (
     plan_catch_up,
     plan_guess,
     release_ended,
+    take_on,
 )
 from ringmill.actors.executor.speculation.proposals import Proposals, chance_of_next, propose
 from ringmill.actors.model.checkpoint import Checkpoint
@@ -39,6 +40,7 @@ from ringmill.shm.compiled import compiled, helper, precompile
 from ringmill.shm.records import PLAN
 
 _EVERY_TOKEN = -1  # a word of a mask
+_SAVING_FOR_A_TOKEN = 0.3  # what a good draft model saves, in the units of Costs
 
 
 class Guess(NamedTuple):
@@ -87,6 +89,15 @@ def _keep_those_worth_a_step(proposals: Proposals, costs: Costs, steps: int) -> 
             draft.length -= 1
 
 
+@helper
+def _most_behind(proposals: Proposals, costs: Costs, slot: int) -> float:
+    """The longest text that is worth reading for the tokens that the sequence may yet have."""
+    tokens_left = proposals.table.settings[slot].max_length - proposals.drafts[slot].start
+    in_a_long_step = costs.by_positions[MAX_DRAFTED_STEP] / MAX_DRAFTED_STEP
+    for_a_position = costs.times[0].draft_model_step * in_a_long_step
+    return float(MAX_DRAFT + _SAVING_FOR_A_TOKEN * tokens_left / for_a_position)
+
+
 @compiled
 def plan_first_step(
     memory: DraftMemory, proposals: Proposals, costs: Costs, plan: Records, budget: int
@@ -100,11 +111,10 @@ def plan_first_step(
     rows = 0
     for slot in slots:
         draft = proposals.drafts[slot]
-        if (
-            draft.is_modelled
-            and budget
-            and plan_catch_up(memory, slot, draft.start, draft.room, budget, plan[rows])
-        ):
+        if not (draft.is_modelled and budget):
+            continue
+        if take_on(memory, slot, draft.start, draft.room, _most_behind(proposals, costs, slot)):
+            plan_catch_up(memory, slot, draft.start, budget, plan[rows])
             budget -= plan[rows].count
             rows += 1
     return rows

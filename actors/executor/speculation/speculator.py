@@ -29,7 +29,8 @@ class Speculator:
         self._backend = backend
         self._matchers = matchers
         self.proposals = Proposals.create(ports.config, ports.table)
-        self.costs = Costs.create()
+        # torch's last bits depend on a step's size, so there the clock must not decide it.
+        self.costs = Costs.create(is_learning=ports.config.backend == "cpu")
         self.draft_model: DraftModel | None = None
         self._step_began = 0.0
         self._compile()
