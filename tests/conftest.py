@@ -67,7 +67,7 @@ def tokenizer(tiny):
 
 @pytest.fixture(scope="session")
 def llm(tiny):
-    with ringmill.LLM(tiny, logits_processors=plugins.ALL, max_logprobs=-1) as llm:
+    with ringmill.LLM(tiny, device="cpu", logits_processors=plugins.ALL, max_logprobs=-1) as llm:
         yield llm
 
 

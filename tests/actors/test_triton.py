@@ -75,7 +75,7 @@ def test_a_kernel_that_leaves_its_output_unwritten_is_caught(tmp_path, monkeypat
         """A kernel whose launches do nothing."""
 
         def __getitem__(self, grid):
-            return lambda *args: None
+            return lambda *args, **options: None
 
     write_random_model(folder := tmp_path / "gpt2", MODELS["gpt2"], SPREAD)
     monkeypatch.setattr(layers, "activate", Idle())
@@ -182,7 +182,7 @@ def test_a_padded_step_is_launched_before_the_last_is_read(tiny, monkeypatch):
     penalised = {"frequency_penalty": 1, "logit_bias": {7: 12}, "logprobs_mode": "processed_logprobs"}
     params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=2, **penalised)
     with open_rig(tiny, **SMALL) as rig:
-        graphs = rig.executor.runner._graphs
+        graphs = rig.executor.runner._decode_graphs
         wait = Transfers.wait
         for size, graph in graphs.items():
             graphs[size] = lambda size=size, graph=graph: (events.append(size), graph())
@@ -205,8 +205,9 @@ def test_every_kernel_compiles_in_bfloat16_within_shared_memory(capability, kibi
     )
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
-    layer_kernels = {"embed", "norm", "activate", "multiply_grouped", "rotate", "attend", "merge"}
-    assert shared.keys() == layer_kernels | {"copy_blocks", "adjust_logits", "draw", "rank_candidates"}
+    layer_kernels = {"embed", "norm", "activate", "multiply_row", "multiply_grouped"}
+    attention_kernels = {"rotate", "attend", "merge", "copy_blocks"}
+    assert shared.keys() == layer_kernels | attention_kernels | {"adjust_logits", "draw", "rank_candidates"}
     assert 0 < max(shared.values()) <= kibibytes * 1024
 
 

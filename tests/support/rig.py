@@ -84,6 +84,7 @@ class Rig:
 @contextmanager
 def open_rig(folder, **options):
     defaults = {
+        "device": "cpu",
         "kv_cache_memory_bytes": "64MiB",
         "threads": 1,  # pytest's workers fill the cores, so a second thread would mostly wait.
         "seed": 0,  # A tiny vocabulary draws EOS often enough to fail an unseeded test now and then.

@@ -21,6 +21,7 @@ from ringmill.startup import load_model, open_engine
 from ringmill.tools.bench.contenders import Contender, InProcess, OverHttp
 from ringmill.tools.bench.peers.contender import Peer, open_peer
 from ringmill.tools.bench.peers.environment import PEERS
+from ringmill.tools.bench.peers.worker import ON_A_GPU
 from ringmill.tools.bench.servers import open_server
 from ringmill.tools.bench.workloads import Prompts, Timing, Workload, without_speculation
 from ringmill.tools.inspector.finder import attach
@@ -144,7 +145,8 @@ async def open_benchmark(
                 engine = await stack.enter_async_context(open_engine(path, **options))
                 benchmark.contenders[kind] = InProcess(engine)
             else:
-                precision = precision_of(path, options)
+                is_on_a_gpu = kind == "transformers" and benchmark.model.config.device == "cuda"
+                precision = ON_A_GPU if is_on_a_gpu else precision_of(path, options)
                 peer = open_peer(kind, path, precision, benchmark.model.config.eos_ids)
                 benchmark.contenders[kind] = stack.enter_context(peer)
         benchmark.contenders |= {url: OverHttp(url) for url in urls}

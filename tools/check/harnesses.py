@@ -60,7 +60,9 @@ class TritonHarness(TorchHarness):
         self.storage = self._runner.storage
 
     def begin(self, plan: Array) -> None:
-        self._runner.upload_plan(self._transfers, plan, int(self.batch.size[0]) + _PADDING)
+        size = int(self.batch.size[0])
+        # One entry alone has kernels of its own, which padding would hide.
+        self._runner.upload_plan(self._transfers, plan, size + _PADDING if size > 1 else size)
 
 
 class CpuHarness(TorchHarness):

@@ -31,7 +31,8 @@ from ringmill.shm.table import Table
 from ringmill.tools.check.harnesses import HARNESSES, TorchHarness
 
 # How many positions each slot computes in each step: prompts, then chunks beside decoding, then decoding.
-_STEPS = ([1, 2, 37, 0], [1, 19, 1, 0], [1, 1, 1, 1])
+# Slot 2 grows long enough for a GPU to split its keys, and has a step to itself.
+_STEPS = ([1, 2, 37, 0], [1, 0, 30, 0], [0, 0, 1, 0], [1, 19, 1, 0], [1, 1, 1, 1])
 # The slot that forks in the last step, and the one that it forks from.
 _FORK = 3
 _PARENT = 2
@@ -90,7 +91,7 @@ def operation_errors(folder: Path, config: EngineConfig) -> dict[str, float]:
         "max_model_len": _CONTEXT,
         "max_num_seqs": 4,
         "max_num_batched_tokens": 64,
-        "blocks": 4 * math.ceil(64 / config.block_size),
+        "blocks": 4 * math.ceil(80 / config.block_size),
         "window_blocks": 0,
         "states": 4,
     }

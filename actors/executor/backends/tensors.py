@@ -39,20 +39,26 @@ class TorchStorage:
         self._config = config
         self._blank = blank
         self.dtype: torch.dtype = getattr(torch, config.dtype)
+        self._parameters: list[Tensor] = []  # in the order in which they were given
+        self._given = 0
+
+    def rewind(self) -> None:
+        """Take the model's parameters from the start again, and write each over the one that it replaces."""
+        self._given = 0
 
     def vector(self, values: Floats) -> Tensor:
-        return torch.from_numpy(values).to(self._config.device)
+        return self._room(values.shape, torch.float32).copy_(torch.from_numpy(values))
 
     def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> Matrix:
         first = experts[0]
-        stack = torch.zeros(
-            len(experts), first.columns, first.depth, dtype=self.dtype, device=self._config.device
-        )
+        stack = self._room((len(experts), first.columns, first.depth), self.dtype)
         if not self._blank:
             for number, weights in enumerate(experts):
                 stack[number] = torch.from_numpy(weights.read()).view(getattr(torch, weights.dtype))
-        biases = [self.vector(weights.bias) for weights in experts if weights.bias is not None]
-        return Matrix.of(stack, torch.stack(biases).to(self.dtype) if biases else None, gated)
+        if first.bias is None:
+            return Matrix.of(stack, None, gated)
+        biases = torch.stack([torch.from_numpy(weights.bias) for weights in experts])
+        return Matrix.of(stack, self._room(biases.shape, self.dtype).copy_(biases), gated)
 
     def indices(self, numbers: Array) -> Tensor:
         return torch.from_numpy(numbers).to(self._config.device, torch.int64)
@@ -61,5 +67,12 @@ class TorchStorage:
         """Each layer's table."""
         tables = rotary_tables(self._config.model, self._config.max_model_len)
         distinct = {id(table): table for table in tables}
-        moved = {key: self.vector(table) for key, table in distinct.items()}
+        moved = {key: torch.from_numpy(table).to(self._config.device) for key, table in distinct.items()}
         return [moved[id(table)] for table in tables]
+
+    def _room(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The tensor for the next parameter."""
+        if self._given == len(self._parameters):
+            self._parameters.append(torch.zeros(shape, dtype=dtype, device=self._config.device))
+        self._given += 1
+        return self._parameters[self._given - 1]

@@ -1,13 +1,16 @@
-"""transformers in float32, with all the prompts in one batch."""
+"""transformers, with all the prompts in one batch: in float32 on the CPU, and compiled in bf16 on a GPU."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from .worker import DRAFT_LENGTHS, LOOK_UP, Task, Variants, threads
+from .worker import DRAFT_LENGTHS, LOOK_UP, ON_A_GPU, Task, Variants, threads
+
+_CACHE_LENGTH_STEP = 256
 
 
 class Transformers:
@@ -29,7 +32,7 @@ class Transformers:
             logits.log_softmax(-1).topk(task.logprobs)
             return logits
 
-        ids = torch.tensor(task.prompts)
+        ids = torch.tensor(task.prompts, device=self._model.device)
         beams = max(task.beams, 1)
         sampling = {"do_sample": True, "temperature": task.temperature, "top_k": 0}
         output = self._model.generate(
@@ -37,7 +40,7 @@ class Transformers:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=task.tokens_out,
             logits_processor=[list_top] if task.logprobs else [],
-            prompt_lookup_num_tokens=self._draft_length,
+            **self._settings(task),
             num_beams=beams,
             num_return_sequences=beams,
             **(sampling if task.temperature else {"do_sample": False}),
@@ -46,10 +49,35 @@ class Transformers:
 
     @torch.inference_mode()
     def logits(self, ids: list[int]) -> Any:
-        return self._model(torch.tensor([ids])).logits[0].numpy()
+        return self._model(torch.tensor([ids], device=self._model.device)).logits[0].float().cpu().numpy()
+
+    def _settings(self, task: Task) -> dict[str, Any]:
+        return {"prompt_lookup_num_tokens": self._draft_length}
+
+
+class CompiledTransformers(Transformers):
+    """Given a static cache on a GPU, `generate` compiles the model and replays its steps as CUDA graphs."""
+
+    def __init__(self, model: Path) -> None:
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        self._model = load(model, dtype=torch.bfloat16, device_map="cuda")
+        self._model.generation_config.eos_token_id = None
+        self._caches: dict[tuple[int, int], Any] = {}
+
+    def _settings(self, task: Task) -> dict[str, Any]:
+        """A cache is kept for each size, since a new one would be compiled and captured again."""
+        rows = len(task.prompts) * max(task.beams, 1)
+        length = _CACHE_LENGTH_STEP * math.ceil((len(task.prompts[0]) + task.tokens_out) / _CACHE_LENGTH_STEP)
+        if (rows, length) not in self._caches:
+            self._caches[rows, length] = transformers.StaticCache(self._model.config, max_cache_len=length)
+        self._caches[rows, length].reset()
+        compiling = transformers.CompileConfig(mode="reduce-overhead", dynamic=False)
+        return {"past_key_values": self._caches[rows, length], "compile_config": compiling}
 
 
 def variants(model: Path, folder: Path, precision: str) -> Variants:
+    if precision == ON_A_GPU:
+        return {"bfloat16, static cache, CUDA graphs": functools.partial(CompiledTransformers, model)}
     if precision not in ("16-bit", "gguf"):
         return {}
     found: Variants = {"float32": functools.partial(Transformers, model)}

@@ -16,6 +16,7 @@ import numpy as np
 
 # It ends the name of a variant that drafts from the sequence's own text, by the peer's own means.
 LOOK_UP = ", look-up"
+ON_A_GPU = "16-bit on a GPU"  # a precision that only transformers has
 DRAFT_LENGTHS = (4, 10)  # A peer needs to be told one, so each of these is a variant.
 
 

@@ -16,6 +16,10 @@ _ALIGNMENT = 16
 _POLL_SECONDS = 20e-6
 
 
+def multiprocessors(device: str) -> int:
+    return torch.cuda.get_device_properties().multi_processor_count if device == "cuda" else 1
+
+
 class Transfers:
     """Copies one step's arrays to and from the device through pinned memory, without waiting for them.
 

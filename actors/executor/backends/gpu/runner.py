@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.backends.gpu.attention import PagedAttention
 from ringmill.actors.executor.backends.gpu.cuda import Graphs, Transfers
-from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan, write_device_plan
+from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan
 from ringmill.actors.executor.backends.gpu.operations import TritonOperations
+from ringmill.actors.executor.backends.gpu.plan_buffers import PlanBuffers
 from ringmill.actors.executor.backends.gpu.sampler import DeviceSampler, PendingRows
 from ringmill.actors.executor.backends.gpu.sampling_outputs import read_tokens
 from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
@@ -30,8 +32,9 @@ from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.layout import STEPS_IN_FLIGHT
 from ringmill.shm.records import PLAN
 
-# A decode step is padded to the next of these sizes, each of which has a graph.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 513, 32))
+# A step is padded to the next of these sizes, each of which has graphs. A larger step needs none, since its
+# kernels take longer to run than to launch.
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 2049, 128))
 _NO_PLAN = np.zeros(0, PLAN)
 
 
@@ -59,47 +62,47 @@ class DeviceRunner:
         self._batch = batch
         self._space = space
         self._team = team
-        self._host_words = np.zeros(sum(DevicePlan.sizes(config)), np.int32)
-        self._device_words = torch.zeros(len(self._host_words), dtype=torch.int32, device=config.device)
-        self._host_plan = DevicePlan.view(self._host_words, config)
-        self._device_plan = DevicePlan.view(self._device_words, config)
         self.storage = TorchStorage(config)
-        self.sampler = DeviceSampler(config, batch, space, self._host_plan.ids, fill_masks)
-        self.ops = TritonOperations(config, self.storage, self._device_plan, self.sampler.last_tokens)
+        self._attention = PagedAttention(config, self.storage)
+        self._plans = PlanBuffers(config, batch, self._attention.tiling)
+        self.sampler = DeviceSampler(config, batch, space, self._plans.host_ids, fill_masks)
+        self.ops = TritonOperations(config, self._attention, self.sampler.last_tokens)
         # For each slot, the position whose token only the device has so far, or -1.
         self._pending_positions = np.full(config.slots, -1, np.int32)
         self._transfers = deque(Transfers(config.device) for _ in range(self.depth))
         self._in_flight: deque[_StepInFlight] = deque()
-        self._graphs: dict[int, Callable[[], None]] = {}  # by bucket
+        # By bucket. A decode graph fills the logits. Any other step needs only some rows', so its graph ends
+        # with the last mixer, and leaves what that gave in `_hidden`.
+        self._decode_graphs: dict[int, Callable[[], None]] = {}
+        self._forward_graphs: dict[int, Callable[[], None]] = {}
+        self._hidden: tuple[Tensor, ...] = ()
+        self._is_loaded = False
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
+        """New weights are written over the old ones, so the graphs stay valid."""
         config = self._config
-        self._graphs.clear()
-        vars(self).pop("_decoder", None)  # There may be no room for two sets of weights.
+        self.storage.rewind()
         # A model that needs an operation which this backend lacks has been refused by `missing_from_triton`.
         ops = cast(Operations[Tensor, Matrix], self.ops)
         self._decoder = Decoder(Parameters(config.model, checkpoint, self.storage, progress), ops)
+        if self._is_loaded:
+            return
+        self._is_loaded = True
         progress("Preparing kernels (compiling any that are not cached)")
-        on_gpu = config.device == "cuda"
         if not config.enforce_eager:
-            graphs = Graphs(capture=on_gpu)
-            most_rows = min(config.max_num_seqs, config.max_step_tokens)
-            for size in reversed([size for size in BUCKETS if size <= most_rows]):
-                self._upload_padding(size)
-                self._graphs[size] = graphs.add(functools.partial(self._decode, size))
-                self._team.pulse()
-        if on_gpu:
+            self._capture_graphs()
+        if config.device == "cuda":
             self.warm_up()
 
     def warm_up(self) -> None:
         """Run a step as large as any, so that every kernel is compiled and the most memory has been taken."""
         transfers = self._transfers[0]
-        for size, singles in ((1, 1), (self._config.max_step_tokens, self._config.max_step_tokens - 1)):
+        zeros = self.sampler.last_tokens.new_zeros
+        for size, sampled_count in ((1, 1), (self._config.max_step_tokens, len(self._space.rows))):
             self._upload_padding(size)
-            self.ops.begin(size, singles, size)
-            hidden = self._decoder.forward()
-        self.ops.copy_blocks(1)
-        self._fill_logits(hidden, self._device_plan.sampled_entries.new_zeros(len(self._space.rows)))
+            self.ops.begin(self._plans.on_device(size), size, has_prefills=size > 1)
+            self._fill_logits(self._decoder.forward(), zeros(sampled_count))
+        self._attention.copy_blocks(zeros(3), 1)
         self.sampler.warm_up(transfers)
         transfers.end()
         transfers.wait()
@@ -109,19 +112,22 @@ class DeviceRunner:
         step = _StepInFlight(plan, self._transfers[0])
         size = int(self._batch.size[0])
         is_decode = size == len(plan) and not len(prompt_entries)
-        bucket = min((each for each in self._graphs if is_decode and each >= size), default=0)
-        self.upload_plan(step.transfers, plan, bucket or size)
-        if bucket:
-            self._graphs[bucket]()
+        if is_decode and (bucket := _bucket_for(size, self._decode_graphs)):
+            self.upload_plan(step.transfers, plan, bucket)
+            self._decode_graphs[bucket]()
         else:
-            hidden = self._decoder.forward()
+            bucket = _bucket_for(size, self._forward_graphs)
+            device_plan = self.upload_plan(step.transfers, plan, bucket or size)
+            if bucket:
+                self._forward_graphs[bucket]()
+            hidden = self._hidden if bucket else self._decoder.forward()
             chunk_rows = prompt_chunk_rows(self._config)
             for first in range(0, len(prompt_entries), chunk_rows):
                 entries = prompt_entries[first : first + chunk_rows]
                 self._fill_logits(hidden, step.transfers.upload(entries))
                 step.prompt_chunks.append(self.sampler.launch_prompt_logprobs(step.transfers, entries))
             if len(sampled_entries):
-                self._fill_logits(hidden, self._device_plan.sampled_entries[: len(sampled_entries)])
+                self._fill_logits(hidden, device_plan.sampled_entries[: len(sampled_entries)])
         if len(sampled_entries):
             step.sampled = self.sampler.launch_sampling(
                 step.transfers, plan, sampled_entries, self._wait_for_tokens, step.failures
@@ -147,36 +153,49 @@ class DeviceRunner:
             self._space.rows[: len(step.sampled.rows)] = step.sampled.rows
         failures |= step.failures
 
-    def upload_plan(self, transfers: Transfers, plan: Array, size: int) -> None:
+    def upload_plan(self, transfers: Transfers, plan: Array, size: int) -> DevicePlan:
         """Put the batch, padded to `size`, where the operations read it, and make its block copies."""
-        singles, tiles, table_words = write_device_plan(
-            self._host_plan,
-            self._batch,
-            plan,
-            self._pending_positions,
-            size,
-            self.ops.tile_size,
-            self._config.block_size,
-            self._config.blocks,  # the spare block, which comes after the scheduler's
-        )
-        used = len(self._host_words) - len(self._host_plan.block_tables) + table_words
         transfers.begin()
-        transfers.upload(self._host_words[:used], self._device_words)
-        self.ops.begin(size, singles, tiles)
-        if self._batch.blocks.copy_count[0]:
-            self.ops.copy_blocks(int(self._batch.blocks.copy_count[0]))
+        device_plan = self._plans.upload(transfers, plan, self._pending_positions, size)
+        self.ops.begin(device_plan, size, has_prefills=self._batch.size[0] > len(plan))
+        if copy_count := int(self._batch.blocks.copy_count[0]):
+            self._attention.copy_blocks(device_plan.copies, copy_count)
+        return device_plan
 
     def _upload_padding(self, size: int) -> None:
-        """Upload a plan that is all padding, and whose first block copy copies nothing."""
+        """Upload a plan that is all padding."""
         transfers = self._transfers[0]
         transfers.end()
         transfers.wait()
-        self._batch.size[0] = self._batch.blocks.copy_count[0] = self._host_plan.copies[:3] = 0
+        self._batch.size[0] = self._batch.blocks.copy_count[0] = 0
         self.upload_plan(transfers, _NO_PLAN, size)
 
+    def _capture_graphs(self) -> None:
+        config = self._config
+        graphs = Graphs(capture=config.device == "cuda")
+        most_rows = min(config.max_num_seqs, config.max_step_tokens)
+        for by_bucket, run, most in (
+            (self._forward_graphs, self._forward, config.max_step_tokens),
+            (self._decode_graphs, self._decode, most_rows),
+        ):
+            for size in sorted({min(bucket, most) for bucket in BUCKETS}, reverse=True):
+                self._upload_padding(size)
+                by_bucket[size] = graphs.add(functools.partial(run, size))
+                self._team.pulse()
+
+    def _forward(self, size: int) -> None:
+        self.ops.begin(self._plans.on_device(size), size, has_prefills=True)
+        hidden = self._decoder.forward()
+        if not self._hidden:
+            rows = min(BUCKETS[-1], self._config.max_step_tokens)
+            self._hidden = tuple(part.new_empty(rows, part.shape[1]) for part in hidden)
+        for kept, part in zip(self._hidden, hidden, strict=True):
+            kept[:size] = part
+
     def _decode(self, size: int) -> None:
-        self.ops.begin(size, size, size)
-        self._fill_logits(self._decoder.forward(), self._device_plan.sampled_entries[:size])
+        device_plan = self._plans.on_device(size)
+        self.ops.begin(device_plan, size, has_prefills=False)
+        self._fill_logits(self._decoder.forward(), device_plan.sampled_entries[:size])
 
     def _fill_logits(self, hidden: tuple[Tensor, ...], entries: Tensor) -> None:
         self.sampler.logits[: len(entries)] = self._decoder.logits(
@@ -191,3 +210,8 @@ class DeviceRunner:
         step.transfers.wait()
         if step.sampled:
             read_tokens(self._space.table, step.sampled.rows, step.sampled.outputs, self._pending_positions)
+
+
+def _bucket_for(size: int, buckets: Iterable[int]) -> int:
+    """The smallest that holds this many entries, or 0."""
+    return min((bucket for bucket in buckets if bucket >= size), default=0)

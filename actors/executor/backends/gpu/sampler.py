@@ -12,6 +12,7 @@ from triton import next_power_of_2
 from ringmill.actors.config import MAX_BEAM_WIDTH, MAX_CANDIDATES_PER_BEAM, EngineConfig
 from ringmill.actors.executor.backends.gpu.cuda import Transfers
 from ringmill.actors.executor.backends.gpu.kernels import sampling
+from ringmill.actors.executor.backends.gpu.largest import largest
 from ringmill.actors.executor.backends.gpu.sampling_inputs import (
     ROW_INPUT,
     SamplingInputs,
@@ -209,7 +210,7 @@ class DeviceSampler:
         top: tuple[Array, Array] = _NO_TOP
         if top_rows:
             chosen = transfers.upload(self._inputs.top_rows[:top_rows])
-            values, ids = self.logits.index_select(0, chosen).topk(largest_k)
+            values, ids = largest(self.logits.index_select(0, chosen), largest_k)
             top = transfers.download(values), transfers.download(ids)
         return PendingRows(self._space.rows[:count].copy(), record_count, for_prompt, outputs, top)
 

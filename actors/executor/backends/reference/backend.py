@@ -35,7 +35,7 @@ class TorchBackend:
         self._recurrence = Recurrence(config, batch)
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
-        vars(self).pop("_decoder", None)  # There may be no room for two sets of weights.
+        self.storage.rewind()  # There may be no room for two sets of weights.
         self._decoder = Decoder(Parameters(self._model, checkpoint, self.storage, progress), self)
 
     def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:

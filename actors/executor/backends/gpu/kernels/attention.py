@@ -1,12 +1,23 @@
-"""Paged attention, for prefill and decode alike.
+"""Paged attention, for prefill and decode alike. device_plan.py describes its tiles.
 
-A tile is consecutive positions of one sequence. A program takes a tile's queries for one KV head, so that
-grouped queries read their keys once. With few tiles, each one's keys are split among several programs.
+A program takes a tile's queries for one KV head, so that grouped queries read their keys once.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
+
+from ringmill.actors.executor.backends.gpu import device_plan
+from ringmill.actors.executor.backends.gpu.kernels.overlap import wait_for_inputs
+
+FIRST_ENTRY = tl.constexpr(device_plan.FIRST_ENTRY)
+COUNT = tl.constexpr(device_plan.COUNT)
+START = tl.constexpr(device_plan.START)
+BLOCK_TABLE = tl.constexpr(device_plan.BLOCK_TABLE)
+SPLIT = tl.constexpr(device_plan.SPLIT)
+SPLITS = tl.constexpr(device_plan.SPLITS)
+TILE_WORDS = tl.constexpr(device_plan.TILE_WORDS)
+MOST_SPLITS = tl.constexpr(device_plan.MOST_SPLITS)
 
 
 def _interpreted_range(begin: tensor, end: tensor, step: int) -> range:
@@ -17,17 +28,16 @@ def _interpreted_range(begin: tensor, end: tensor, step: int) -> range:
 _range = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 
 
-@triton.jit(do_not_specialize=["first_tile", "window"])
+@triton.jit(do_not_specialize=["window"])
 def attend(
     queries: tensor,
     keys: tensor,
     values: tensor,
-    out: tensor,
+    parts: tensor,
     masses: tensor,
     tiles: tensor,
-    positions: tensor,
+    tile_count: tensor,
     block_tables: tensor,
-    first_tile: int,
     window: int,
     scale: float,
     KV_HEADS: constexpr,
@@ -37,84 +47,98 @@ def attend(
     PADDED_HEAD: constexpr,
     QUERIES: constexpr,
     KEYS: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
-    """The grid is tiles x KV heads x splits, and a tile is its first entry, its count and its block table.
+    """Write each result over its query in queries[entries, heads, HEAD].
 
-    `queries` is [entries, heads, HEAD], and `keys` and `values` are [blocks * BLOCK_SIZE, KV_HEADS, HEAD].
-    Unsplit, `out` is like `queries`. Split, tiles have one entry, `out` is [tiles, heads, splits, HEAD], and
-    `masses` gets the log of each split's share of the softmax.
+    `keys` and `values` are [blocks * BLOCK_SIZE, KV_HEADS, HEAD]. The result of a split goes instead to
+    parts[tiles, heads, HEAD], and the log of its share of the softmax to masses[tiles, heads].
+
+    The grid is KV heads x any number of programs, which take the tiles in turns. So one graph suits any plan.
     """
-    tile = tl.program_id(0)
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
-    words = tiles + 3 * (first_tile + tile)
-    first = tl.load(words)
-    count = tl.load(words + 1)
-    table = block_tables + tl.load(words + 2)
+    kv_head = tl.program_id(0)
+    number = tl.program_id(1)
     members = tl.arange(0, QUERIES) // GROUP  # which of the tile's entries each query belongs to
     dims = tl.arange(0, PADDED_HEAD)[None, :]
     heads = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
-    rows = (first + members).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    live = members < count
-    q = tl.load(queries + rows[:, None] * HEAD + dims, live[:, None] & (dims < HEAD), 0.0)
+    total = tl.load(tile_count)
+    while number < total:
+        tile = tiles + TILE_WORDS * number
+        count = tl.load(tile + COUNT)
+        start = tl.load(tile + START)
+        splits = tl.load(tile + SPLITS)
+        table = block_tables + tl.load(tile + BLOCK_TABLE)
+        rows = (tl.load(tile + FIRST_ENTRY) + members).to(tl.int64) * (KV_HEADS * GROUP) + heads
+        live = members < count
 
-    start = tl.load(positions + first)
-    begin = tl.maximum(start - window + 1, 0)
-    end = start + count
-    share = tl.cdiv(end - begin, splits * KEYS) * KEYS
-    begin += split * share
-    end = tl.minimum(end, begin + share)
+        begin = tl.maximum(start - window + 1, 0)
+        end = start + count
+        share = tl.cdiv(end - begin, splits * KEYS) * KEYS
+        begin += tl.load(tile + SPLIT) * share
+        end = tl.minimum(end, begin + share)
 
-    peaks = tl.full((QUERIES,), -1e30, tl.float32)
-    totals = tl.zeros((QUERIES,), tl.float32)
-    sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
-    for at in _range(begin, end, KEYS):
-        key_positions = at + tl.arange(0, KEYS)
-        blocks = tl.load(table + key_positions // BLOCK_SIZE, key_positions < end, 0).to(tl.int64)
-        kv_indices = blocks * BLOCK_SIZE + key_positions % BLOCK_SIZE
-        offsets = (kv_indices[:, None] * KV_HEADS + kv_head) * HEAD + dims
-        inside = (key_positions[:, None] < end) & (dims < HEAD)
-        k = tl.load(keys + offsets, inside, 0.0).to(q.dtype)
-        logits = tl.dot(q, tl.trans(k), input_precision="ieee")
-        distance = (start + members)[:, None] - key_positions[None, :]
-        logits = tl.where((distance >= 0) & (distance < window), logits * scale, -float("inf"))
-        new_peaks = tl.maximum(peaks, tl.max(logits, 1))
-        rescale = tl.exp(peaks - new_peaks)
-        weights = tl.exp(logits - new_peaks[:, None])
-        v = tl.load(values + offsets, inside, 0.0).to(q.dtype)
-        sums = tl.dot(weights.to(q.dtype), v, sums * rescale[:, None], input_precision="ieee")
-        peaks = new_peaks
-        totals = totals * rescale + tl.sum(weights, 1)
+        wait_for_inputs(OVERLAP)
+        q = tl.load(queries + rows[:, None] * HEAD + dims, live[:, None] & (dims < HEAD), 0.0)
+        peaks = tl.full((QUERIES,), -1e30, tl.float32)
+        totals = tl.zeros((QUERIES,), tl.float32)
+        sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
+        for at in _range(begin, end, KEYS):
+            key_positions = at + tl.arange(0, KEYS)
+            blocks = tl.load(table + key_positions // BLOCK_SIZE, key_positions < end, 0).to(tl.int64)
+            kv_indices = blocks * BLOCK_SIZE + key_positions % BLOCK_SIZE
+            offsets = (kv_indices[:, None] * KV_HEADS + kv_head) * HEAD + dims
+            inside = (key_positions[:, None] < end) & (dims < HEAD)
+            k = tl.load(keys + offsets, inside, 0.0).to(q.dtype)
+            v = tl.load(values + offsets, inside, 0.0).to(q.dtype)
+            logits = tl.dot(q, tl.trans(k), input_precision="ieee")
+            distance = (start + members)[:, None] - key_positions[None, :]
+            logits = tl.where((distance >= 0) & (distance < window), logits * scale, -float("inf"))
+            new_peaks = tl.maximum(peaks, tl.max(logits, 1))
+            rescale = tl.exp(peaks - new_peaks)
+            weights = tl.exp(logits - new_peaks[:, None])
+            sums = tl.dot(weights.to(q.dtype), v, sums * rescale[:, None], input_precision="ieee")
+            peaks = new_peaks
+            totals = totals * rescale + tl.sum(weights, 1)
 
-    totals = tl.maximum(totals, 1e-30)  # A split may have no keys.
-    if masses is not None:
-        rows = (tile * (KV_HEADS * GROUP) + heads) * splits + split
-        tl.store(masses + rows, peaks + tl.log(totals), live)
-    tl.store(out + rows[:, None] * HEAD + dims, sums / totals[:, None], live[:, None] & (dims < HEAD))
+        totals = tl.maximum(totals, 1e-30)  # A split may have no keys.
+        result = sums / totals[:, None]
+        is_result = live[:, None] & (dims < HEAD)
+        tl.store(queries + rows[:, None] * HEAD + dims, result, is_result & (splits == 1))
+        if parts is not None:
+            part_rows = number * (KV_HEADS * GROUP) + heads
+            tl.store(masses + part_rows, peaks + tl.log(totals), live & (splits > 1))
+            tl.store(parts + part_rows[:, None] * HEAD + dims, result, is_result & (splits > 1))
+        number += tl.num_programs(1)
+    if tl.program_id(1) == 0:
+        wait_for_inputs(OVERLAP)  # There may have been no tile.
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def merge(
     parts: tensor,
     masses: tensor,
     tiles: tensor,
+    merges: tensor,
     out: tensor,
-    splits: int,
     HEAD: constexpr,
     PADDED_HEAD: constexpr,
-    MOST_SPLITS: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
-    """Join the splits of `attend`, parts[tiles, heads, splits, HEAD], in out[entries, heads, HEAD]."""
-    tile = tl.program_id(0)
+    """Join the splits that `attend` made, in out[entries, heads, HEAD]. The grid is merges x heads."""
+    first = tl.load(merges + tl.program_id(0))
     head = tl.program_id(1)
     heads = tl.num_programs(1)
+    splits = tl.load(tiles + TILE_WORDS * first + SPLITS, first >= 0, 0)
+    entry = tl.load(tiles + TILE_WORDS * first + FIRST_ENTRY, first >= 0, 0).to(tl.int64)
+    wait_for_inputs(OVERLAP)
+    if first < 0:
+        return
     numbers = tl.arange(0, MOST_SPLITS)
     dims = tl.arange(0, PADDED_HEAD)
-    rows = (tile * heads + head) * splits + numbers
+    rows = (first + numbers) * heads + head
+    inside = (numbers[:, None] < splits) & (dims[None, :] < HEAD)
+    results = tl.load(parts + rows[:, None] * HEAD + dims[None, :], inside, 0.0)
     logs = tl.load(masses + rows, numbers < splits, -float("inf"))
     weights = tl.exp(logs - tl.max(logs))
-    inside = (numbers[:, None] < splits) & (dims[None, :] < HEAD)
-    joined = tl.sum(tl.load(parts + rows[:, None] * HEAD + dims[None, :], inside, 0.0) * weights[:, None], 0)
-    entry = tl.load(tiles + 3 * tile).to(tl.int64)
-    tl.store(out + (entry * heads + head) * HEAD + dims, joined / tl.sum(weights), dims < HEAD)
+    joined = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (entry * heads + head) * HEAD + dims, joined, dims < HEAD)

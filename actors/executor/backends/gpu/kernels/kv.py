@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from ringmill.actors.executor.backends.gpu.kernels.overlap import wait_for_inputs
+
 
 @triton.jit
 def _norm_and_rotate(
@@ -61,11 +63,13 @@ def rotate(
     PADDED_HEADS: constexpr,
     PADDED_KV: constexpr,
     PADDED_HEAD: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     """Norm and rotate qkv[entries, (HEADS + 2 * KV_HEADS) * HEAD], and split it.
 
     The queries go to queries[entries, HEADS * HEAD], and the rest to row kv_indices[entry] of `keys` and
     `values`, which are [blocks * block size, KV_HEADS * HEAD]. `table` is [positions, 2 * HALF]: cos, sin.
+    The grid is entries x 2: one program takes an entry's queries, and another its keys and values.
     """
     entry = tl.program_id(0).to(tl.int64)
     source = qkv + entry * ((HEADS + 2 * KV_HEADS) * HEAD)
@@ -73,23 +77,30 @@ def rotate(
     if HALF > 0:
         angles += tl.load(positions + entry) * (2 * HALF)
     offset = tl.load(kv_indices + entry).to(tl.int64) * (KV_HEADS * HEAD)
-    target = queries + entry * (HEADS * HEAD)
-    _norm_and_rotate(
-        source, target, query_norm, angles, epsilon, HEADS, HEAD, HALF, ACROSS, PADDED_HEADS, PADDED_HEAD
-    )
+    wait_for_inputs(OVERLAP)
+    if tl.program_id(1) == 0:
+        target = queries + entry * (HEADS * HEAD)
+        _norm_and_rotate(
+            source, target, query_norm, angles, epsilon, HEADS, HEAD, HALF, ACROSS, PADDED_HEADS, PADDED_HEAD
+        )
+        return
     source += HEADS * HEAD
+    columns = tl.arange(0, PADDED_KV * PADDED_HEAD)
+    own_values = tl.load(source + KV_HEADS * HEAD + columns, columns < KV_HEADS * HEAD)
     _norm_and_rotate(
         source, keys + offset, key_norm, angles, epsilon, KV_HEADS, HEAD, HALF, ACROSS, PADDED_KV, PADDED_HEAD
     )
-    source += KV_HEADS * HEAD
-    _norm_and_rotate(
-        source, values + offset, None, angles, epsilon, KV_HEADS, HEAD, 0, False, PADDED_KV, PADDED_HEAD
-    )
+    tl.store(values + offset + columns, own_values.to(tl.float32), columns < KV_HEADS * HEAD)
 
 
 @triton.jit
 def copy_blocks(
-    kv: tensor, copies: tensor, plane_size: int, BLOCK_SIZE: constexpr, WIDTH: constexpr, CHUNK: constexpr
+    kv: tensor,
+    copies: tensor,
+    plane_size: tl.int64,
+    BLOCK_SIZE: constexpr,
+    WIDTH: constexpr,
+    CHUNK: constexpr,
 ) -> None:
     """Make one of `copies` (from block, to block, positions) in one layer's keys or values.
 

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from ringmill.actors.executor.backends.gpu.kernels.overlap import wait_for_inputs
+
 
 @triton.jit
 def embed(
@@ -41,15 +43,18 @@ def norm(
     ADD: constexpr,
     WIDTH: constexpr,
     PADDED: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     """RMSNorm of each row of x[rows, WIDTH], or with a bias, LayerNorm. With ADD, it is added to `out`."""
     columns = tl.arange(0, PADDED)
     row = tl.program_id(0).to(tl.int64) * WIDTH + columns
     inside = columns < WIDTH
+    factors = tl.load(weight + columns, inside, 0.0)
+    wait_for_inputs(OVERLAP)
     values = tl.load(x + row, inside, 0.0).to(tl.float32)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * tl.load(weight + columns, inside, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * factors
     if bias is not None:
         values += tl.load(bias + columns, inside, 0.0)
     if ADD:
@@ -58,50 +63,29 @@ def norm(
 
 
 @triton.jit
+def activation(x: tensor, ACTIVATION: constexpr) -> tensor:
+    """SiLU, or GELU, whose tanh form is a sigmoid too."""
+    slope = 1.5957691216057308 * (1 + 0.044715 * x * x) if ACTIVATION == "gelu" else 1.0
+    return x / (1 + tl.exp(tl.minimum(-x * slope, 80.0)))
+
+
+@triton.jit
 def activate(
-    x: tensor, out: tensor, GELU: constexpr, GATED: constexpr, WIDTH: constexpr, CHUNK: constexpr
+    x: tensor,
+    out: tensor,
+    ACTIVATION: constexpr,
+    GATED: constexpr,
+    WIDTH: constexpr,
+    CHUNK: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     """out[rows, WIDTH] from x[rows, WIDTH], or if GATED, from x[rows, 2 * WIDTH]."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
     inside = columns < WIDTH
-    gate = tl.load(source, inside, 0.0).to(tl.float32)
-    # GELU's tanh form is a sigmoid too.
-    slope = 1.5957691216057308 * (1 + 0.044715 * gate * gate) if GELU else 1.0
-    values = gate / (1 + tl.exp(tl.minimum(-gate * slope, 80.0)))
+    wait_for_inputs(OVERLAP)
+    values = activation(tl.load(source, inside, 0.0).to(tl.float32), ACTIVATION)
     if GATED:
         values *= tl.load(source + WIDTH, inside, 0.0)
     tl.store(out + row * WIDTH + columns, values, inside)
-
-
-@triton.jit
-def multiply_grouped(
-    x: tensor,
-    experts: tensor,
-    bounds: tensor,
-    out: tensor,
-    COLUMNS: constexpr,
-    DEPTH: constexpr,
-    ROWS: constexpr,
-    CHUNK: constexpr,
-) -> None:
-    """out[r] = experts[e] @ x[r], for the rows r in [bounds[e], bounds[e + 1]).
-
-    x is [rows, DEPTH], experts is [experts, COLUMNS, DEPTH] and out is [rows, COLUMNS].
-    """
-    expert = tl.program_id(0)
-    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :]
-    weights = experts + (expert.to(tl.int64) * COLUMNS + columns) * DEPTH
-    first = tl.load(bounds + expert)
-    end = tl.load(bounds + expert + 1)
-    while first < end:
-        rows = first + tl.arange(0, ROWS)[:, None]
-        sums = tl.zeros((ROWS, CHUNK), tl.float32)
-        for at in range(0, DEPTH, CHUNK):
-            terms = at + tl.arange(0, CHUNK)
-            left = tl.load(x + rows * DEPTH + terms[None, :], (rows < end) & (terms[None, :] < DEPTH), 0.0)
-            right = tl.load(weights + terms[:, None], (columns < COLUMNS) & (terms[:, None] < DEPTH), 0.0)
-            sums = tl.dot(left, right, sums, input_precision="ieee")
-        tl.store(out + rows * COLUMNS + columns, sums, (rows < end) & (columns < COLUMNS))
-        first += ROWS

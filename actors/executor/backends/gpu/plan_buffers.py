@@ -1,0 +1,66 @@
+"""The two ends of a DevicePlan's way to the device."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from triton import next_power_of_2
+
+from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.backends.gpu.cuda import Transfers
+from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan, Tiling, write_device_plan
+from ringmill.actors.executor.batch import Batch
+from ringmill.shm.arrays import Array, Ints
+
+
+class _Layout(NamedTuple):
+    """The views for steps up to some size."""
+
+    on_host: DevicePlan
+    on_device: DevicePlan
+    words_before_tables: int
+
+
+class PlanBuffers:
+    """One buffer on the host and one on the device, with a layout for each power of two of entries.
+
+    So a small step has little to upload, and a graph always finds its fields in the same places.
+    """
+
+    def __init__(self, config: EngineConfig, batch: Batch, tiling: Tiling) -> None:
+        self._config = config
+        self._batch = batch
+        self._tiling = tiling
+        powers = [1 << bit for bit in range(next_power_of_2(config.max_step_tokens).bit_length())]
+        sizes = {entries: DevicePlan.sizes(config, tiling, entries) for entries in powers}
+        self._host_words = np.zeros(sum(sizes[powers[-1]]), np.int32)
+        self._device_words = torch.zeros(len(self._host_words), dtype=torch.int32, device=config.device)
+        self._layouts = {
+            entries: _Layout(
+                DevicePlan.view(self._host_words, each),
+                DevicePlan.view(self._device_words, each),
+                sum(each[:-1]),
+            )
+            for entries, each in sizes.items()
+        }
+        # The ids come first, so they are in the same place in every layout.
+        self.host_ids: Ints = self._layouts[powers[-1]].on_host.ids
+
+    def on_device(self, size: int) -> DevicePlan:
+        return self._layouts[next_power_of_2(size)].on_device
+
+    def upload(self, transfers: Transfers, plan: Array, pending_positions: Ints, size: int) -> DevicePlan:
+        """Send the batch, padded to `size` entries. See `write_device_plan`."""
+        layout = self._layouts[next_power_of_2(size)]
+        table_words = write_device_plan(
+            layout.on_host,
+            self._batch,
+            plan,
+            pending_positions,
+            size,
+            self._tiling,
+            self._config.block_size,
+            self._config.blocks,  # the spare block, which comes after the scheduler's
+        )
+        transfers.upload(self._host_words[: layout.words_before_tables + table_words], self._device_words)
+        return layout.on_device
