@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # `make serve TORCH=no` leaves out torch, and with it gigabytes of CUDA. The cpu backend does without it.
 TORCH ?= yes
 
-.PHONY: serve test test-all quick lint check resolve
+.PHONY: serve test test-all test-gpu quick lint check resolve
 
 serve: $(VENV)/.serve-torch-$(TORCH)
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
@@ -14,11 +14,17 @@ serve: $(VENV)/.serve-torch-$(TORCH)
 test test-all quick: export PYTHONDONTWRITEBYTECODE :=
 test test-all quick: export OMP_WAIT_POLICY := passive
 test test-all quick: export OMP_NUM_THREADS := 1
+# Most tests expect the cpu backend, which an engine would pass over for a GPU.
+test test-all quick: export CUDA_VISIBLE_DEVICES :=
 
 test: SELECTION := -m 'not exhaustive'
 test test-all: $(VENV)/.test
 	$(MAKE) -j2 lint check
 	$(BIN)/pytest -n 3 --dist worksteal $(SELECTION) $(FLAGS)
+
+test-gpu: $(VENV)/.test
+	$(BIN)/ringmill check --device cuda
+	$(BIN)/pytest -n 3 -m gpu $(FLAGS)
 
 quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(FLAGS)

@@ -33,11 +33,13 @@ if find_spec("triton"):
 
 
 def pytest_collection_modifyitems(items):
-    """Mark as slow the tests that use a server or Triton. Others are marked where they stand."""
+    """Mark as slow the tests that use a server or Triton, and the latter as gpu. Others mark themselves."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "server" in item.fixturenames or parameters.get("backend") == "triton":
             item.add_marker(pytest.mark.slow)
+        if parameters.get("backend") == "triton":
+            item.add_marker(pytest.mark.gpu)
 
 
 @pytest.fixture(autouse=True)

@@ -240,14 +240,14 @@ def bench(
     rounds: Annotated[int, Option(metavar="N", min=1)] = 3,
     width: Annotated[int, Option(metavar="N", min=1, help="Of `beams`.")] = 30,
     seconds: Annotated[float, Option(metavar="N", min=1, help="Of `soak`.")] = 60,
-    output: Annotated[Path, Option(metavar="DIR", help="Of `compare`.")] = Path("."),
+    output: Annotated[Path, Option(metavar="DIR", help="Of `compare` and `gpu`.")] = Path("."),
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure this engine beside others.
 
     Workloads: single single-4096 batch scored beams prefill-128 prefill-512 prefill-2048 rollout
     rollout-scored crowd mixed chat chat-sampled edit.
-    Or one of: setup (installs the peers), accuracy, start, isolation, soak.
+    Or one of: setup (installs the peers), accuracy, start, isolation, soak, gpu.
     """
     from ringmill.tools.bench.workloads import COMPARED, COMPARED_ON_GGUF, SMOL, chosen_workloads
 
@@ -260,6 +260,10 @@ def bench(
             from ringmill.tools.bench.soak import run_soak
 
             raise typer.Exit(run_soak(model, context.obj, seconds))
+        case ["gpu"]:
+            from ringmill.tools.bench.gpu.report import report_on_gpu
+
+            raise typer.Exit(report_on_gpu(model, context.obj, rounds, output))
         case ["accuracy"]:
             from ringmill.tools.bench.accuracy import measure_accuracy
 
@@ -291,13 +295,14 @@ def bench(
 def check(
     context: Context,
     model: Annotated[str | None, Option(metavar="NAME", help="Time a step of this model.")] = None,
+    no_step_time: Annotated[bool, Option("--no-step-time", help="Time nothing.")] = False,
 ) -> None:
     """Test a backend against the reference, with no download."""
     if not find_spec("torch"):
         raise StartupError("The reference needs torch, which is not installed. Run `pip install torch`.")
     from ringmill.tools.check.command import run_check
 
-    raise typer.Exit(run_check(model, context.obj))
+    raise typer.Exit(run_check(model, context.obj, times_a_step=not no_step_time))
 
 
 @app.command()

@@ -1,59 +1,33 @@
-"""The triton backend: in Triton's interpreter, compiled for GPUs that are not here, and on one that is."""
+"""The triton backend's results: on a GPU if there is one, and else in Triton's interpreter."""
 
-import json
 import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ringmill
-from ringmill import SamplingParams, StartupError
-from ringmill.actors.config import MemoryProfile
+from ringmill import SamplingParams
 from ringmill.actors.executor.backends.gpu import runner
 from ringmill.actors.executor.backends.gpu.cuda import Transfers
 from ringmill.actors.executor.backends.gpu.kernels import layers
-from ringmill.loading import devices
-from ringmill.loading.model import Model
-from ringmill.options import EngineOptions
 from ringmill.tools.check import generations
 from ringmill.tools.check.command import MODELS, SPREAD
 from ringmill.tools.check.operations import operation_errors
-from ringmill.tools.random_models import write_random_model
+from ringmill.tools.random_models import shape, write_random_model
 from support import oracle, plugins
-from support.checkpoints import EOS, VARIANTS
-from support.live import ENVIRONMENT, open_server, run_command, wait_for
+from support.checkpoints import EOS
+from support.live import figures, open_server, wait_for
 from support.marks import exhaustive_except
 from support.rig import open_rig
+from support.triton_backend import GPU, ON_TRITON, SMALL, config_of
 
-pytestmark = pytest.mark.slow
-
-GPU = torch.cuda.is_available()
-TRITON = {"backend": "triton", "device": "cuda" if GPU else "cpu", "dtype": "float32"}
-SMALL = TRITON | {"max_num_seqs": 16, "max_num_batched_tokens": 48, "max_model_len": 300}
-NOT_ON_TRITON = {
-    "lfm2": "short convolutions",
-    "lfm2-moe": "chosen by sigmoid",
-    "qwen3.5": "the gated delta rule",
-    "qwen3.5-moe": "gated attention",
-    "gemma4": "shared keys",
-    "gemma4-moe": "heads of different sizes",
-    "gpt-oss": "attention sinks",
-    "granite": "a scaled residual",
-    "ministral3": "queries that grow",
-}
-ON_TRITON = [variant for variant in VARIANTS if variant not in NOT_ON_TRITON]
-needs_a_gpu = pytest.mark.skipif(not GPU, reason="torch finds no CUDA device")
-needs_no_gpu = pytest.mark.skipif(GPU, reason="there is a CUDA device")
-
-
-def config_of(folder, **options):
-    return Model.load(str(folder), EngineOptions.checked(options), print).config
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
 
 @pytest.fixture(scope="module")
@@ -80,12 +54,6 @@ def test_a_kernel_that_leaves_its_output_unwritten_is_caught(tmp_path, monkeypat
     write_random_model(folder := tmp_path / "gpt2", MODELS["gpt2"], SPREAD)
     monkeypatch.setattr(layers, "activate", Idle())
     assert operation_errors(folder, config_of(folder, **SMALL))["activated_linear"] == np.inf
-
-
-@pytest.mark.parametrize(("variant", "missing"), NOT_ON_TRITON.items())
-def test_a_family_that_needs_other_kernels_is_refused_by_name(checkpoint, variant, missing):
-    with pytest.raises(StartupError, match=f"triton backend lacks .*{missing}.*--backend torch"):
-        config_of(checkpoint(variant), **SMALL)
 
 
 @pytest.mark.parametrize("variant", exhaustive_except(["llama", "gemma3", "qwen3-moe", "gpt2"], ON_TRITON))
@@ -196,63 +164,70 @@ def test_a_padded_step_is_launched_before_the_last_is_read(tiny, monkeypatch):
         assert max(map(generations.difference, results, rig.generate(prompts, params))) < 1e-3
 
 
-@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 99), (90, 227)])
-def test_every_kernel_compiles_in_bfloat16_within_shared_memory(capability, kibibytes):
-    """sm_80's code must also fit sm_86 and sm_89, which have the least."""
-    command = [sys.executable, "-m", "support.compile_for_gpu", str(capability)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=ENVIRONMENT | {"TRITON_INTERPRET": "0"}
+def test_prefills_and_a_full_batch_that_is_no_bucket_are_replayed_from_graphs(tiny):
+    replayed = []
+    params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=20)
+    with open_rig(tiny, **SMALL | {"max_num_seqs": 5}) as rig:
+        for graphs in (rig.executor.runner._forward_graphs, rig.executor.runner._decode_graphs):
+            for size, graph in graphs.items():
+                graphs[size] = lambda size=size, graph=graph: (replayed.append(size), graph())
+        results = rig.generate(oracle.random_prompts([2, 2, 2, 3, 4]), params)
+    assert 5 not in runner.BUCKETS
+    assert replayed == [16, 5]
+    for result in results:
+        oracle.assert_greedy(tiny, result)
+
+
+def test_a_vocabulary_of_many_chunks_is_sampled_as_on_the_host(tmp_path):
+    vocab_size = 151_936 if GPU else 9_001
+    write_random_model(folder := tmp_path / "model", shape("llama", vocab_size, 16, 16, 1, 1, 1, 16))
+    # Both are given the very same logits, since among so many tokens any rounding would change a rank.
+    common = SamplingParams(
+        max_tokens=40 if GPU else 2,
+        ignore_eos=True,
+        logprobs=20,
+        logprobs_mode="processed_logprobs",
+        extra_args={"noise": 6},
     )
-    assert done.returncode == 0, done.stderr
-    shared = json.loads(done.stdout)
-    layer_kernels = {"embed", "norm", "activate", "multiply_row", "multiply_grouped"}
-    attention_kernels = {"rotate", "attend", "merge", "copy_blocks"}
-    assert shared.keys() == layer_kernels | attention_kernels | {"adjust_logits", "draw", "rank_candidates"}
-    assert 0 < max(shared.values()) <= kibibytes * 1024
+    settings = [{"temperature": 0}, {}, {"top_k": 50, "top_p": 0.9}, {"min_p": 0.01, "temperature": 0.7}]
+
+    def results(**options):
+        with open_rig(folder, logits_processors=[plugins.Noise], **options) as rig:
+            requests = [rig.submit([[5, 6]], replace(common, seed=1, **each)) for each in settings]
+            rig.run_dry()
+            return [request.result(0) for request in requests]
+
+    assert max(map(generations.difference, results(**SMALL), results(max_model_len=300))) < 1e-3
 
 
-@needs_no_gpu
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"device": "cuda"}, "torch finds no GPU"), ({"backend": "triton"}, "--device cpu --dtype float32")],
-)
-def test_asking_for_a_gpu_that_is_not_there_is_a_clear_error(tiny, options, message):
-    with pytest.raises(StartupError, match=message):
-        ringmill.LLM(tiny, **options)
+def test_new_weights_reach_the_graphs_from_the_device(checkpoint):
+    folder = checkpoint("qwen3")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=0)
+    with ringmill.LLM(folder, **SMALL) as llm:
+        before = llm.generate([5, 6], params, progress=False)[0].outputs[0]
+        for parameter in model.parameters():
+            parameter.data *= 1.1
+        llm.update_weights((name, each.to(SMALL["device"])) for name, each in model.named_parameters())
+        after = llm.generate([5, 6], params, progress=False)[0].outputs[0]
+    logprobs = model(torch.tensor([[5, 6, *after.token_ids.tolist()]])).logits[0, 1:-1].log_softmax(-1)
+    np.testing.assert_allclose(after.logprobs.sampled, logprobs.amax(1).detach(), atol=1e-3)
+    assert not np.allclose(after.logprobs.sampled, before.logprobs.sampled, atol=1e-3)
 
 
-def test_a_missing_triton_is_a_clear_error(tiny, monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(StartupError, match="cuda extra"), open_rig(tiny, **SMALL):
-        pass
+def test_a_processor_given_an_id_outside_the_vocabulary_fails_only_its_request(device):
+    params = SamplingParams(max_tokens=1, ignore_eos=True)
+    pid = figures(device)["actors"]["executor"]["pid"]
+    with pytest.raises(ringmill.RingmillError, match="IndexError"):
+        device.generate([5, 6], replace(params, extra_args={"ban": [10**6]}), progress=False)
+    assert len(device.generate([5, 6], params, progress=False)[0].outputs[0].token_ids) == 1
+    assert figures(device)["actors"]["executor"]["pid"] == pid
 
 
-def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch, caplog):
-    gib = 1 << 30
-    profile = MemoryProfile(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
-    monkeypatch.setattr(devices, "may_have_a_gpu", lambda: True)
-    monkeypatch.setattr(devices, "profile_gpu_memory", lambda config: profile)
-    config = config_of(tiny, gpu_memory_utilization=0.5, max_num_seqs=20_000)
-    assert (config.backend, config.dtype) == ("triton", "bfloat16")
-    assert config.blocks == gib // (config.block_size * config.kv_bytes_per_token)
-    assert "never run on a GPU" in caplog.text
-    with pytest.raises(StartupError, match=r"Too little GPU memory.*allows 2.0 GiB"):
-        config_of(tiny, gpu_memory_utilization=0.25)
-
-
-@needs_a_gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_check_passes_on_a_gpu(dtype):
-    done = run_command("check", "--device", "cuda", "--dtype", dtype)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-@needs_a_gpu
-def test_a_decode_step_never_synchronises(tiny):
-    with open_rig(tiny, **SMALL) as rig:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            (result,) = rig.generate([[5, 6]], SamplingParams(temperature=0, ignore_eos=True, logprobs=20))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    oracle.assert_greedy(tiny, result)
+@pytest.mark.parametrize("variant", ["qwen3", "gpt-oss"])
+def test_the_torch_fallback_stays_on_the_attention_kernels_that_keep_no_logits(checkpoint, variant):
+    params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=20)
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    with open_rig(checkpoint(variant), **SMALL | {"backend": "torch"}) as rig, sdpa_kernel(fused):
+        (result,) = rig.generate(oracle.random_prompts([39]), params)
+    oracle.assert_greedy(checkpoint(variant), result)

@@ -5,6 +5,8 @@ import math
 import os
 import time
 
+import numpy as np
+
 import ringmill
 
 
@@ -35,7 +37,8 @@ class Ban(Keyed):
         return super().validate(args)
 
     def change(self, row, ids, history, generated):
-        row[ids] = -math.inf
+        for token in ids:
+            row[token] = -math.inf
 
 
 class Script(Keyed):
@@ -125,6 +128,15 @@ class Crash(Keyed):
     def change(self, row, length, history, generated):
         if len(history) >= length:
             raise SystemExit("a last word from the plugin")
+
+
+class Noise(Keyed):
+    """Replaces the logits by numbers that depend only on the position, with this standard deviation."""
+
+    key = "noise"
+
+    def change(self, row, deviation, history, generated):
+        row[:] = row.new_tensor(deviation * np.random.default_rng(len(history)).standard_normal(len(row)))
 
 
 ALL = [Ban, Script, Wish, React, Record, Dawdle, Gate, Crash]

@@ -91,7 +91,7 @@ class Finding(NamedTuple):
     allowed: float
 
 
-def run_check(model: str | None, given: dict[str, Any]) -> int:
+def run_check(model: str | None, given: dict[str, Any], *, times_a_step: bool = True) -> int:
     """Returns the exit status."""
     options = _SMALL | without_draft_model(given)  # The models that it checks have tokenizers of their own.
     failures = 0
@@ -113,15 +113,20 @@ def run_check(model: str | None, given: dict[str, Any]) -> int:
                 verdict = "FAILED"
                 failures += 1
             print(f"{verdict:8}{name:32}error {error:.1e}, allowed {allowed:.1e}", flush=True)
-        if config.backend == "triton" and config.device == "cpu":
-            print("In Triton's interpreter:", describe_step_time(folders[0], config, options, 2))
-        elif model:
-            print(describe_step_time(path_of(model), config, options, 32))
-        else:
-            write_random_model(timed := Path(scratch) / "timed", _TIMED)
-            print(describe_step_time(timed, config, options, 32))
+        if times_a_step:
+            print(_step_time(model, folders[0], config, options))
     print(f"{failures} checks failed." if failures else "Every check passed.")
     return 1 if failures else 0
+
+
+def _step_time(model: str | None, checked: Path, config: EngineConfig, options: dict[str, Any]) -> str:
+    """`checked` is one of the small models, in the check's scratch folder."""
+    if config.backend == "triton" and config.device == "cpu":
+        return f"In Triton's interpreter: {describe_step_time(checked, config, options, 2)}"
+    if model:
+        return describe_step_time(path_of(model), config, options, 32)
+    write_random_model(timed := checked.with_name("timed"), _TIMED)
+    return describe_step_time(timed, config, options, 32)
 
 
 def _findings(folders: list[Path], config: EngineConfig, options: dict[str, Any]) -> Iterator[Finding]:

@@ -9,31 +9,14 @@ from ringmill.blocking import LLM
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
+from ringmill.tools.bench.gpu import device as gpu
 from ringmill.tools.bench.limits import measure_bandwidth
 from ringmill.tools.bench.workloads import without_speculation
 
 
-def _bandwidth(device: str) -> float:
-    """How many bytes a second the device can read from its memory."""
-    if device == "cpu":
-        return measure_bandwidth()
-    import torch
-
-    values = torch.ones(1 << 28, device=device)
-    times = []
-    for _ in range(10):
-        began = time.perf_counter()
-        values.sum().item()
-        times.append(time.perf_counter() - began)
-    size = values.nbytes
-    del values
-    torch.cuda.empty_cache()
-    return size / min(times)
-
-
 def describe_step_time(path: Path, config: EngineConfig, options: dict[str, Any], steps: int) -> str:
     read = Model.load(str(path), EngineOptions.checked(options), lambda _: None).step_bytes
-    bandwidth = _bandwidth(config.device)
+    bandwidth = gpu.measure_bandwidth() if config.device == "cuda" else measure_bandwidth()
     floor = read / bandwidth
     # With drafts, a token would not be a step.
     with LLM(path, **without_speculation(options)) as llm:

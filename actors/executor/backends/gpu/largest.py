@@ -17,7 +17,7 @@ def largest(rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if groups < 2 * k:
         return rows.topk(k)
     grouped = groups * _GROUP
-    best_groups = rows[:, :grouped].unflatten(1, (groups, _GROUP)).amax(2).topk(k, sorted=False).indices
+    best_groups = rows[:, :grouped].view(len(rows), groups, _GROUP).amax(2).topk(k, sorted=False).indices
     in_best_groups = torch.add(torch.arange(_GROUP, device=rows.device), best_groups[..., None], alpha=_GROUP)
     left_over = torch.arange(grouped, width, device=rows.device).expand(len(rows), -1)
     candidates = torch.cat([in_best_groups.flatten(1), left_over], dim=1)

@@ -85,24 +85,27 @@ class PagedAttention:
             key_positions = np.arange(max(0, positions[0] + 1 - window), positions[-1] + 1)
             places = self._places(source, batch.slots[chunk["first"]], key_positions)
             keys, values = self._kv[source][places].permute(1, 2, 0, 3).to(queries.dtype)
-            distance = self._storage.indices(positions)[:, None] - self._storage.indices(key_positions)
-            mask = (distance >= 0) & (distance < window)
+            own = self._storage.indices(positions)[:, None]
+            seen = self._storage.indices(key_positions)
+            mask = (seen <= own) & (seen > own - window)
+            # SDPA's fused kernels need four dimensions, and a KV head for each query head. Otherwise it keeps
+            # every logit in memory. So the KV heads are the batch, and each is viewed once for each query.
+            grouped = queries[entries].view(len(positions), len(keys), -1, layer.head_dim).permute(1, 2, 0, 3)
             if sinks is not None:
                 # A sink is one more key and value of zeros, to whose logit the mask adds the sink's own.
                 keys = functional.pad(keys, (0, 0, 0, 1))
                 values = functional.pad(values, (0, 0, 0, 1))
                 for_keys = torch.where(mask, 0.0, -math.inf).expand(len(sinks), -1, -1)
                 for_sinks = sinks[:, None, None].expand(-1, len(positions), 1)
-                mask = torch.cat([for_keys, for_sinks], dim=-1).to(queries.dtype)
+                mask = torch.cat([for_keys, for_sinks], dim=-1).to(queries.dtype).view(*grouped.shape[:3], -1)
             attended = functional.scaled_dot_product_attention(
-                queries[entries].transpose(0, 1),
-                keys,
-                values,
+                grouped,
+                keys[:, None].expand(-1, grouped.shape[1], -1, -1),
+                values[:, None].expand(-1, grouped.shape[1], -1, -1),
                 attn_mask=mask,
                 scale=self._model.query_scale,
-                enable_gqa=True,
             )
-            outputs.append(attended.transpose(0, 1).flatten(1))
+            outputs.append(attended.permute(2, 0, 1, 3).flatten(1))
         return torch.cat(outputs)
 
     def _places(self, number: int, slots: Array, positions: Array) -> tuple[Tensor, Tensor]:
