@@ -88,6 +88,8 @@ def fit_config(
         progress("Measuring the GPU's memory")
         config = without_caches("cuda")
         if (profile := devices.profile_gpu_memory(config)).found:
+            if config.backend == "triton":
+                logger.warning("The triton backend has never run on a GPU. If it fails, use --backend torch.")
             return _with_all_caches(config, draft, options, *_room_on_gpu(profile, options))
         if options.device == "cuda":
             raise StartupError(

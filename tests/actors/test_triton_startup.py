@@ -54,7 +54,7 @@ def test_a_missing_triton_is_a_clear_error(tiny, monkeypatch):
         pass
 
 
-def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch):
+def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch, caplog):
     gib = 1 << 30
     profile = MemoryProfile(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
     monkeypatch.setattr(devices, "may_have_a_gpu", lambda: True)
@@ -62,5 +62,6 @@ def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch):
     config = config_of(tiny, gpu_memory_utilization=0.5, max_num_seqs=20_000)
     assert (config.backend, config.dtype) == ("triton", "bfloat16")
     assert config.blocks == gib // (config.block_size * config.kv_bytes_per_token)
+    assert "never run on a GPU" in caplog.text
     with pytest.raises(StartupError, match=r"Too little GPU memory.*allows 2.0 GiB"):
         config_of(tiny, gpu_memory_utilization=0.25)
