@@ -49,6 +49,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     kv_bytes: int = 0
     states: int = 0  # of recurrent layers: one for each running sequence, and the rest for snapshots
     speculation: bool = False
+    max_loras: int = 0  # how many adapters can be in use at once
     draft: "EngineConfig | None" = None  # the draft model's, which has KV memory and states of its own
 
     @property

@@ -15,6 +15,7 @@ from ringmill.chat.messages import Message
 from ringmill.front.controls import Mode, PauseMode
 from ringmill.front.forks import asyncio_loop_kept_from_forks
 from ringmill.inputs.prompts import Prompt
+from ringmill.loading.adapters.sources import AdapterSource
 from ringmill.loading.weights import Source
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
@@ -183,8 +184,10 @@ class Engine:
     ) -> Result:
         return await self._bridge.call(lambda: self._inner.chat(messages, params, **options))
 
-    async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
-        return await self._bridge.call(lambda: self._inner.score(context, continuations))
+    async def score(
+        self, context: Prompt, continuations: Sequence[Prompt], *, adapter: str | None = None
+    ) -> list[Floats]:
+        return await self._bridge.call(lambda: self._inner.score(context, continuations, adapter=adapter))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -231,6 +234,16 @@ class Engine:
         return await self._bridge.call(
             lambda: self._inner.update_weights(source, mode), wait_if_cancelled=False
         )
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return self._inner.adapters
+
+    async def load_adapter(self, name: str, source: AdapterSource, config: Any = None) -> None:
+        await self._bridge.call(lambda: self._inner.load_adapter(name, source, config))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._bridge.call(lambda: self._inner.unload_adapter(name))
 
 
 @asynccontextmanager

@@ -13,10 +13,12 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ringmill.bulk import Bulk, params_for_each
 from ringmill.chat.messages import Message
+from ringmill.chat.model import ChatModel
 from ringmill.chat.pipeline import ChatOptions
 from ringmill.chat.reading import MessageReader
 from ringmill.front.controls import Mode, PauseMode
 from ringmill.inputs.prompts import Prompt
+from ringmill.loading.adapters.sources import AdapterSource
 from ringmill.loading.progress import startup_progress
 from ringmill.loading.weights import Source
 from ringmill.outputs import Result
@@ -44,6 +46,11 @@ class LLM:
                 self.close()
                 raise
         weakref.finalize(self, self._portal.close)
+
+    @property
+    def model(self) -> ChatModel:
+        """What was read of the model at the start, such as its config, its tokenizer and its template."""
+        return self._engine.chat_model
 
     def __enter__(self) -> Self:
         return self
@@ -99,8 +106,10 @@ class LLM:
             for plan, its_params, result in zip(plans, asked, self._run_bulk(bulk, progress), strict=True)
         ]
 
-    def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
-        return self._call(lambda: self._engine.score(context, continuations))
+    def score(
+        self, context: Prompt, continuations: Sequence[Prompt], *, adapter: str | None = None
+    ) -> list[Floats]:
+        return self._call(lambda: self._engine.score(context, continuations, adapter=adapter))
 
     @property
     def is_paused(self) -> bool:
@@ -135,6 +144,16 @@ class LLM:
     def update_weights(self, source: Source, mode: Mode = "wait") -> int:
         # Its copying of the weights cannot be interrupted, and Ctrl-C should not have to wait for that.
         return self._call(lambda: self._engine.update_weights(source, mode), wait_if_interrupted=False)
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return self._engine.adapters
+
+    def load_adapter(self, name: str, source: AdapterSource, config: Any = None) -> None:
+        self._call(lambda: self._engine.load_adapter(name, source, config))
+
+    def unload_adapter(self, name: str) -> None:
+        self._call(lambda: self._engine.unload_adapter(name))
 
     def _run_bulk(self, bulk: Bulk, progress: bool) -> list[Result]:
         console = Console(stderr=True)

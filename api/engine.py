@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -139,7 +140,9 @@ class Engine(Controls):
         )
         return request, MessageReader(plan, params, self.model.tokenizer)
 
-    async def score(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Floats]:
+    async def score(
+        self, context: Prompt, continuations: Sequence[Prompt], *, adapter: str | None = None
+    ) -> list[Floats]:
         """The logprob of each token of each continuation. Text is tokenized apart from its context."""
         self.front.check_not_closed()
         if isinstance(continuations, str):
@@ -149,7 +152,8 @@ class Engine(Controls):
         prompts = [
             np.concatenate([prefix, vocabulary_ids(self.model, ids, "continuations")]) for ids in suffixes
         ]
-        results = await self.generate_batch(prompts, _ONLY_PROMPT_LOGPROBS) if prompts else []
+        params = replace(_ONLY_PROMPT_LOGPROBS, adapter=adapter)
+        results = await self.generate_batch(prompts, params) if prompts else []
         whole = [result.prompt_logprobs for result in results]
         return [logprobs.sampled[len(prefix) :].copy() for logprobs in whole if logprobs is not None]
 
@@ -180,7 +184,10 @@ class Engine(Controls):
                 await memory.wait_for_room(size)
             memory.grow(size)
             checked = await self._inputs.process(prompts, params, chat=chat, exact=exact, grammar=grammar)
-            return Request(checked, streaming=streaming, size=size, patient=wait)
+            request = Request(checked, streaming=streaming, size=size, patient=wait)
+            if params.adapter is not None:
+                request.adapter = self._adapter_named(params.adapter, "adapter")
+            return request
 
     @contextmanager
     def running(self, request: Request) -> Iterator[Request]:

@@ -1,8 +1,9 @@
 """Reads the engine's options from text, by the types that EngineOptions declares.
 
-The command line and Ray Serve both give options as text, and both read them here.
+The command line, Ray Serve and scripts for vLLM give options as text, and all read them here.
 """
 
+import argparse
 import os
 from collections.abc import Callable, Mapping
 from configparser import ConfigParser
@@ -11,23 +12,41 @@ from typing import Any
 
 from ringmill import vllm_options
 from ringmill.actors.errors import StartupError
-from ringmill.options import EngineOptions, parse_size
+from ringmill.options import JSON_OPTIONS, EngineOptions, parse_size
 
 _TYPES = {option.name: option.type for option in fields(EngineOptions)}
 
 # The options that are on or off, vLLM's among them. On the command line they take no value.
 SWITCHES = (
     *(name for name, kind in _TYPES.items() if kind is bool),
-    *vllm_options.HARMLESS_SWITCHES,
-    *vllm_options.REFUSED_SWITCHES,
+    *vllm_options.SWITCHES,
 )
 
+_LISTS = ("logits_processors", "lora_modules")
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
+}
 _TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
 _TOKEN_COUNT_SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """vLLM's are among them. A flag that is not given leaves nothing in what is parsed."""
+    for name in (*_TYPES, *vllm_options.ALL):
+        flags = [flag(name), *_SHORT_FLAGS.get(name, [])]
+        if name in SWITCHES:
+            parser.add_argument(*flags, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS)
+        elif name in _LISTS:
+            parser.add_argument(*flags, nargs="+", action="extend", default=argparse.SUPPRESS)
+        else:
+            parser.add_argument(*flags, type=text_reader(name), default=argparse.SUPPRESS)
 
 
 def token_count(text: str) -> int | None:
@@ -73,7 +92,7 @@ def as_text(name: str, value: object) -> str:
 def _read_option(name: str, value: Any) -> Any:
     if name in SWITCHES:
         return _read_switch(name, value)
-    if name not in _TYPES:
+    if name not in _TYPES or name in (*JSON_OPTIONS, "lora_modules"):
         return value
     if name == "speculation" and value is False:
         return "off"  # That is how YAML reads the word.

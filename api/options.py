@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, Self
 
 from ringmill.actors.errors import StartupError
-from ringmill.vllm_options import without_vllm_options
+from ringmill.params import LOGPROBS_MODES
+from ringmill.vllm_options import json_object, without_vllm_options
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -44,13 +45,25 @@ class EngineOptions:
     enable_prefix_caching: bool = _option(True, "Reuse the KV blocks of earlier prompts.")
     max_logprobs: int = _option(128, "The most top tokens a request may ask for; -1: all.")
     logits_processors: Sequence[str | type] = _option((), "Plugins, as module:Class.")
+    enable_lora: bool = _option(False, "Allow LoRA adapters.")
+    lora_modules: Mapping[str, Any] | None = _option(None, "Adapters to start with, as NAME=PATH.")
+    max_loras: int = _option(16, "The most adapters in use at once; others wait their turn.")
+    max_lora_rank: int = _option(512, "The highest rank that an adapter may have.")
+    download_dir: str | None = _option(None, "Where downloads are kept, in place of the hub's cache.")
+    hf_overrides: Mapping[str, Any] | None = _option(None, "JSON that replaces settings of config.json.")
     revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
     tokenizer: str | None = _option(None, "A folder or repository with another tokenizer and template.")
     seed: int | None = _option(None, "Seeds the requests that bring no seed.")
     generation_config: str = _option(
         "auto", "The model's sampling defaults, or neutral ones.", "auto", "vllm"
     )
+    override_generation_config: Mapping[str, Any] | None = _option(None, "JSON that replaces those defaults.")
+    logprobs_mode: str = _option("raw_logprobs", "A request's default.", *LOGPROBS_MODES)
+    return_tokens_as_token_ids: bool = _option(False, "Name tokens like token_id:5 over HTTP by default.")
     chat_template: str | None = _option(None, "A Jinja file, or the template itself.")
+    default_chat_template_kwargs: Mapping[str, Any] | None = _option(
+        None, "JSON with the template's variables."
+    )
     max_restarts: int = _option(10, "The most restarts of the actors in a minute of service.")
     stall_timeout: int = _option(20, "Seconds without progress before an actor is restarted.")
     max_queued_requests: int = _option(4096, "The most requests that may wait.")
@@ -66,6 +79,11 @@ class EngineOptions:
     max_grammar_memory_mib: int = _option(1024, "The most memory for one grammar, in MiB.")
     grammar_timeout: int = _option(10, "Seconds of CPU time to compile a grammar.")
     mask_budget_ms: int = _option(100, "Milliseconds that slow grammars may add to a step.")
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether the engine can take any."""
+        return bool(self.enable_lora or self.lora_modules)
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
@@ -92,7 +110,46 @@ class EngineOptions:
             raise StartupError(f"draft_model must be a name or a path, not {options['draft_model']!r:.100}.")
         if options.get("draft_model") and options.get("speculation") == "off":
             raise StartupError("--draft-model has no use with --speculation off. Leave out one of them.")
-        return cls(**{name: value for name, value in options.items() if value is not None})
+        given = {name: value for name, value in options.items() if value is not None}
+        return cls(
+            **{
+                name: _READERS[name](name, value) if name in _READERS else value
+                for name, value in given.items()
+            }
+        )
+
+
+def _folder(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise StartupError(f"{name} must be a path, not {value!r:.100}.")
+    return os.path.expanduser(value)
+
+
+def _adapter_paths(option: str, value: Any) -> dict[str, Any]:
+    """From a mapping, or a list of NAME=PATH. As in vLLM, one may also be JSON with a name and a path."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    paths = {}
+    for entry in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(entry, str) and not entry.lstrip().startswith("{"):
+            name, _, path = entry.partition("=")
+        else:
+            fields = json_object(option, entry)
+            name, path = fields.get("name", ""), fields.get("path", "")
+        if not (name and path and isinstance(name, str)):
+            raise StartupError(f"--lora-modules takes NAME=PATH, not {entry!r:.200}.")
+        if name in paths:
+            raise StartupError(f"--lora-modules has the name {name!r:.200} twice.")
+        paths[name] = path
+    return paths
+
+
+# The options that are objects. On the command line they are JSON.
+JSON_OPTIONS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "download_dir": _folder,
+    "lora_modules": _adapter_paths,
+} | dict.fromkeys(JSON_OPTIONS, json_object)
 
 
 def parse_size(size: int | str, name: str) -> int:

@@ -46,6 +46,10 @@ _SWITCHES = (
 _NEVER_NONE = ("n", "min_tokens", "priority", "presence_penalty", "frequency_penalty", "length_penalty")
 
 
+class _EnginesMode(str):
+    """A logprobs_mode that the caller has not chosen, so that the engine's own option holds."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to generate. It is frozen, so one can serve any number of requests. See docs/requests.md.
@@ -81,7 +85,7 @@ class SamplingParams:
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    logprobs_mode: str = "raw_logprobs"
+    logprobs_mode: str = _EnginesMode("raw_logprobs")
     echo: bool = False
 
     response_format: Mapping[str, Any] | None = None
@@ -91,8 +95,10 @@ class SamplingParams:
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
     priority: int = 0
     cache_salt: str | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         for name in _INTEGERS:
@@ -125,9 +131,14 @@ class SamplingParams:
             _require(valid, "logit_bias must map token ids to numbers.", "logit_bias")
         for name in _SWITCHES:
             _require(getattr(self, name) in (True, False), f"{name} must be true or false.", name)
-        if self.cache_salt is not None:
-            check_text(self.cache_salt, "cache_salt")
+        for name in ("cache_salt", "adapter"):
+            if getattr(self, name) is not None:
+                check_text(getattr(self, name), name)
         self._check_combinations()
+
+    def logprobs_mode_or(self, default: str) -> str:
+        """Its mode if one was given, and else `default`."""
+        return default if isinstance(self.logprobs_mode, _EnginesMode) else self.logprobs_mode
 
     def _check_combinations(self) -> None:
         _require(
@@ -147,6 +158,11 @@ class SamplingParams:
         )
         _require(
             self.truncate_prompt_tokens != 0, "truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens"
+        )
+        _require(
+            self.truncation_side in (None, "left", "right"),
+            'truncation_side must be "left" or "right".',
+            "truncation_side",
         )
         _require(self.detokenize or not self.stop, "Stop strings need text, but detokenize is off.", "stop")
         _require(

@@ -13,6 +13,7 @@ logger = logging.getLogger("ringmill")
 # Ignoring these changes no result. On the command line, a switch takes no value.
 HARMLESS_SWITCHES = (
     "async_scheduling",
+    "disable_cascade_attn",
     "disable_custom_all_reduce",
     "disable_fastapi_docs",
     "disable_log_requests",
@@ -25,9 +26,13 @@ HARMLESS_SWITCHES = (
     "enable_server_load_tracking",
     "enable_sleep_mode",
     "enable_tokenizer_info_endpoint",
+    "fully_sharded_loras",
+    "language_model_only",
     "trust_remote_code",
+    "use_tqdm_on_load",
 )
 HARMLESS_VALUES = (
+    "allowed_local_media_path",
     "api_server_count",
     "attention_backend",
     "chat_template_content_format",
@@ -35,31 +40,54 @@ HARMLESS_VALUES = (
     "cpu_offload_gb",
     "distributed_executor_backend",
     "guided_decoding_backend",
+    "long_prefill_token_threshold",
+    "lora_dtype",
+    "mamba_cache_mode",
+    "max_cpu_loras",
+    "max_cudagraph_capture_size",
     "max_log_len",
+    "max_num_partial_prefills",
     "max_seq_len_to_capture",
+    "mm_processor_cache_gb",
+    "mm_processor_kwargs",
+    "model_impl",
     "num_scheduler_steps",
+    "prefix_caching_hash_algo",
     "scheduling_policy",
+    "stream_interval",
+    "structured_outputs_config",
     "swap_space",
     "uvicorn_log_level",
 )
 # For each, the feature that ringmill lacks.
 REFUSED_SWITCHES = {
     "enable_expert_parallel": "expert parallelism",
-    "enable_lora": "LoRA",
     "enable_prompt_embeds": "prompt embeddings",
-    "return_tokens_as_token_ids": "it as a flag; it is a request field",
+    "enable_return_routed_experts": "returning the chosen experts",
+    "return_sampling_mask": "returning the tokens that could have been drawn",
+    "skip_tokenizer_init": "running without a tokenizer",
 }
 # For each, the feature that ringmill lacks, and the values that do not ask for it.
 REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "data_parallel_size": ("data parallelism", ("1",)),
-    "download_dir": ("it; set HF_HUB_CACHE", ()),
-    "logprobs_mode": ("it as a flag; it is a request field", ("raw_logprobs",)),
-    "override_generation_config": ("overriding generation_config.json", ()),
-    "hf_overrides": ("overriding config.json", ()),
+    "config_format": ("configs other than config.json", ("auto", "hf")),
+    "convert": ("embeddings", ("auto", "none")),
+    "decode_context_parallel_size": ("context parallelism", ("1",)),
+    "hf_token": ("a token as an option; set HF_TOKEN", ("True",)),
+    "kv_transfer_config": ("moving KV blocks between engines", ()),
+    "middleware": ("middleware", ()),
+    "otlp_traces_endpoint": ("tracing", ()),
+    "reasoning_parser_plugin": ("parser plugins", ()),
+    "response_role": ("another role for replies", ("assistant",)),
+    "rope_scaling": ("it as a flag; give it in --hf-overrides", ()),
+    "rope_theta": ("it as a flag; give it in --hf-overrides", ()),
+    "tokenizer_revision": ("a revision for the tokenizer alone; give --tokenizer a folder", ()),
+    "tool_parser_plugin": ("parser plugins", ()),
+    "uds": ("Unix sockets", ()),
+    "weight_transfer_config": ("sending weights over NCCL; use /update_weights_from_disk", ()),
+    "worker_extension_cls": ("worker extensions", ()),
     "limit_mm_per_prompt": ("images", ()),
     "load_format": ("weights other than safetensors and GGUF", ("auto", "safetensors", "gguf")),
-    "lora_modules": ("LoRA", ()),
-    "max_lora_rank": ("LoRA", ()),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
     "runner": ("embeddings", ("auto", "generate")),
     "task": ("embeddings", ("auto", "generate")),
@@ -70,6 +98,8 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
 _CHECKPOINT_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin")
 # These stand for options of ringmill's own.
 TRANSLATED_VALUES = ("speculative_config",)
+SWITCHES = (*HARMLESS_SWITCHES, *REFUSED_SWITCHES)
+ALL = (*SWITCHES, *TRANSLATED_VALUES, *HARMLESS_VALUES, *REFUSED_VALUES)
 _LOOK_UP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
 
 
@@ -99,13 +129,19 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return ours
 
 
+def json_object(name: str, given: object) -> dict[str, Any]:
+    """A copy of an option's value, which may be a mapping or JSON."""
+    try:
+        return dict(
+            msgspec.convert(msgspec.json.decode(given) if isinstance(given, str) else given, dict[str, Any])
+        )
+    except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+        raise StartupError(f"--{name.replace('_', '-')} must be a JSON object: {error}.") from None
+
+
 def _speculation_options(given: object) -> dict[str, Any]:
     """From vLLM's speculative config, as a mapping or as JSON."""
-    try:
-        config = msgspec.json.decode(given) if isinstance(given, str) else given
-        config = msgspec.convert(config, dict[str, Any])
-    except (msgspec.MsgspecError, RecursionError) as error:
-        raise StartupError(f"--speculative-config must be a JSON object: {error}.") from None
+    config = json_object("speculative_config", given)
     model = config.pop("model", None)
     method = config.pop("method", None) or (model if model in _LOOK_UP_METHODS else "draft_model")
     if method not in (*_LOOK_UP_METHODS, "draft_model"):

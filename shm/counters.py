@@ -59,10 +59,14 @@ COUNTERS = record(
     **CONTROL_FIELDS,
 )
 
-# Latency histograms: a count for each bound, one for all above them, and then the sum of the seconds.
-# The front writes the last, and the scheduler the others.
-QUEUE, FIRST_TOKEN, BETWEEN_TOKENS, END_TO_END = range(4)
-LATENCIES = ("queue", "first_token", "between_tokens", "end_to_end")
+# Histograms: a count for each bound, one for all above them, and then the sum of the values.
+# The scheduler writes the first three and the tokens of a step, and the front the others.
+QUEUE, FIRST_TOKEN, BETWEEN_TOKENS, END_TO_END, PREFILL, DECODE, PER_OUTPUT_TOKEN = range(7)
+PROMPT_TOKENS, GENERATED_TOKENS, MOST_GENERATED_TOKENS, STEP_TOKENS = range(7, 11)
+LATENCIES = ("queue", "first_token", "between_tokens", "end_to_end")  # These are the ones in a snapshot.
+DURATIONS = (*LATENCIES, "prefill", "decode", "per_output_token")
+TOKEN_COUNTS = ("prompt", "generated", "most_generated", "step")
+TOKEN_BOUNDS = tuple(digit * 10.0**power for power in range(6) for digit in (1, 2, 5))[:16]
 LATENCY_BOUNDS = (
     0.001,
     0.0025,
@@ -115,7 +119,7 @@ class Counters(NamedTuple):
         return {
             "counters.actors": ArraySpec(ACTOR, (len(ACTORS),)),
             "counters.totals": ArraySpec(COUNTERS, (1,)),
-            "counters.latencies": ArraySpec("f8", (END_TO_END + 1, len(LATENCY_BOUNDS) + 2)),
+            "counters.latencies": ArraySpec("f8", (len(DURATIONS + TOKEN_COUNTS), len(LATENCY_BOUNDS) + 2)),
             "counters.spans": ArraySpec(SPAN, (len(ACTORS), SPANS)),
             "counters.team": ArraySpec("i8", (64,)),
             "counters.flight": ArraySpec(FLIGHT, (FLIGHT_STEPS,)),

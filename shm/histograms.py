@@ -1,16 +1,16 @@
-"""Adding to a latency histogram, from a kernel or from Python."""
+"""Adding to a histogram, from a kernel or from Python."""
 
 from ringmill.shm.arrays import Array
 from ringmill.shm.compiled import compiled
-from ringmill.shm.counters import LATENCY_BOUNDS
+from ringmill.shm.counters import LATENCY_BOUNDS, PROMPT_TOKENS, TOKEN_BOUNDS
 
 
 @compiled
-def observe(latencies: Array, which: int, seconds: float) -> None:
-    """Count one latency in row `which` of the [histograms, buckets + 1] array, and add it to the sum."""
+def observe(histograms: Array, which: int, value: float) -> None:
+    """Count one value in row `which` of histograms[rows, buckets + 1], and add it to the sum."""
     bucket = 0
-    for bound in LATENCY_BOUNDS:
-        if seconds > bound:
+    for bound in LATENCY_BOUNDS if which < PROMPT_TOKENS else TOKEN_BOUNDS:
+        if value > bound:
             bucket += 1
-    latencies[which, bucket] += 1
-    latencies[which, -1] += seconds
+    histograms[which, bucket] += 1
+    histograms[which, -1] += value

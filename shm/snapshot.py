@@ -45,7 +45,7 @@ def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
     # An engine of an earlier release has neither window blocks nor states.
     usage = {f"{pool}_{part}": totals.pop(f"{pool}_{part}", 0) for pool in POOLS for part in _POOL_PARTS}
     usage["snapshots"] = usage.pop("states_cached")
-    counts = segment.arrays["counters.latencies"][:, :-1].astype(np.int64)
+    counts = segment.arrays["counters.latencies"][: len(LATENCIES), :-1].astype(np.int64)
     return {
         "model": segment.facts["model_name"],
         "backend": segment.facts["backend"],

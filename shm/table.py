@@ -53,10 +53,13 @@ SETTINGS = record(
     seed="u8",
     salt=("u8", (2,)),  # only sequences with the same salt share cached blocks
     grammar="i8",  # the key of a compiled grammar; 0 for none
+    adapter_key="i8",  # tells its adapter from all others that have had the same place; 0 for none
     prefill_ticket="i8",  # with `prefill_slot`, the shared prefill that it waits for; 0 for none
     arrived_at="f8",
     length_penalty="f8",
     prefill_slot="i4",
+    adapter_place="i4",  # which of the adapters in use is its own, from 1; 0 for none
+    adapter_file="i4",  # the front's descriptor of that adapter's factors
     forks="i4",  # for a shared prefill, how many samples will fork from it
     sample_index="i4",  # which of its prompt's `n` samples or beams it is
     prompt_length="i4",
@@ -127,6 +130,7 @@ class Table(NamedTuple):
     window_end: Ints
     score: Floats  # a beam's score
     started_at: Array
+    first_token_at: Array
     last_token_at: Array
     # Written by the detokenizer.
     stopped: Array  # it has met a stop string
@@ -140,6 +144,7 @@ class Table(NamedTuple):
             "state": "u1",
             "score": "f4",
             "started_at": "f8",
+            "first_token_at": "f8",
             "last_token_at": "f8",
         }
         specs = {name: ArraySpec(dtypes.get(name, "i4"), (slots,)) for name in cls._fields}

@@ -11,6 +11,8 @@ from hypothesis.internal.conjecture import providers
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+# TRL reports its use through the hub's client, which reads this when it is first imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Ray reads these when it is first imported. Without them it reports usage, and listens beyond loopback.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

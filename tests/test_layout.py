@@ -15,7 +15,7 @@ FOLDERS = {"api": "", "actors": "actors", "shm": "shm", "tools": "tools", "web":
 LAYERS = [
     {"tools"},
     {"web"},
-    {"", "aio", "blocking", "bulk", "engine", "flags", "portal", "ray", "startup"},
+    {"", "aio", "blocking", "bulk", "engine", "flags", "portal", "ray", "startup", "trl", "vllm"},
     {"front"},
     {"chat", "inputs"},
     {"loading"},

@@ -24,9 +24,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="A folder, a GGUF file, or a hub name such as owner/repo:Q4_K_M.")
-]
+_WHICH_MODEL = "A folder, a GGUF file, or a hub name such as owner/repo:Q4_K_M."
+Model = Annotated[str, Argument(metavar="MODEL", help=_WHICH_MODEL)]
 Names = Annotated[
     list[str] | None, Option("--served-model-name", metavar="NAME", help="What clients call the model.")
 ]
@@ -60,7 +59,8 @@ def ringmill_command(
 @app.command(epilog=flag_summary())
 def serve(
     context: Context,
-    model: Model,
+    model: Annotated[str | None, Argument(metavar="MODEL", help=_WHICH_MODEL)] = None,
+    model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
     host: Annotated[str, Option(metavar="HOST")] = _SERVER_DEFAULTS.host,
     port: Annotated[int, Option(metavar="N")] = _SERVER_DEFAULTS.port,
     names: Names = None,
@@ -73,6 +73,7 @@ def serve(
     ssl_keyfile: Annotated[str | None, Option(metavar="FILE")] = None,
     tool_call_parser: ToolCallParser = None,
     reasoning_parser: Annotated[str | None, Option(hidden=True)] = None,
+    root_path: Annotated[str, Option(hidden=True)] = "",
     max_body_bytes: Annotated[str, Option(metavar="SIZE")] = "32MiB",
     shutdown_timeout: Annotated[float, Option(metavar="SECONDS")] = _SERVER_DEFAULTS.shutdown_timeout,
     enable_admin_api: Annotated[bool, Option("--enable-admin-api", help="Routes for trainers.")] = False,
@@ -81,6 +82,8 @@ def serve(
     from ringmill.tools.running import run_with_engine
     from ringmill.web import server
 
+    if not (model := model or model_flag):
+        raise StartupError(f"Give MODEL. {_WHICH_MODEL}")
     if reasoning_parser not in _REASONING_PARSERS:
         raise StartupError(
             f"--reasoning-parser {reasoning_parser} is not supported. Leave it out: the model's own is found."
@@ -94,6 +97,7 @@ def serve(
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
         tool_call_parser=tool_call_parser,
+        root_path=root_path,
         max_body_bytes=parse_size(max_body_bytes, "--max-body-bytes"),
         shutdown_timeout=max(0.0, shutdown_timeout),
         enable_admin_api=enable_admin_api,
@@ -316,11 +320,21 @@ def _origins(given: str) -> list[str]:
     return [origin.strip("[]\"' ") for origin in given.split(",")]
 
 
+def _in_our_own_flags(words: list[str]) -> list[str]:
+    """`serve` also takes the command lines of vLLM's and llama.cpp's servers."""
+    if words[:1] != ["serve"]:
+        return words
+    from ringmill.tools.config_file import with_config_file
+    from ringmill.tools.llama_flags import without_llama_flags
+
+    return with_config_file(without_llama_flags(words))
+
+
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     try:
         # Each command finds the engine's options in `context.obj`.
-        engine_options, arguments = split_engine_flags(sys.argv[1:])
+        engine_options, arguments = split_engine_flags(_in_our_own_flags(sys.argv[1:]))
         app(arguments, prog_name="ringmill", obj=engine_options)
     except RingmillError as error:
         sys.exit(printable(f"ringmill: {error}"))

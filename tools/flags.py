@@ -9,17 +9,10 @@ import textwrap
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from ringmill import vllm_options
 from ringmill.actors.errors import StartupError
-from ringmill.flags import SWITCHES, flag, text_reader
+from ringmill.flags import add_engine_flags, flag
 from ringmill.options import EngineOptions
 
-_SHORT_FLAGS = {
-    "tensor_parallel_size": ["-tp"],
-    "pipeline_parallel_size": ["-pp"],
-    "data_parallel_size": ["-dp"],
-    "quantization": ["-q"],
-}
 _FLAGS_IN_THE_SUMMARY = 8
 
 
@@ -33,7 +26,9 @@ class _ArgumentParser(argparse.ArgumentParser):
 def split_engine_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The engine's options, and the arguments that are left for the command."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    parsed, rest = _engine_parser().parse_known_args([_with_hyphens(word) for word in arguments[:end]])
+    parser = _ArgumentParser(add_help=False, allow_abbrev=False)
+    add_engine_flags(parser)
+    parsed, rest = parser.parse_known_args([_with_hyphens(word) for word in arguments[:end]])
     options = {name: value for name, value in vars(parsed).items() if value is not None}
     return options, _repeat_served_model_name(rest) + arguments[end:]
 
@@ -60,27 +55,13 @@ def flag_summary() -> str:
 def describe_flags() -> str:
     lines = []
     for option in fields(EngineOptions):
-        line = f"{flag(option.name):26}{option.metadata['about']}"
+        line = f"{flag(option.name):25} {option.metadata['about']}"
         if choices := option.metadata["choices"]:
             line += f" {'|'.join(choices)}"
         elif option.default not in (None, ()):
             line += f" [{option.default}]"
         lines.append(line)
     return "\n".join(lines)
-
-
-def _engine_parser() -> argparse.ArgumentParser:
-    parser = _ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name in SWITCHES:
-        parser.add_argument(flag(name), action=argparse.BooleanOptionalAction)
-    ours = [option.name for option in fields(EngineOptions) if option.name not in SWITCHES]
-    theirs = (*vllm_options.TRANSLATED_VALUES, *vllm_options.HARMLESS_VALUES, *vllm_options.REFUSED_VALUES)
-    for name in (*ours, *theirs):
-        if name == "logits_processors":
-            parser.add_argument(flag(name), nargs="+", action="extend")
-        else:
-            parser.add_argument(flag(name), *_SHORT_FLAGS.get(name, []), type=text_reader(name))
-    return parser
 
 
 def _with_hyphens(word: str) -> str:
@@ -90,7 +71,8 @@ def _with_hyphens(word: str) -> str:
 
 def _repeat_served_model_name(words: list[str]) -> list[str]:
     """After MODEL, `--served-model-name a b` gives two names, as in vLLM. Typer wants the flag repeated."""
-    if len(words) < 2 or words[1].startswith("-"):
+    has_model = any(word.partition("=")[0] == "--model" for word in words)
+    if len(words) < 2 or (words[1].startswith("-") and not has_model):
         return words
     repeated: list[str] = []
     for word in words:

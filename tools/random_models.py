@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.actors.model.checkpoint import BlankCheckpoint
 from ringmill.actors.model.parameters import NullStorage, Parameters
 from ringmill.actors.model.safetensors import SINGLE_FILE, write_safetensors
-from ringmill.actors.model.stored import StoredTensor, converted
+from ringmill.actors.model.stored import converted
 from ringmill.loading.config import read_model_config
 from ringmill.loading.families import FAMILIES
 from ringmill.loading.finding import find_model
@@ -80,20 +80,12 @@ def random_model(name: str, progress: Callable[[str], None]) -> Path:
     return folder
 
 
-class _TensorRecorder(Checkpoint):
-    """A checkpoint that claims to have every tensor, so as to learn their names and shapes from a model."""
-
-    def find(self, name: str, *shape: int) -> StoredTensor:
-        self.used[name] = StoredTensor(Path(), 0, self.place, shape)
-        return StoredTensor(Path("/dev/zero"), 0, self.place, shape)
-
-
 def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.02) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _numbered_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
     model = read_model_config(folder)
-    recorder = _TensorRecorder(config["dtype"], {})
+    recorder = BlankCheckpoint(config["dtype"])
     random = np.random.default_rng(0)
     Parameters(model, recorder, NullStorage())
 

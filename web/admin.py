@@ -7,10 +7,10 @@ import quart
 from quart import Response
 from quart_trio import QuartTrio
 
-from ringmill.engine import Engine
 from ringmill.web.bodies import read_body
 from ringmill.web.errors import HttpError
 from ringmill.web.http import json_response, request_body
+from ringmill.web.served import ServedModel
 
 
 class _AdminBody(msgspec.Struct):
@@ -19,9 +19,13 @@ class _AdminBody(msgspec.Struct):
     mode: str | None = None
     model_path: str | None = None
     request_ids: list[str] | None = None
+    lora_name: str | None = None
+    lora_path: str | None = None
 
 
-def add_admin_routes(app: QuartTrio, engine: Engine) -> None:
+def add_admin_routes(app: QuartTrio, served: ServedModel) -> None:
+    engine = served.engine
+
     async def read_admin_body() -> _AdminBody:
         """The body may be empty. One that is malformed is refused, even by a route that needs no field."""
         data = await request_body(engine)
@@ -78,6 +82,28 @@ def add_admin_routes(app: QuartTrio, engine: Engine) -> None:
             raise HttpError(400, "Give model_path, a folder on the server.", "model_path")
         version = await engine.update_weights(body.model_path, _mode(body, default="wait"))
         return json_response({"success": True, "weight_version": version})
+
+    @app.post("/v1/load_lora_adapter")
+    async def load_lora_adapter() -> Response:
+        body = await read_admin_body()
+        if not (body.lora_name and body.lora_path):
+            raise HttpError(
+                400, "Give lora_name, and lora_path, a folder on the server or a repository.", "lora_path"
+            )
+        if body.lora_name in served.names:
+            raise HttpError(400, f"{body.lora_name} is the model's own name. Choose another.", "lora_name")
+        await engine.load_adapter(body.lora_name, body.lora_path)
+        return json_response({"success": True})
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter() -> Response:
+        name = (await read_admin_body()).lora_name
+        if not name:
+            raise HttpError(400, "Give lora_name.", "lora_name")
+        if name not in engine.adapters:
+            raise HttpError(404, f"No adapter is loaded under the name {name:.200}.", "lora_name")
+        await engine.unload_adapter(name)
+        return json_response({"success": True})
 
 
 def _mode(body: _AdminBody, default: str) -> Any:

@@ -48,7 +48,7 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
     app = QuartTrio("ringmill", static_folder=None)
     # Quart's default timeout would cut off a stream after a minute.
     app.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=settings.max_body_bytes)
-    app.asgi_app = RequestMiddleware(app.asgi_app, engine)  # type: ignore[method-assign]
+    app.asgi_app = RequestMiddleware(app.asgi_app, engine, settings.root_path)  # type: ignore[method-assign]
     if settings.allowed_origins:
         cors(app, allow_origin=list(settings.allowed_origins), expose_headers=["Retry-After"])
     if settings.api_keys:
@@ -59,7 +59,7 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
     add_openai_routes(app, service)
     add_anthropic_routes(app, service.served)
     if settings.enable_admin_api:
-        add_admin_routes(app, engine)
+        add_admin_routes(app, service.served)
     _add_operational_routes(app, engine, model_name=service.names[0])
     _add_page(app)
     _add_error_handler(app, settings)

@@ -30,6 +30,15 @@ _LATENCIES = {
     "vllm:time_to_first_token_seconds": ("first_token", "From arrival to the first token."),
     "vllm:inter_token_latency_seconds": ("between_tokens", "Between two tokens of a sequence."),
     "vllm:e2e_request_latency_seconds": ("end_to_end", "From arrival to the end."),
+    "vllm:request_prefill_time_seconds": ("prefill", "From a sequence's first step to its first token."),
+    "vllm:request_decode_time_seconds": ("decode", "From a sequence's first token to its last."),
+    "vllm:request_time_per_output_token_seconds": ("per_output_token", "A sequence's mean between tokens."),
+}
+_TOKEN_COUNTS = {
+    "vllm:request_prompt_tokens": ("prompt", "Tokens in a prompt."),
+    "vllm:request_generation_tokens": ("generated", "Tokens generated for a sequence."),
+    "vllm:request_max_num_generation_tokens": ("most_generated", "Those of a prompt's longest sequence."),
+    "vllm:iteration_tokens_total": ("step", "Positions computed in a step."),
 }
 _RINGS = {
     "ringmill:ring_records": ("pending", "Records that wait on a ring."),
@@ -61,6 +70,8 @@ class Metrics(Collector):
         yield from self._totals(statistics)
         for name, (field, about) in _LATENCIES.items():
             yield self._histogram(name, about, statistics.latencies[field])
+        for name, (field, about) in _TOKEN_COUNTS.items():
+            yield self._histogram(name, about, statistics.token_counts[field])
         for name, (field, about) in _RINGS.items():
             yield self._by_label(
                 name, about, "ring", {ring["name"]: ring[field] for ring in statistics.rings}
@@ -118,7 +129,7 @@ class Metrics(Collector):
         bounds = [*map(str, histogram.bounds), "+Inf"]
         buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
         family = HistogramMetricFamily(name, about, labels=["model_name"])
-        family.add_metric([self._model_name], buckets, histogram.total_seconds)
+        family.add_metric([self._model_name], buckets, histogram.total)
         return family
 
 

@@ -48,8 +48,9 @@ class RequestMiddleware:
     A streamed body's generator cannot do the cleaning up: if its client has left, it is never started.
     """
 
-    def __init__(self, app: Any, engine: Engine) -> None:
+    def __init__(self, app: Any, engine: Engine, root_path: str = "") -> None:
         self._app = app
+        self._root_path = f"/{root_path.strip('/')}/"
         self._engine = engine
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
@@ -62,6 +63,8 @@ class RequestMiddleware:
             return
         if gc_policy := self._engine.gc_policy:
             gc_policy.collect_if_overdue(_OBJECTS_PER_REQUEST)
+        if self._root_path != "//" and scope["path"].startswith(self._root_path):
+            scope["path"] = "/" + scope["path"].removeprefix(self._root_path)
         began = time.monotonic()
         state = RequestState()
         scope[_SCOPE_KEY] = state

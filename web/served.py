@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from ringmill.actors.errors import RequestError
+from ringmill.actors.errors import RequestError, StartupError
 from ringmill.chat.messages import Message
 from ringmill.chat.parser import ReplyFormat
 from ringmill.chat.pipeline import ChatOptions, ChatPipeline
@@ -32,6 +32,8 @@ class ServedModel:
         """A batch `waits_for_memory` where a server would answer 429."""
         self.engine = engine
         self.names = list(names) or [engine.model.config.model_name]
+        if taken := engine.adapters.keys() & set(self.names):
+            raise StartupError(f"{min(taken)} is the name of both the model and an adapter. Change one.")
         self.waits_for_memory = waits_for_memory
         self._pipeline = ChatPipeline(engine.chat_model, tool_call_parser)
         self._big_bodies = trio.CapacityLimiter(1)
@@ -42,14 +44,19 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> str:
         """The model's name for the reply, which is the one that the client used."""
-        if name and name not in self.names:
+        if name and name not in self.names and name not in self.engine.adapters:
             raise HttpError(
                 404, f"The model {name:.200} is not served here. This server has {self.names[0]}.", "model"
             )
         return name or self.names[0]
 
+    def sampling_params(self, name: str, fields: dict[str, Any]) -> SamplingParams:
+        """`name` has passed `check_name`. If it is not the model's, it is an adapter's."""
+        return SamplingParams(**fields, adapter=None if name in self.names else name)
+
     async def prepare_chat(
         self,
+        name: str,
         messages: Sequence[Message],
         sampling_fields: dict[str, Any],
         options: ChatOptions,
@@ -61,7 +68,7 @@ class ServedModel:
         """With `exact`, a max_tokens that the context cannot hold is refused, and not cut to fit."""
         # Unlike a completion, a chat may fill the context by default, and never echoes its whole prompt.
         fields: dict[str, Any] = {"max_tokens": None, **sampling_fields, "echo": False}
-        params = SamplingParams(**fields)
+        params = self.sampling_params(name, fields)
         has_schemas = bool(options.tools or params.response_format or params.structured_outputs)
         plan = await self.run(lambda: self._pipeline.plan(messages, params, options), body_bytes, has_schemas)
         request = await self.engine.prepare(

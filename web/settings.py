@@ -20,6 +20,7 @@ class ServerSettings:
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     tool_call_parser: str | None = None
+    root_path: str = ""  # Every route is also served under it, for a proxy that leaves it on.
     max_body_bytes: int = 32 << 20
     shutdown_timeout: float = 10.0
     enable_admin_api: bool = False

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.batch import Batch, fill
 from ringmill.actors.executor.host_runner import HostRunner
 from ringmill.actors.executor.matchers import Matchers
@@ -48,7 +49,10 @@ class Executor:
         self._batch = Batch.create(config, ports.table)
         self._space = Workspace.create(config, ports.table)
         self._matchers = Matchers(ports, self._space)
-        self.runner = open_runner(config, self._batch, self._space, self.team, self._matchers.fill_masks)
+        self._adapters = MappedAdapters(ports) if config.max_loras else None
+        self.runner = open_runner(
+            config, self._batch, self._space, self.team, self._matchers.fill_masks, self._adapters
+        )
         self._launched: deque[_Launched] = deque()
         self._result_buffer = np.zeros(config.slots, RESULT)
         self._steps = int(ports.counters.totals["steps"][0])
@@ -95,6 +99,8 @@ class Executor:
         self.team.lend_a_core(max(0, self._control.front_behind_until - time.monotonic_ns()) // 1000)
         batch = self._batch
         plan = self._plans.receive_nowait(int(self._plans.peek()["rows"][0]))
+        if self._adapters:
+            self._adapters.begin_step(plan["slot"])
         if self.speculator:
             self.speculator.add_drafts(plan)
         sampled_count, prompt_count = fill(

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import StartupError
+from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import FillMasks, HostBackend, HostRunner
 from ringmill.actors.executor.parallel.team import Team
@@ -38,11 +39,16 @@ class Runner(Protocol):
 
 
 def open_runner(
-    config: EngineConfig, batch: Batch, space: Workspace, team: Team, fill_masks: FillMasks
+    config: EngineConfig,
+    batch: Batch,
+    space: Workspace,
+    team: Team,
+    fill_masks: FillMasks,
+    adapters: MappedAdapters | None,
 ) -> Runner:
     """Only the chosen backend is imported, so that the `cpu` backend never imports torch."""
     if config.backend != "triton":
-        backend = open_host_backend(config, batch, space.logits, team)
+        backend = open_host_backend(config, batch, space.logits, team, adapters)
         return HostRunner(config, batch, space, team, fill_masks, backend)
     prepare_triton(config)
     from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
@@ -50,14 +56,16 @@ def open_runner(
     return DeviceRunner(config, batch, space, team, fill_masks)
 
 
-def open_host_backend(config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> HostBackend:
+def open_host_backend(
+    config: EngineConfig, batch: Batch, logits: Floats, team: Team, adapters: MappedAdapters | None = None
+) -> HostBackend:
     if config.backend == "cpu":
         from ringmill.actors.executor.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(config, batch, logits, team)
+        return CpuBackend(config, batch, logits, team, adapters)
     from ringmill.actors.executor.backends.reference.backend import TorchBackend
 
-    return TorchBackend(config, batch, logits, team)
+    return TorchBackend(config, batch, logits, team, adapters)
 
 
 def prepare_triton(config: EngineConfig) -> None:

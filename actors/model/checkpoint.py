@@ -94,3 +94,15 @@ class Checkpoint:
             self.used[matrix.name] = matrix
             return matrix
         return self.find(f"{name}.weight", *shape)
+
+
+class BlankCheckpoint(Checkpoint):
+    """It claims to have every tensor, as zeros, so as to learn their names and shapes from a model."""
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__("", {})
+        self._dtype = dtype
+
+    def find(self, name: str, *shape: int) -> AnyTensor:
+        self.used[name] = StoredTensor(Path("/dev/zero"), 0, self._dtype, shape)
+        return self.used[name]

@@ -31,12 +31,16 @@ def interleaved_experts(
         if f"{name}_blocks" in checkpoint.tensors:
             pieces = _mxfp4_parts(checkpoint, name, (count, total, depth), expert, parts)
             read = functools.partial(_read_quantized, pieces)
-            experts.append(Weights(total, depth, "float32", read, bias, role, tuple(columns), pieces))
+            experts.append(
+                Weights(total, depth, "float32", read, bias, role, tuple(columns), pieces, (name,))
+            )
         else:
             whole = checkpoint.find(name, count, depth, total)
             assert isinstance(whole, StoredTensor)  # Only a matrix can be a QuantizedTensor.
             read = functools.partial(_read_floats, whole.rows(expert, expert + 1), parts)
-            experts.append(Weights(total, depth, whole.dtype, read, bias, role, tuple(columns)))
+            experts.append(
+                Weights(total, depth, whole.dtype, read, bias, role, tuple(columns), names=(name,))
+            )
     return experts
 
 

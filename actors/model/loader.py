@@ -79,7 +79,7 @@ class Loader(Generic[Tensor, Matrix]):
         bias = None
         if biased:
             bias = np.concatenate([self.floats(f"{name}.bias", count) for name, count in counts.items()])
-        return Weights(sum(columns), depth, dtype, read, bias, role, tuple(columns), quantized)
+        return Weights(sum(columns), depth, dtype, read, bias, role, tuple(columns), quantized, tuple(names))
 
     def _is_gated(self, role: MatrixRole) -> bool:
         return role == "up" and self._model.gated

@@ -42,6 +42,7 @@ class Weights:
     part_columns: tuple[int, ...]  # of the matrices that it stacks, such as those of queries, keys and values
     # What it is stored as, if a backend can compute with that as it is. `read` gives the same as float32.
     quantized: tuple[QuantizedTensor, ...] = ()
+    names: tuple[str, ...] = ()  # of the modules that it is made of: one for each part, or one for them all
 
     @property
     def quantizable(self) -> bool:

@@ -126,7 +126,7 @@ def fused_parts(name: str) -> tuple[str, ...]:
     return next((parts for ending, parts in _FUSED_EXPERTS.items() if name.endswith(ending)), ())
 
 
-def _canonical_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """The name in a causal model of transformers, where all but the head lies under one `model.`."""
     inner = _WRAPPERS.sub("", name)
     wrappers = name.removesuffix(inner).split(".")
@@ -139,7 +139,7 @@ def with_canonical_names(name: str, tensor: StoredTensor) -> Iterator[tuple[str,
 
     A model takes either the matrices or, as gpt-oss does, the whole. Nothing here tells which.
     """
-    name = _canonical_name(name)
+    name = canonical_name(name)
     yield name, tensor
     parts = fused_parts(name)
     if not parts or len(tensor.shape) != 3:

@@ -10,7 +10,7 @@ from ringmill.actors.scheduler.state import SchedulerState, positions_needed
 from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Record, Records
 from ringmill.shm.compiled import compiled, helper
-from ringmill.shm.counters import BETWEEN_TOKENS, FIRST_TOKEN
+from ringmill.shm.counters import BETWEEN_TOKENS, FIRST_TOKEN, STEP_TOKENS
 from ringmill.shm.histograms import observe
 from ringmill.shm.records import FAILED, NO_TOKEN, Ending
 from ringmill.shm.stops import is_stop_id
@@ -38,6 +38,8 @@ def _record_latency(state: SchedulerState, slot: int, position: int, tokens: int
             observe(state.latencies, BETWEEN_TOKENS, (now - last) / tokens)
     elif position == settings.prompt_length and not last:
         observe(state.latencies, FIRST_TOKEN, now - settings.arrived_at)
+    if not last:
+        state.table.first_token_at[slot] = now
     state.table.last_token_at[slot] = now
 
 
@@ -103,6 +105,7 @@ def apply_results(
     count = 0
     urgent = False
     totals.steps += 1
+    computed_before = totals.tokens_computed
     for index in range(len(plan)):
         row = plan[index]
         result = results[index]
@@ -132,6 +135,7 @@ def apply_results(
             stream_is_due = settings.streaming and (flush or is_first_token)
             if table.state[slot] == State.ENDING or has_stop_strings or stream_is_due:
                 urgent = True
+    observe(state.latencies, STEP_TOKENS, float(totals.tokens_computed - computed_before))
     return count, urgent
 
 

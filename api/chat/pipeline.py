@@ -162,7 +162,8 @@ class ChatPipeline:
         if texts := list(arguments_texts(messages)):
             check_json_size(texts, self._model.options)
         fitted = fit_messages(plain_messages(messages), tools, bool(choice.tools), abilities, dialect)
-        variables = effort_variables(options.reasoning_effort, abilities)
+        defaults = dict(self._model.options.default_chat_template_kwargs or {})
+        variables = defaults | effort_variables(options.reasoning_effort, abilities)
         fill = functools.partial(
             self._model.chat_template.fill,
             fitted,

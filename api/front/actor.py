@@ -67,6 +67,7 @@ class Front:
         self.weight_version = 0
         self.weights_file: BinaryIO | None = None
         self.held_files = model.held_files  # the weights until the first update
+        self.adapters = model.adapters  # by name; they outlive the actors too
 
         # Requests are counted and checked by kernels too, and none should wait for a compiler.
         precompile(observe, ports.counters.latencies, 0, 0.0)
@@ -134,9 +135,10 @@ class Front:
         self.open_requests.abort(request)
 
     def resume_admission(self) -> None:
-        """Open the gate. The requests that it held run on the weights of this moment."""
+        """Open the gate. The requests that it held run on the weights and adapters of this moment."""
         for request in self.gate.open():
             request.weight_version = self.weight_version
+            request.adapter = self.adapters.get(request.params.adapter or "", request.adapter)
             self._admission.enqueue(request)
         self._admit()
 
@@ -226,6 +228,8 @@ class Front:
 
     def close_weights_file(self) -> None:
         self.held_files.close()
+        self.adapters.clear()
+        self._admission.forget_adapters()
         if self.weights_file is not None:
             self.weights_file.close()
             self.weights_file = None

@@ -1,9 +1,10 @@
-"""A request's way in: it waits for its grammar, then for slots, and then goes to the scheduler."""
+"""A request's way in: it waits for its grammar, its adapter and slots, and then goes to the scheduler."""
 
 import numpy as np
 
 from ringmill.actors.errors import OverloadedError, RequestError
 from ringmill.actors.ports import Ports
+from ringmill.front.adapters import AdapterPlaces
 from ringmill.front.grammars import Grammars
 from ringmill.front.open_requests import OpenRequests
 from ringmill.front.queue import WaitingQueue
@@ -21,16 +22,20 @@ class Admission:
         self._slots = slots
         self._submissions = ports.writer("submit")
         self._grammars = Grammars(ports, slots.arena)
+        self._adapters = AdapterPlaces(ports.config.max_loras)
         self._queue = WaitingQueue()
 
     def enqueue(self, request: Request) -> None:
         self._requests.queued.add(request)
+        request.adapter_place = 0  # After a restart, it asks again.
         if not request.settings.grammar or self._grammars.ask_for(request):
             self._accept(request)
 
     def admit(self, *, actors_running: bool, wake: bool) -> None:
         """Give the scheduler as many waiting sequences as there are slots for."""
         self._grammars.drop_abandoned()
+        for request in self._adapters.take_placed(self._adapter_places_in_use):
+            self._queue.add(request)
         if actors_running:
             if slots := self._assign_slots():
                 # The ring has room for every slot.
@@ -59,15 +64,26 @@ class Admission:
         """Forget the queue and the grammars."""
         self._queue = WaitingQueue()
         self._grammars.reset()
+        self._adapters.reset()
+
+    def forget_adapters(self) -> None:
+        """Let their memory go, once there are no actors."""
+        self._adapters = AdapterPlaces(0)
 
     def _grammars_in_use(self) -> set[int]:
-        # An aborted request is not open, but a step may use its grammar until its slots are released.
-        with_slots = (request for request, _ in self._slots.assigned.values())
-        return {request.grammar_key for request in (*self._requests, *with_slots)}
+        return {request.grammar_key for request in self._unreleased()}
+
+    def _adapter_places_in_use(self) -> set[int]:
+        return {request.adapter_place for request in self._unreleased()}
+
+    def _unreleased(self) -> list[Request]:
+        """An aborted request is not open, but a step may use what it has until its slots are released."""
+        return [*self._requests, *(request for request, _ in self._slots.assigned.values())]
 
     def _accept(self, request: Request) -> None:
         request.accept()
-        self._queue.add(request)
+        if not request.adapter or self._adapters.ask_for(request):
+            self._queue.add(request)
 
     def _assign_slots(self) -> list[int]:
         slots = []

@@ -1,14 +1,16 @@
-"""What a trainer does to an engine between rollouts: pause it, put it to sleep, give it new weights."""
+"""What a trainer does to an engine between rollouts: pause it, put it to sleep, or change its weights."""
 
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from typing import BinaryIO, Literal, TypeAlias
+from typing import Any, BinaryIO, Literal, TypeAlias
 
 import trio
 
 from ringmill.actors.errors import EngineError, RequestError
 from ringmill.front.actor import Front
 from ringmill.loading import weights
+from ringmill.loading.adapters.adapter import MOST_ADAPTERS, Adapter
+from ringmill.loading.adapters.sources import AdapterSource
 from ringmill.loading.model import Model
 
 # What becomes of the requests that are running.
@@ -24,6 +26,7 @@ class Controls:
         self.front = front
         self._words = front.ports.control
         self._lock = trio.Lock()
+        self._adapters_lock = trio.Lock()  # It is apart, since `_lock` is held while running requests finish.
         self._paused = False
 
     @property
@@ -127,6 +130,52 @@ class Controls:
                 if unneeded is not None:
                     unneeded.close()
             return front.weight_version
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The folder or repository of each loaded adapter, by name. One that came as tensors has ""."""
+        self.front.owner.check()
+        return {name: adapter.place for name, adapter in dict(self.front.adapters).items()}
+
+    async def load_adapter(self, name: str, source: AdapterSource, config: Any = None) -> None:
+        """Load a LoRA adapter, in place of any with this name. Open requests keep the one they had.
+
+        `source` is a folder, a repository, a PeftModel, or tensors by name, which need their LoraConfig too.
+        """
+        front = self.front
+        reader = self.model.adapter_reader
+        front.check_serving()
+        reader.check_name(name)
+        async with self._adapters_lock:
+            replaced = front.adapters.get(name)
+            if not replaced and len(front.adapters) >= MOST_ADAPTERS:
+                raise RequestError(
+                    f"{MOST_ADAPTERS} adapters are loaded, which is the limit. Unload one.", "lora_name"
+                )
+            adapter = await trio.to_thread.run_sync(
+                reader.read, name, source, config, replaced, abandon_on_cancel=True
+            )
+            front.check_serving()
+            front.adapters[name] = adapter
+            if replaced:
+                self._retire(replaced)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Requests that have it already run to their ends, and then its memory is freed."""
+        self.front.check_serving()
+        async with self._adapters_lock:
+            self._retire(self._adapter_named(name, "lora_name"))
+            del self.front.adapters[name]
+
+    def _adapter_named(self, name: str, param: str) -> Adapter:
+        self.model.adapter_reader.check_name(name)
+        if name not in self.front.adapters:
+            raise RequestError(f"No adapter is loaded under the name {name}.", param)
+        return self.front.adapters[name]
+
+    def _retire(self, adapter: Adapter) -> None:
+        adapter.is_current = False
+        self.front.ports.bells["front"].ring()  # Its loop then frees the adapter's place.
 
     async def _stage(self, source: weights.Source) -> BinaryIO:
         """Checking and copying are slow, so the engine goes on serving meanwhile."""

@@ -93,6 +93,8 @@ class Delivery:
                 request.notify(sequence)
             elif error := end_sequence(self._table, request, sequence, Ending(int(inbox["ending"]))):
                 self._requests.abort(request, error)
+            else:
+                self._requests.count_times(sequence)
             self._requests.close_if_done(request)
         # These go last, because the end of a search reads the rows of all its beams.
         for slot in released:

@@ -7,7 +7,16 @@ from ringmill.actors.errors import RingmillError
 from ringmill.actors.ports import Ports
 from ringmill.front.pause_gate import PauseGate
 from ringmill.front.request import Request
-from ringmill.shm.counters import END_TO_END
+from ringmill.front.sequence import Sequence
+from ringmill.shm.counters import (
+    DECODE,
+    END_TO_END,
+    GENERATED_TOKENS,
+    MOST_GENERATED_TOKENS,
+    PER_OUTPUT_TOKEN,
+    PREFILL,
+    PROMPT_TOKENS,
+)
 from ringmill.shm.histograms import observe
 
 
@@ -58,6 +67,22 @@ class OpenRequests:
             self.queued.discard(request)
             self._gate.discard(request)
             self._count(request)
+            request.adapter = (
+                None  # Its caller may keep it for long, which must not keep an old version's memory.
+            )
+
+    def count_times(self, sequence: Sequence) -> None:
+        """Call it when the sequence has ended well, while it still has its slot."""
+        table = self._ports.table
+        last = float(table.last_token_at[sequence.slot])
+        if not (last and sequence.tokens):
+            return
+        histograms = self._ports.counters.latencies
+        first = float(table.first_token_at[sequence.slot])
+        observe(histograms, PREFILL, first - float(table.started_at[sequence.slot]))
+        observe(histograms, DECODE, last - first)
+        if sequence.tokens > 1:
+            observe(histograms, PER_OUTPUT_TOKEN, (last - first) / (sequence.tokens - 1))
 
     def _count(self, request: Request) -> None:
         counters = self._ports.counters
@@ -66,4 +91,13 @@ class OpenRequests:
             totals["prompt_tokens"] += len(group.ids)
             for sample in group.samples:
                 totals["finished_error" if request.error else f"finished_{sample.finish_reason}"] += 1
+                if not request.error:
+                    observe(counters.latencies, GENERATED_TOKENS, float(sample.tokens))
+            if not request.error:
+                observe(counters.latencies, PROMPT_TOKENS, float(len(group.ids)))
+                observe(
+                    counters.latencies,
+                    MOST_GENERATED_TOKENS,
+                    float(max(each.tokens for each in group.samples)),
+                )
         observe(counters.latencies, END_TO_END, time.monotonic() - request.arrived_at)

@@ -13,6 +13,7 @@ from ringmill.front.arena import Lease
 from ringmill.front.memory import Reservation
 from ringmill.front.sequence import Sequence
 from ringmill.inputs.processor import CheckedPrompt, CheckedRequest
+from ringmill.loading.adapters.adapter import Adapter
 from ringmill.outputs import FinishReason, Logprobs, Output, Result
 from ringmill.shm.arrays import Array, Ints
 from ringmill.shm.traits import SHARED_PREFILL
@@ -58,6 +59,7 @@ class Request:
         self.request_ids: tuple[str, ...] = ()  # what a client may call it
         self.arrived_at = time.monotonic()
         self.weight_version = 0
+        self.adapter: Adapter | None = None  # the version that it runs on, until it ends
         self.size = size  # roughly its bytes, without its outputs
         self.logprob_bytes = 8 * checked.logprob_count  # at most
         self.patient = patient  # It is never refused for want of memory.
@@ -69,6 +71,7 @@ class Request:
         self.queue_order = (0, 0)  # its priority, and its number among arrivals
         self.needs_slots: deque[list[Sequence]] = deque()  # Each entry takes all its slots at once.
         self.grammar_key = 0
+        self.adapter_place = 0
         self.lease: Lease | None = None  # on the arena, while any of its sequences has a slot
         self.settings_row: Array = checked.settings.row  # with the ranges of that lease
         self.crashes = 0  # as of the last restart; see crashes.py

@@ -111,6 +111,7 @@ class SlotAllocator:
                 return None
             request.settings_row = request.settings.row.copy()
             request.settings_row["grammar"] = request.grammar_key
+            _write_adapter(request)
             for name, bounds in self.arena.fill(request.lease.start, request.settings.arena_parts).items():
                 request.settings_row[name] = bounds
         return (request.lease, *own)
@@ -171,3 +172,13 @@ class SlotAllocator:
             streaming=request.streaming and sequence.traits.draws_tokens,
         )
         sequence.inbox = self.inboxes[slot]
+
+
+def _write_adapter(request: Request) -> None:
+    if adapter := request.adapter:
+        row = request.settings_row
+        row["adapter_place"] = request.adapter_place
+        row["adapter_key"] = adapter.key
+        row["adapter_file"] = adapter.file.fileno()
+        # Cached blocks are shared only by adapters with the same content, whatever their names.
+        row["salt"] ^= np.frombuffer(adapter.digest, np.uint64)

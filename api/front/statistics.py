@@ -5,18 +5,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from ringmill.actors.ports import Ports
-from ringmill.shm.counters import ACTORS, LATENCIES, LATENCY_BOUNDS, POOLS, labelled
+from ringmill.shm.arrays import Array
+from ringmill.shm.counters import (
+    ACTORS,
+    DURATIONS,
+    LATENCY_BOUNDS,
+    POOLS,
+    TOKEN_BOUNDS,
+    TOKEN_COUNTS,
+    labelled,
+)
 from ringmill.shm.snapshot import Figures, ring_figures
 from ringmill.shm.table import State
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """Latencies in seconds. counts[i] of them are at most bounds[i], and above the bound before that."""
+    """counts[i] of its values are at most bounds[i], and above the bound before that."""
 
     bounds: tuple[float, ...]
     counts: list[int]  # It has one more than `bounds`, for those above them all.
-    total_seconds: float
+    total: float
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,8 @@ class Statistics:
     requests_running: int
     requests_waiting: int
     counters: dict[str, int | float]
-    latencies: dict[str, Histogram]
+    latencies: dict[str, Histogram]  # in seconds
+    token_counts: dict[str, Histogram]
     actors: dict[str, dict[str, int | float]]
     rings: list[Figures]
 
@@ -47,10 +57,15 @@ def read_statistics(ports: Ports) -> Statistics:
         requests_running=int(np.count_nonzero(states == State.RUNNING)),
         requests_waiting=int(np.count_nonzero(states == State.WAITING) + counters["requests_queued"]),
         counters=counters,
-        latencies={
-            name: Histogram(LATENCY_BOUNDS, row[:-1].astype(np.int64).tolist(), float(row[-1]))
-            for name, row in zip(LATENCIES, ports.counters.latencies, strict=True)
-        },
+        latencies=_histograms(DURATIONS, LATENCY_BOUNDS, ports.counters.latencies[: len(DURATIONS)]),
+        token_counts=_histograms(TOKEN_COUNTS, TOKEN_BOUNDS, ports.counters.latencies[len(DURATIONS) :]),
         actors=dict(zip(ACTORS, map(labelled, ports.counters.actors), strict=True)),
         rings=ring_figures(ports.segment),
     )
+
+
+def _histograms(names: tuple[str, ...], bounds: tuple[float, ...], rows: Array) -> dict[str, Histogram]:
+    return {
+        name: Histogram(bounds, row[:-1].astype(np.int64).tolist(), float(row[-1]))
+        for name, row in zip(names, rows, strict=True)
+    }

@@ -99,12 +99,13 @@ class InputProcessor:
         add_special_tokens = params.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = not chat  # A chat template writes its own.
-        keep_last = params.truncate_prompt_tokens
-        if keep_last == -1:
-            keep_last = max(1, self._model.config.max_model_len - (params.max_tokens or 1))
-        return await prompt_ids(
-            self._model, prompts, add_special_tokens=add_special_tokens, keep_last=keep_last
-        )
+        count = params.truncate_prompt_tokens
+        if count == -1:
+            count = max(1, self._model.config.max_model_len - (params.max_tokens or 1))
+        keep = None
+        if count is not None:
+            keep = slice(count) if params.truncation_side == "right" else slice(-count, None)
+        return await prompt_ids(self._model, prompts, add_special_tokens=add_special_tokens, keep=keep)
 
     def _echo(self, prompt: Prompt, ids: Ints, params: SamplingParams) -> str:
         if not (params.echo and params.detokenize):
@@ -115,6 +116,11 @@ class InputProcessor:
 
     def _fit_max_tokens(self, length: int, params: SamplingParams, exact: bool) -> int:
         context = self._model.config.max_model_len
+        most = self._model.max_new_tokens or context
+        if params.min_tokens > most and most < context:
+            raise RequestError(
+                f"min_tokens is {params.min_tokens:,}; the limit is {most:,} (max_new_tokens).", "min_tokens"
+            )
         must_fit = {"max_tokens": params.max_tokens if exact else 0, "min_tokens": params.min_tokens}
         for name, wanted in must_fit.items():
             if length + (wanted or 0) > context:
@@ -124,7 +130,7 @@ class InputProcessor:
                     "Lower one of them or raise --max-model-len.",
                     name,
                 )
-        return int(min(context - length, context if params.max_tokens is None else params.max_tokens))
+        return int(min(context - length, most, context if params.max_tokens is None else params.max_tokens))
 
     def _check_room(self, settings: EncodedSettings, n: int, length: int, max_tokens: int) -> None:
         """Refuse what could not run even in an empty engine, since it would wait for ever."""

@@ -41,7 +41,7 @@ async def encode(
 
 
 async def prompt_ids(
-    model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool, keep_last: int | None = None
+    model: Model, prompts: Sequence[Prompt], *, add_special_tokens: bool, keep: slice | None = None
 ) -> list[Ints]:
     """Each prompt's ids, checked against the vocabulary and the context.
 
@@ -52,11 +52,11 @@ async def prompt_ids(
     pending: list[Prompt] = []
     size = 0
     for number, prompt in enumerate(prompts, 1):
-        pending.append(_trimmed(model, prompt, keep_last))
+        pending.append(_trimmed(model, prompt, keep))
         size += len(pending[-1])
         if size > _SLICE_CHARACTERS or number == len(prompts):
             for encoded in await encode(pending, tokenize):
-                checked.append(vocabulary_ids(model, _trimmed(model, encoded, keep_last), "prompt"))
+                checked.append(vocabulary_ids(model, _trimmed(model, encoded, keep), "prompt"))
             if number < len(prompts):
                 await trio.lowlevel.checkpoint()
             pending = []
@@ -64,8 +64,8 @@ async def prompt_ids(
     return checked
 
 
-def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
-    """Cut ids to the last `keep_last`, or text to what surely holds those. Refuse what cannot fit."""
+def _trimmed(model: Model, prompt: Any, keep: slice | None) -> Any:
+    """Cut ids to those to `keep`, or text to what surely holds those. Refuse what cannot fit."""
     limit = model.config.max_model_len
     longest = model.tokenizer.longest_token
     if not isinstance(prompt, Sequence) and not getattr(prompt, "ndim", 0):
@@ -74,10 +74,11 @@ def _trimmed(model: Model, prompt: Any, keep_last: int | None) -> Any:
         raise RequestError("The prompt is empty.", "prompt")
     if isinstance(prompt, str):
         # Tokenizing takes a hundred times the text's size in memory, and here the answer is known already.
-        if len(prompt) > limit * longest and keep_last is None:
+        if len(prompt) > limit * longest and keep is None:
             raise _too_long(len(prompt) // longest, limit, is_exact=False)
-        return prompt[-limit * longest :]
-    kept = prompt if keep_last is None else prompt[-keep_last:]
+        keeps_the_end = keep is None or keep.stop is None
+        return prompt[-limit * longest :] if keeps_the_end else prompt[: limit * longest]
+    kept = prompt if keep is None else prompt[keep]
     if len(kept) >= limit:
         raise _too_long(len(kept), limit, is_exact=True)
     return kept

@@ -118,7 +118,7 @@ class SettingsEncoder:
         row["early_stopping"] = _EARLY_STOPPING[params.early_stopping]
         row["logprobs"] = self._top_count(params.logprobs, "logprobs")
         row["prompt_logprobs"] = -1  # Only a shared prefill reports them.
-        row["logprobs_mode"] = LOGPROBS_MODES.index(params.logprobs_mode)
+        row["logprobs_mode"] = LOGPROBS_MODES.index(params.logprobs_mode_or(model.options.logprobs_mode))
         row["detokenize"] = params.detokenize
         row["skip_special_tokens"] = params.skip_special_tokens
         row["include_stop"] = params.include_stop_str_in_output

@@ -1,7 +1,8 @@
 """Reads config.json. transformers could, but importing it would add seconds to every start."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -36,10 +37,21 @@ _OLDER_TYPES = {"attention": "full_attention"}  # as Granite 4 was published
 _MOST_LAYERS = 4096
 _MOST_EXPERTS = 4096
 
+Overrides: TypeAlias = Mapping[str, Any] | None  # those of --hf-overrides
 
-def read_model_config(folder: Path) -> ModelConfig:
+
+def read_model_config(folder: Path, overrides: Overrides = None) -> ModelConfig:
     path = folder / "config.json"
-    return interpret_settings(read_json(path, required=True), path)
+    return interpret_settings(overridden(read_json(path, required=True), overrides), path)
+
+
+def overridden(settings: Settings, overrides: Overrides) -> Settings:
+    """With --hf-overrides applied. As in vLLM, `text_config` is updated, and any other value is replaced."""
+    changed = settings | dict(overrides or {})
+    text, new_text = settings.get("text_config"), changed.get("text_config")
+    if isinstance(text, dict) and isinstance(new_text, dict):
+        changed["text_config"] = text | new_text
+    return changed
 
 
 def interpret_settings(given: Settings, path: Path) -> ModelConfig:

@@ -30,7 +30,7 @@ class DraftSource(NamedTuple):
     @classmethod
     def open(cls, options: EngineOptions, main_tokenizer: Tokenizer, progress: Callable[[str], None]) -> Self:
         name = str(options.draft_model)
-        source = open_source(find_model(name, None, progress))
+        source = open_source(find_model(name, None, progress, options.download_dir))
         checkpoint = source.checkpoint
         inventory = Inventory(source.model, checkpoint)
         source.check_unused(checkpoint.tensors.keys() - checkpoint.used.keys())

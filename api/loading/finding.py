@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.gguf.tensors import split_paths
 from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, chosen_weights, shard_names
-from ringmill.loading.adapters import ADAPTER_FILE, refuse_a_lone_adapter
+from ringmill.loading.adapters.folders import ADAPTER_FILE, ADAPTER_WEIGHTS, refuse_a_lone_adapter
 from ringmill.loading.chat_templates import TEMPLATE_FILES
-from ringmill.loading.config import read_model_config
+from ringmill.loading.config import Overrides, read_model_config
 from ringmill.loading.gguf.choice import USUAL_QUANTIZATION, choose, models_among, with_quantization
 
 Progress = Callable[[str], None]
@@ -26,7 +27,22 @@ _TOKENIZER_FILES = [
 _SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_FILE, *_TOKENIZER_FILES]
 
 
-def find_model(model: str, revision: str | None, progress: Progress) -> Path:
+class _Repository(NamedTuple):
+    """A model on the hub, and the options that bear on fetching it."""
+
+    name: str
+    revision: str | None
+    cache: str | None  # --download-dir
+    overrides: Overrides
+
+
+def find_model(
+    model: str,
+    revision: str | None,
+    progress: Progress,
+    cache: str | None = None,
+    overrides: Overrides = None,
+) -> Path:
     """The folder of a model's safetensors, or its first GGUF file. After a colon may come a quantization."""
     name = model
     quantization = None
@@ -43,10 +59,10 @@ def find_model(model: str, revision: str | None, progress: Progress) -> Path:
     if _is_a_path(name):
         raise StartupError(f"There is no {'file' if path.suffix.lower() == '.gguf' else 'folder'} {name}.")
     with _hub_errors(name):
-        return _on_the_hub(name, quantization or None, revision, progress)
+        return _on_the_hub(_Repository(name, revision, cache, overrides), quantization or None, progress)
 
 
-def find_tokenizer(name: str, progress: Progress) -> Path:
+def find_tokenizer(name: str, progress: Progress, cache: str | None = None) -> Path:
     """The folder that holds a tokenizer's files. Nothing else of a repository is downloaded."""
     path = Path(os.path.expanduser(name))
     if path.is_dir():
@@ -57,11 +73,26 @@ def find_tokenizer(name: str, progress: Progress) -> Path:
     import huggingface_hub
 
     with _hub_errors(name):
-        cached = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json")
+        cached = huggingface_hub.try_to_load_from_cache(name, "tokenizer.json", cache)
         if isinstance(cached, str) and Path(cached).with_name("tokenizer_config.json").exists():
             return Path(cached).parent
         progress(f"Downloading the tokenizer of {name}")
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_TOKENIZER_FILES))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_TOKENIZER_FILES, cache_dir=cache))
+
+
+def find_adapter(name: str, cache: str | None) -> Path:
+    """The folder that holds an adapter's files."""
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return path
+    if path.exists() or _is_a_path(name) or "/" not in name:
+        raise StartupError(f"There is no folder {name:.300}. Give the one that holds {ADAPTER_FILE}.")
+
+    import huggingface_hub
+
+    with _hub_errors(name):
+        files = [ADAPTER_FILE, ADAPTER_WEIGHTS]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files, cache_dir=cache))
 
 
 def _is_a_path(name: str) -> bool:
@@ -84,30 +115,32 @@ def _gguf_models_in(folder: Path) -> list[str]:
     return models_among(str(path.relative_to(folder)) for path in (*folder.glob("*"), *folder.glob("*/*")))
 
 
-def _on_the_hub(repository: str, quantization: str | None, revision: str | None, progress: Progress) -> Path:
+def _on_the_hub(repository: _Repository, quantization: str | None, progress: Progress) -> Path:
     """The network is not asked if the hub's local cache surely has the model."""
     import huggingface_hub
 
-    snapshot = _cached_snapshot(repository, revision)
+    snapshot = _cached_snapshot(repository)
     if cached := _complete_model_in(snapshot, quantization):
         return cached
     try:
-        files = huggingface_hub.list_repo_files(repository, revision=revision)
+        files = huggingface_hub.list_repo_files(repository.name, revision=repository.revision)
     except Exception:
         # With no network, whatever was downloaded is all that there is to choose from.
         if not snapshot.is_dir():
             raise
         return _in_folder(snapshot, quantization)
-    return _downloaded(repository, files, quantization, revision, progress)
+    return _downloaded(repository, files, quantization, progress)
 
 
-def _cached_snapshot(repository: str, revision: str | None) -> Path:
+def _cached_snapshot(repository: _Repository) -> Path:
     """Where the hub's client keeps the revision's files. The folder may not exist."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
-    cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
-    revision = revision or "main"
+    cache = Path(repository.cache or constants.HF_HUB_CACHE) / repo_folder_name(
+        repo_id=repository.name, repo_type="model"
+    )
+    revision = repository.revision or "main"
     reference = cache / "refs" / revision
     commit = reference.read_text() if reference.is_file() else revision
     return cache / "snapshots" / commit
@@ -125,39 +158,46 @@ def _complete_model_in(snapshot: Path, quantization: str | None) -> Path | None:
 
 
 def _downloaded(
-    repository: str, files: list[str], quantization: str | None, revision: str | None, progress: Progress
+    repository: _Repository, files: list[str], quantization: str | None, progress: Progress
 ) -> Path:
     import huggingface_hub
 
+    name, revision, cache, _ = repository
     models = models_among(files)
     if quantization or (models and SINGLE_FILE not in files and INDEX_FILE not in files):
         paths = []
-        for part in split_paths(Path(choose(models, quantization, repository))):
-            progress(f"Downloading {part} from {repository}")
-            paths.append(huggingface_hub.hf_hub_download(repository, part.as_posix(), revision=revision))
+        for part in split_paths(Path(choose(models, quantization, name))):
+            progress(f"Downloading {part} from {name}")
+            paths.append(
+                huggingface_hub.hf_hub_download(name, part.as_posix(), revision=revision, cache_dir=cache)
+            )
         return Path(paths[0])
-    progress(f"Downloading {repository}")
-    return _downloaded_safetensors(repository, files, revision)
+    progress(f"Downloading {name}")
+    return _downloaded_safetensors(repository, files)
 
 
-def _downloaded_safetensors(repository: str, files: list[str], revision: str | None) -> Path:
+def _downloaded_safetensors(repository: _Repository, files: list[str]) -> Path:
     """Of the weights it fetches only those that will be loaded. Many repositories hold a second copy."""
     import huggingface_hub
 
     def download(names: list[str], revision: str | None) -> Path:
         patterns = list(map(glob.escape, names))
-        return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository.name, revision=revision, allow_patterns=patterns, cache_dir=repository.cache
+            )
+        )
 
     # The small files come first, so that a refusal costs no big download.
-    folder = download(_SMALL_FILES, revision)
+    folder = download(_SMALL_FILES, repository.revision)
     commit = folder.name  # The branch may move on meanwhile.
-    refuse_a_lone_adapter(folder, repository)
-    read_model_config(folder)
+    refuse_a_lone_adapter(folder, repository.name)
+    read_model_config(folder, repository.overrides)
     download([chosen_weights(folder) or (SINGLE_FILE if SINGLE_FILE in files else INDEX_FILE)], commit)
     shards = shard_names(folder)
     if missing := set(shards) - set(files):
         raise StartupError(
-            f"{repository} lacks {min(missing)!r:.200}, which its index or its config.json names. "
+            f"{repository.name} lacks {min(missing)!r:.200}, which its index or its config.json names. "
             "Its upload may be unfinished: try another --revision."
         )
     return download(shards, commit)

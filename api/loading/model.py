@@ -11,6 +11,7 @@ from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.plugins import LogitsProcessor, resolve_processors
+from ringmill.loading.adapters.adapter import Adapter, AdapterReader
 from ringmill.loading.config import text_settings
 from ringmill.loading.draft_model import DraftSource
 from ringmill.loading.families import Settings
@@ -43,29 +44,36 @@ class Model:
     held_files: HeldFiles
     step_bytes: int  # of weights, that a step of one position reads
     takes_updates: bool  # Its tensors are named and laid out as a trainer has them.
+    max_new_tokens: int | None  # a limit on every reply
+    adapter_reader: AdapterReader
+    adapters: dict[str, Adapter]  # by name: those of --lora-modules, until the front changes them
 
     @classmethod
     def load(cls, name: str, options: EngineOptions, progress: Callable[[str], None]) -> Self:
         processors = resolve_processors(options.logits_processors)
-        path = find_model(name, options.revision, progress)
+        path = find_model(name, options.revision, progress, options.download_dir, options.hf_overrides)
         progress("Reading the tokenizer")
-        source = open_source(path)
+        source = open_source(path, options.hf_overrides)
         shape = source.model
         checkpoint = source.checkpoint
         inventory = Inventory(shape, checkpoint)
         unused_tensors = checkpoint.tensors.keys() - checkpoint.used.keys()
         source.check_unused(unused_tensors)
         if options.tokenizer:
-            tokenizer_files = TokenizerFiles.read(find_tokenizer(os.fspath(options.tokenizer), progress))
+            folder = find_tokenizer(os.fspath(options.tokenizer), progress, options.download_dir)
+            tokenizer_files = TokenizerFiles.read(folder)
         else:
             tokenizer_files = source.tokenizer_files()
         tokenizer = Tokenizer(tokenizer_files, shape.vocab_size)
         generation = source.generation()
-        eos_ids = _eos_ids(source.settings, generation, tokenizer, shape.vocab_size)
-        defaults = _sampling_defaults(generation if options.generation_config == "auto" else {})
+        overrides = _checked_overrides(dict(options.override_generation_config or {}))
+        eos_ids = _eos_ids(source.settings, generation | overrides, tokenizer, shape.vocab_size)
+        defaults = _sampling_defaults(generation if options.generation_config == "auto" else {}, overrides)
         draft = DraftSource.open(options, tokenizer, progress) if options.draft_model else None
         config = fit_config(name, path, shape, inventory, eos_ids, list(processors), draft, options, progress)
         inventory.log(config)
+        adapter_reader = AdapterReader(source.settings, config, options)
+        adapters = adapter_reader.read_all(options.lora_modules or {})
         progress("Checking the weights")
         held_files = HeldFiles(path)
         for file in checkpoint.paths:
@@ -85,6 +93,9 @@ class Model:
             held_files=held_files,
             step_bytes=inventory.step_size(config),
             takes_updates=path.is_dir() and not inventory.is_quantized,
+            max_new_tokens=overrides.get("max_new_tokens"),
+            adapter_reader=adapter_reader,
+            adapters=adapters,
         )
 
 
@@ -101,7 +112,27 @@ def _ids(value: Any) -> list[int]:
     return [token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int)]
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+def _checked_overrides(overrides: Settings) -> Settings:
+    """Those of --override-generation-config."""
+    known = (*_NEUTRAL, "max_new_tokens", "eos_token_id")
+    if unknown := overrides.keys() - set(known):
+        raise StartupError(
+            f"--override-generation-config cannot set {min(unknown)!r:.60}. It can set {', '.join(known)}."
+        )
+    most = overrides.get("max_new_tokens")
+    if most is not None and (type(most) is not int or most < 1):
+        raise StartupError(
+            f"In --override-generation-config, max_new_tokens must be above 0, not {most!r:.40}."
+        )
+    try:
+        SamplingParams(**{field: overrides.get(field) for field in _NEUTRAL})  # type: ignore[arg-type]
+    except RequestError as error:
+        raise StartupError(f"In --override-generation-config, {error}") from None
+    return overrides
+
+
+def _sampling_defaults(generation: Settings, overrides: Settings) -> dict[str, Any]:
+    generation = generation | overrides
     given = {field: generation[field] for field in _NEUTRAL if generation.get(field) is not None}
     try:
         SamplingParams(**given)

@@ -13,6 +13,7 @@ from ringmill.actors.errors import StartupError
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.rotary import rotary_bytes
 from ringmill.loading import devices, machine
+from ringmill.loading.adapters.adapter import MOST_ADAPTERS
 from ringmill.loading.cache_sizing import with_caches, with_draft_caches
 from ringmill.loading.draft_model import DraftSource
 from ringmill.loading.inventory import Inventory
@@ -69,6 +70,7 @@ def fit_config(
             max_logprobs=max_logprobs,
             logits_processors=processors,
             speculation=options.speculation == "auto" and arithmetic["backend"] != "triton",
+            max_loras=options.max_loras if options.has_adapters else 0,
         )
 
     is_quantized = options.quantization or inventory.is_quantized
@@ -77,6 +79,11 @@ def fit_config(
         logger.warning(
             "The triton backend lacks this model's kernels, so the CPU is used. For the GPU, use "
             "--backend torch."
+        )
+        could_be_gpu = False
+    if could_be_gpu and options.backend == options.device == "auto" and options.has_adapters:
+        logger.warning(
+            "The triton backend has no adapters, so the CPU is used. For the GPU, use --backend torch."
         )
         could_be_gpu = False
     if not find_spec("torch"):
@@ -124,6 +131,7 @@ def _with_all_caches(
         max_num_seqs=MAX_POSITIONS_BESIDE_DRAFTS,
         logits_processors=[],
         speculation=False,
+        max_loras=0,
     )
     weights = draft.inventory.size(draft_config)
     room = (spare if to_take is None else to_take) - weights
@@ -160,6 +168,7 @@ def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
         ("max_num_seqs", _MOST_SEQUENCES),
         ("max_num_batched_tokens", _MOST_STEP_TOKENS),
         ("threads", _MOST_THREADS),
+        ("max_loras", MOST_ADAPTERS),
         ("max_json_depth", _DEEPEST),
         ("max_schema_depth", _DEEPEST),
     ):
@@ -186,6 +195,8 @@ def _arithmetic(
         raise StartupError(
             "The triton backend does not run quantized checkpoints. Use --device cpu, or --backend torch."
         )
+    if backend == "triton" and options.has_adapters:
+        raise StartupError("The triton backend has no --enable-lora. Use --device cpu, or --backend torch.")
     if backend == "triton" and (missing := devices.missing_from_triton(model)):
         raise StartupError(
             f"The triton backend lacks what this model needs: {', '.join(missing)}. "

@@ -8,8 +8,8 @@ from ringmill.actors.errors import StartupError
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.gguf.header import read_gguf_header
-from ringmill.loading.adapters import refuse_a_lone_adapter, warn_of_an_adapter
-from ringmill.loading.config import read_model_config, text_settings
+from ringmill.loading.adapters.folders import refuse_a_lone_adapter, warn_of_an_adapter
+from ringmill.loading.config import Overrides, overridden, read_model_config, text_settings
 from ringmill.loading.families import Settings
 from ringmill.loading.files import read_json
 from ringmill.loading.gguf.config import ROPE_TENSORS, gguf_model_config, gguf_settings
@@ -44,19 +44,20 @@ class Source(Protocol):
         """Refuse the model if it would be wrong without these tensors, which the decoder does not take."""
 
 
-def open_source(path: Path) -> Source:
-    return _Folder(path) if path.is_dir() else _Gguf(path)
+def open_source(path: Path, overrides: Overrides = None) -> Source:
+    """`overrides` take the place of settings of config.json."""
+    return _Folder(path, overrides) if path.is_dir() else _Gguf(path, overrides)
 
 
 class _Folder:
     """A model as transformers saves it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: Overrides) -> None:
         self._folder = folder
         refuse_a_lone_adapter(folder, str(folder))
         warn_of_an_adapter(folder)
-        declared = read_model_config(folder)
-        self.settings = read_json(folder / "config.json")
+        declared = read_model_config(folder, overrides)
+        self.settings = overridden(read_json(folder / "config.json"), overrides)
         warn_of_lost_settings(text_settings(self.settings))
         self.checkpoint = Checkpoint.open(folder)
         self.model = with_saved_head(declared, self.checkpoint)
@@ -78,10 +79,10 @@ class _Folder:
 class _Gguf:
     """A model in a GGUF file, or in the files of which that is the first."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, overrides: Overrides) -> None:
         self.checkpoint = Checkpoint.open(path)
         self._metadata = Metadata(path, read_gguf_header(path).metadata)
-        self.settings = gguf_settings(self._metadata, self.checkpoint.tensors)
+        self.settings = overridden(gguf_settings(self._metadata, self.checkpoint.tensors), overrides)
         self.model = gguf_model_config(self.settings, self._metadata, self.checkpoint.tensors)
 
     def generation(self) -> Settings:

@@ -1,5 +1,6 @@
 """Checks new weights, and copies them into shared memory, where they outlive the actors and their source."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -24,11 +25,14 @@ from ringmill.actors.model.safetensors import (
 from ringmill.actors.model.stored import STORAGE, StoredTensor, changed_while_read
 from ringmill.actors.model.weight_files import stamp_of
 from ringmill.loading.config import read_model_config
-from ringmill.loading.families import TOWERS
+from ringmill.loading.families import is_in_a_tower
 from ringmill.loading.finite import find_fault
+from ringmill.loading.live_tensors import as_named, describe, read_values, without_wrappers
 from ringmill.loading.model import Model
 from ringmill.loading.tied_head import have_equal_values
 from ringmill.shm.arrays import Array
+
+logger = logging.getLogger("ringmill")
 
 # A folder, or torch tensors or numpy arrays by name.
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -109,7 +113,7 @@ def _from_folder(model: Model, folder: Path) -> _Named:
     tensors = dict(Checkpoint.open(folder).tensors)
     is_tied = served.tied_embeddings
     if (folder / "config.json").exists():
-        declared = read_model_config(folder)
+        declared = read_model_config(folder, model.options.hf_overrides)
         is_tied = declared.tied_embeddings
         for name, value in asdict(declared).items():
             if name not in _SETTLED_BY_TENSORS and value != getattr(served, name):
@@ -126,27 +130,28 @@ def _from_folder(model: Model, folder: Path) -> _Named:
 
 
 def _from_tensors(source: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> _Named:
-    try:
-        tensors = dict(source)
-    except (TypeError, ValueError):
-        raise ValueError("Give a folder, a state dict, or (name, tensor) pairs.") from None
-    return dict(pair for name, tensor in tensors.items() for pair in _pieces(str(name), tensor))
+    tensors = _without_adapters(as_named(source))
+    return dict(pair for name, tensor in tensors.items() for pair in _pieces(without_wrappers(name), tensor))
+
+
+def _without_adapters(tensors: dict[str, Any]) -> dict[str, Any]:
+    """A PEFT model keeps its adapter after merging it, and a frozen copy of each module that it trains."""
+    kept = {name: tensor for name, tensor in tensors.items() if ".lora_" not in name}
+    if len(kept) < len(tensors):
+        if not kept:
+            raise ValueError("These are the tensors of an adapter. Give them to load_adapter.")
+        logger.warning(
+            "The update's LoRA tensors are not applied. Call merge_adapter first, or use load_adapter."
+        )
+    return {name: tensor for name, tensor in kept.items() if ".original_module." not in name}
 
 
 def _pieces(name: str, tensor: Any) -> Iterator[tuple[str, tuple[StoredTensor, Callable[[], Array]]]]:
     """A live tensor under the names of a checkpoint, in which each expert is a tensor of its own."""
-    if not (isinstance(tensor, np.ndarray) or hasattr(tensor, "detach")):
-        raise ValueError(f"{name} is a {type(tensor).__name__}, not a tensor.")
-    whole = StoredTensor(Path(), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
-    for usual, piece in with_canonical_names(name, whole):
+    for usual, piece in with_canonical_names(name, describe(name, tensor)):
 
         def read(piece: StoredTensor = piece) -> Array:
-            values = tensor.reshape(-1, *piece.shape)[piece.offset // piece.size]
-            if isinstance(values, np.ndarray):
-                return values
-            import torch
-
-            return values.detach().cpu().contiguous().view(torch.uint8).numpy()  # type: ignore[no-any-return]
+            return read_values(tensor.reshape(-1, *piece.shape)[piece.offset // piece.size])
 
         yield usual, (piece, read)
 
@@ -170,7 +175,7 @@ def _checked(model: Model, given: _Named) -> _Named:
         _check_form(name, tensor, tensors[name])
     if head and head is not given[embeddings]:
         _check_form(head_name, head[0], tensors[embeddings])
-        if not have_equal_values(_flat_values(*head), _flat_values(*given[embeddings])):
+        if not have_equal_values(_flat_values(head[1]), _flat_values(given[embeddings][1])):
             raise ValueError(
                 f"{head_name} differs from {embeddings}, and the served model has one table for both. "
                 "Start the engine on a model whose head is not tied."
@@ -183,7 +188,7 @@ def _is_passed_over(model: Model, name: str) -> bool:
     if name in model.tensors:
         return False
     # A live model's names for a tower's tensors need not be those that it saves.
-    is_in_tower = name.removeprefix("model.").partition(".")[0] in TOWERS
+    is_in_tower = is_in_a_tower(name)
     # Fused experts come whole and also one by one, and the model takes them in one of those ways.
     return name in model.unused_tensors or is_in_tower or bool(fused_parts(name))
 
@@ -209,6 +214,5 @@ def _check_fused(name: str, tensor: AnyTensor, experts: int) -> None:
         )
 
 
-def _flat_values(tensor: AnyTensor, read: Callable[[], Array]) -> Array:
-    """A torch tensor is read as bytes."""
-    return np.ascontiguousarray(read()).reshape(-1).view(STORAGE[tensor.dtype])
+def _flat_values(read: Callable[[], Array]) -> Array:
+    return np.ascontiguousarray(read()).reshape(-1)

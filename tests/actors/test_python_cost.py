@@ -17,6 +17,7 @@ from ringmill.shm.counters import Counters, Recorder
 from ringmill.shm.segment import Segment
 from ringmill.web.openai.service import Service
 from support import oracle, plugins
+from support.adapters import save_adapter
 from support.checkpoints import save_checkpoint
 from support.drafters import free_drafts
 from support.live import figures
@@ -112,6 +113,22 @@ def test_python_lines_in_a_decode_step_do_not_grow_with_the_batch(tiny):
     few, many = (steady_decode_cost(tiny, batch, count_lines) for batch in (FEW, 512))
     assert min(few.values()) > 10
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
+
+
+def test_python_lines_in_a_step_do_not_grow_with_the_number_of_adapters(tiny, tmp_path):
+    adapters = {str(seed): save_adapter(tiny, tmp_path / str(seed), seed, r=1 + seed) for seed in range(8)}
+    with open_rig(tiny, lora_modules=adapters) as rig:
+
+        def cost(count):
+            for number, prompt in enumerate(oracle.random_prompts([8] * FEW)):
+                rig.submit([prompt], SamplingParams(max_tokens=30, adapter=str(number % count), **BUSY))
+            rig.step(8)
+            lines = cost_of_a_step(rig, count_lines)
+            rig.run_dry()
+            return lines
+
+        few, many = cost(1), cost(8)
+    assert few == many
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5-moe", "gemma4"])

@@ -64,7 +64,7 @@ def test_each_mistake_gets_one_line(tiny, server, monkeypatch):
         (["serve", "nobody/no-such-model", "--port", 0], "nobody/no-such-model is not a file or a folder"),
         (["serve", "./nowhere", "--port", 0], "no folder ./nowhere"),
         (["serve", tiny, "--port", server.port], f"port {server.port}: Address already in use"),
-        (["serve", tiny, "--port", 0, "--enable-lora"], "LoRA"),
+        (["serve", tiny, "--port", 0, "--enable-prompt-embeds"], "prompt embeddings"),
         (["serve", tiny, "--threads", "many"], "--threads"),
         (["serve", tiny, "--max-model-len", "infk"], "--max-model-len"),
         (["serve", tiny, "--port", server.port, "--api-key", " "], "--api-key cannot be empty"),

@@ -80,7 +80,7 @@ def test_null_and_auto_ask_for_the_default():
         ("enforce_eager", "maybe"),
         ("enforce_eager", ""),
         ("enforce_eager", 2),
-        ("enable_lora", "true"),
+        ("enable_prompt_embeds", "true"),
         ("threads", "many"),
         ("threads", "1.5"),
         ("threads", 1.5),

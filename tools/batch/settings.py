@@ -29,10 +29,14 @@ OPTIONS_THAT_KEEP_RESULTS = (
     "gpu_memory_utilization",
     "enforce_eager",
     "enable_prefix_caching",
+    "enable_lora",
+    "max_loras",
+    "download_dir",
     "max_restarts",
     "stall_timeout",
     # These decide only whether a request is refused.
     "max_logprobs",
+    "max_lora_rank",
     "max_queued_requests",
     "max_queued_bytes",
     "max_request_sequences",
@@ -60,6 +64,7 @@ RESOLVED_OPTIONS = (
     "tokenizer",
     "generation_config",
     "chat_template",
+    "lora_modules",
 )
 CHAT_TEMPLATE = "the chat template"  # Only the settings of chat replies have this name.
 
@@ -131,6 +136,10 @@ def _option_values(model: Model) -> dict[str, str]:
         modules = [Path(inspect.getfile(processor)) for processor in model.processors]
         sources = [_digest_of_file(path) for path in modules if path.is_file()]  # One may be in a zip.
         values["the logits processors"] = _digest_of([model.config.logits_processors, sources])
+    if model.adapters:
+        values["the adapters"] = _digest_of(
+            {name: each.digest.hex() for name, each in model.adapters.items()}
+        )
     for option in fields(EngineOptions):
         value = getattr(model.options, option.name)
         if option.name not in OPTIONS_THAT_KEEP_RESULTS + RESOLVED_OPTIONS and value != option.default:

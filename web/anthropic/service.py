@@ -12,6 +12,7 @@ async def create_message(served: ServedModel, data: bytes, *, may_stream: bool =
     name = served.check_name(body.model)
     messages, options = await served.run(body.as_chat, len(data))
     request, reply_format = await served.prepare_chat(
+        name,
         messages,
         body.sampling_fields(),
         options,

@@ -239,3 +239,33 @@ def write_prompt(out: Bytes, logprobs: TokenLogprobs, names: JsonTable) -> int:
             at = _put(out, at, "},")
         at = _put(out, at - 1, "},")
     return int(_put(out, at - 1, "]"))
+
+
+@helper
+def _open_by_id(out: Bytes, at: int, token: int, logprob: float, rank: int) -> int:
+    """Begin one token's object. Clients of vLLM before 0.32 read `token`, and later ones `token_id`."""
+    at = _put(out, at, '{"token":"token_id:')
+    at = _put_integer(out, at, token)
+    at = _put(out, at, '","token_id":')
+    at = _put_integer(out, at, token)
+    at = _put(out, at, ',"logprob":')
+    at = _put_float(out, at, logprob)
+    at = _put(out, at, ',"rank":')
+    return _put_integer(out, at, rank)
+
+
+@compiled
+def write_by_id(out: Bytes, logprobs: TokenLogprobs) -> int:
+    """Write logprobs [T, 1 + k] as /inference/v1/generate has them, with each token first in its top."""
+    at = _put(out, 0, '{"content":[')
+    for row in range(len(logprobs.tokens)):
+        token = logprobs.tokens[row]
+        at = _open_by_id(out, at, token, logprobs.values[row, 0], logprobs.ids[row, 0])
+        at = _put(out, at, ',"top_logprobs":[')
+        at = _open_by_id(out, at, token, logprobs.values[row, 0], logprobs.ids[row, 0])
+        for rank in range(1, logprobs.ids.shape[1]):
+            if logprobs.ids[row, rank] != token:
+                at = _put(out, at, "},")
+                at = _open_by_id(out, at, logprobs.ids[row, rank], logprobs.values[row, rank], rank)
+        at = _put(out, at, "}]},")
+    return int(_put(out, _drop_comma(out, at), "]}"))

@@ -74,6 +74,7 @@ class Generation(Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
     priority: int | None = None
     cache_salt: str | None = None
 
@@ -87,6 +88,15 @@ class Generation(Struct, kw_only=True):
     audio: Any = None
     modalities: list[str] | None = None
     structural_tag: Any = None
+    logprob_token_ids: Any = None
+    prompt_logprob_token_ids: Any = None
+    repetition_detection: Any = None
+    watermarking: Any = None
+    kv_transfer_params: Any = None
+    ec_transfer_params: Any = None
+    return_prompt_text: Any = None
+    return_token_offsets: Any = None
+    return_weight_versions: Any = None
 
     @property
     def token_limit(self) -> int | None:
@@ -111,15 +121,19 @@ class Generation(Struct, kw_only=True):
         return _without_nulls(given)
 
     def _refuse_unsupported(self) -> None:
-        for name, why in _REFUSED.items():
-            if getattr(self, name):
-                raise RequestError(f"{name} is not supported: {why}", name)
+        refuse_fields(self, _REFUSED)
         if self.modalities not in (None, ["text"]):
             raise RequestError("Only text is generated.", "modalities")
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported unless it equals n. Use use_beam_search.", "best_of")
         if self.request_id and len(self.request_id) > _MAX_ID_LENGTH:
             raise RequestError(f"request_id may have at most {_MAX_ID_LENGTH} characters.", "request_id")
+
+
+def refuse_fields(body: Struct, reasons: dict[str, str]) -> None:
+    for name, why in reasons.items():
+        if getattr(body, name):
+            raise RequestError(f"{name} is not supported: {why}", name)
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
@@ -135,19 +149,39 @@ _REFUSED = {
     "suffix": "text cannot be inserted.",
     "prompt_embeds": "send text or token ids.",
     "logits_processors": "they load with --logits-processors, and take their arguments from vllm_xargs.",
-    "lora_request": "ringmill has no LoRA.",
+    "lora_request": "give the adapter's name as the model.",
     "functions": "use tools.",
     "function_call": "use tool_choice.",
     "audio": "only text is generated.",
     "structural_tag": "use structured_outputs.",
+    "logprob_token_ids": "ask for the top logprobs, perhaps with allowed_token_ids.",
+    "prompt_logprob_token_ids": "use prompt_logprobs.",
+    "repetition_detection": "use a penalty or a stop string.",
+    "watermarking": "text is never watermarked.",
+    "kv_transfer_params": "KV blocks stay in their engine.",
+    "ec_transfer_params": "there is no encoder.",
+    "return_prompt_text": "use return_token_ids, and /detokenize.",
+    "return_token_offsets": "use /tokenize with return_token_strs.",
+    "return_weight_versions": "a reply has one version, which is in each choice's weight_version.",
 }
 
 
-class Completion(Generation, kw_only=True):
+class Continuation(Generation, kw_only=True):
+    """The fields of the routes that continue a prompt as it is, with no chat template."""
+
+    logprobs: int | None = None
+    thinking_token_budget: int | None = None
+
+    def sampling_fields(self) -> dict[str, Any]:
+        if self.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget is supported only in a chat.", "thinking_token_budget")
+        return super().sampling_fields() | {"logprobs": self.logprobs}
+
+
+class Completion(Continuation, kw_only=True):
     """The body of /v1/completions."""
 
     prompt: str | list[Any]
-    logprobs: int | None = None
 
     def prompts(self) -> list[Prompt]:
         """`prompt` is one text, one list of ids, or a list of several of those."""

@@ -39,7 +39,7 @@ class ChoicesReply(Reply):
         super().__init__(request, f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}", body.request_id)
         self.body = body
         self.writer = writer
-        self._envelope = {
+        self._envelope: Json = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if request.streaming else self.OBJECT,
             "created": int(time.time()),

@@ -1,4 +1,4 @@
-"""The HTTP side of OpenAI's routes, and of the tokenizer routes that vLLM adds to them."""
+"""The HTTP side of OpenAI's routes, and of those that vLLM adds to them."""
 
 from quart import Response
 from quart_trio import QuartTrio
@@ -23,6 +23,11 @@ def add_openai_routes(app: QuartTrio, service: Service) -> None:
     @app.post("/v1/responses")
     async def responses() -> Response:
         reply = await service.responses(await request_body(service.engine))
+        return await run_and_respond(service.engine, reply)
+
+    @app.post("/inference/v1/generate")
+    async def generate() -> Response:
+        reply = await service.generate(await request_body(service.engine))
         return await run_and_respond(service.engine, reply)
 
     @app.post("/v1/embeddings")

@@ -2,19 +2,22 @@
 
 import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 from ringmill.actors.errors import RequestError
 from ringmill.engine import Engine
 from ringmill.inputs.prompts import vocabulary_ids
-from ringmill.params import SamplingParams
 from ringmill.web.openai import protocol
 from ringmill.web.openai.chat import ChatReply
 from ringmill.web.openai.completions import CompletionReply
 from ringmill.web.openai.responses.reply import ResponsesReply
 from ringmill.web.openai.responses.request import ResponsesBody
+from ringmill.web.openai.token_ids import Generate, GenerateReply
 from ringmill.web.openai.token_writer import TokenWriter
 from ringmill.web.replies import Json, Reply
 from ringmill.web.served import ServedModel
+
+Body = TypeVar("Body", bound=protocol.Generation)
 
 _MAX_TOKENS_TO_DETOKENIZE = 1 << 20
 
@@ -22,8 +25,8 @@ _MAX_TOKENS_TO_DETOKENIZE = 1 << 20
 class Service:
     """Answers OpenAI's routes for one engine. Each method takes the bytes of a body, if its route has one.
 
-    `completions`, `chat` and `responses` return a Reply whose request has been checked and tokenized. The
-    caller starts it, with `engine.running`.
+    Those that generate return a Reply whose request has been checked and tokenized. The caller starts it,
+    with `engine.running`.
     """
 
     def __init__(
@@ -46,9 +49,9 @@ class Service:
         self._started_at = int(time.time())
 
     async def completions(self, data: bytes, *, may_stream: bool = True) -> Reply:
-        body = self.served.read_body(data, protocol.Completion)
+        body = self._with_defaults(self.served.read_body(data, protocol.Completion))
         name = self.served.check_name(body.model)
-        params = SamplingParams(**body.sampling_fields(), logprobs=body.logprobs)
+        params = self.served.sampling_params(name, body.sampling_fields())
         request = await self.engine.prepare(
             body.prompts(),
             params,
@@ -59,9 +62,10 @@ class Service:
         return CompletionReply(request, body, self._writer, name)
 
     async def chat(self, data: bytes, *, may_stream: bool = True) -> Reply:
-        body = self.served.read_body(data, protocol.Chat)
+        body = self._with_defaults(self.served.read_body(data, protocol.Chat))
         name = self.served.check_name(body.model)
         request, reply_format = await self.served.prepare_chat(
+            name,
             body.messages or [],
             body.sampling_fields(),
             body.options(),
@@ -76,6 +80,7 @@ class Service:
         name = self.served.check_name(body.model)
         toolbox = await self.served.run(body.toolbox, len(data))
         request, reply_format = await self.served.prepare_chat(
+            name,
             await self.served.run(body.chat_messages, len(data)),
             body.sampling_fields(),
             body.options(toolbox),
@@ -83,6 +88,19 @@ class Service:
             streaming=may_stream and bool(body.stream),
         )
         return ResponsesReply(request, reply_format, body, toolbox, self._writer, name)
+
+    async def generate(self, data: bytes) -> Reply:
+        body = self.served.read_body(data, Generate)
+        name = self.served.check_name(body.model)
+        generation = body.generation()
+        fields = {"max_tokens": None, **generation.sampling_fields(), "echo": False}
+        request = await self.engine.prepare(
+            [body.token_ids],
+            self.served.sampling_params(name, fields),
+            streaming=bool(body.stream),
+            wait=self.served.waits_for_memory,
+        )
+        return GenerateReply(request, generation, self._writer, name, body.output_mode == "text")
 
     async def tokenize(self, data: bytes) -> Json:
         body = self.served.read_body(data, protocol.Tokenize)
@@ -122,7 +140,7 @@ class Service:
         return public | tokenizer.special_tokens | {"chat_template": self.engine.chat_template.source}
 
     def models(self, name: str | None = None) -> Json:
-        """The list of models, or the one with this name."""
+        """The list of models and adapters, or the one with this name."""
         card: Json = {
             "object": "model",
             "created": self._started_at,
@@ -131,9 +149,19 @@ class Service:
             "root": self._model.config.model_name,
             "max_model_len": self.engine.max_model_len,
         }
+        cards = {served: {"id": served} | card for served in self.names}
+        for adapter, place in self.engine.adapters.items():
+            cards.setdefault(
+                adapter, {"id": adapter} | card | {"parent": self.names[0], "root": place or adapter}
+            )
         if name is not None:
-            return {"id": self.served.check_name(name)} | card
-        return {"object": "list", "data": [{"id": served} | card for served in self.names]}
+            return cards[self.served.check_name(name)]
+        return {"object": "list", "data": list(cards.values())}
+
+    def _with_defaults(self, body: Body) -> Body:
+        if body.return_tokens_as_token_ids is None:
+            body.return_tokens_as_token_ids = self._model.options.return_tokens_as_token_ids
+        return body
 
 
 def _echoed_content(body: protocol.Chat) -> str:

@@ -76,6 +76,12 @@ class TokenWriter:
         size = json_kernels.write_prompt(out, logprobs, self._names[as_ids])
         return Raw(out[:size].tobytes())
 
+    def id_logprobs(self, logprobs: TokenLogprobs) -> Raw:
+        # A token's own logprob is written twice.
+        out = self._buffer((logprobs.ids.size + len(logprobs.ids)) * ENTRY_OVERHEAD)
+        size = json_kernels.write_by_id(out, logprobs)
+        return Raw(out[:size].tobytes())
+
     def _buffer(self, size: int) -> Bytes:
         size += ENTRY_OVERHEAD
         return self._scratch if size <= len(self._scratch) else np.empty(size, np.uint8)
@@ -87,6 +93,7 @@ class TokenWriter:
         self.completion_logprobs(empty, empty.tokens, as_ids=False, null_rows=0)
         self.chat_logprobs(empty, as_ids=False, skip_special=False)
         self.prompt_logprobs(empty, as_ids=False)
+        self.id_logprobs(empty)
 
 
 def as_base64(logprobs: TokenLogprobs) -> dict[str, Any]:

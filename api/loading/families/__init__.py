@@ -20,3 +20,8 @@ MULTIMODAL = {
 }
 # What transformers calls the parts of those models that see and hear.
 TOWERS = ("audio_tower", "embed_audio", "embed_vision", "multi_modal_projector", "vision_tower", "visual")
+
+
+def is_in_a_tower(name: str) -> bool:
+    """Whether a tensor with this canonical name belongs to one of those."""
+    return name.removeprefix("model.").partition(".")[0] in TOWERS

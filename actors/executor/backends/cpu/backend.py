@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.backends.cpu.matrices import pack
 from ringmill.actors.executor.backends.cpu.operations import CpuOperations
 from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
@@ -14,6 +15,7 @@ from ringmill.actors.executor.backends.cpu.recorder import AnyMatrix, Tensor
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import STRIP
 from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.model.adapters import TargetNumbering
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
 from ringmill.actors.model.operations import Weights
@@ -52,12 +54,19 @@ class CpuStorage:
 class CpuBackend:
     """Runs a step as two programs: the layers for every position, and the head for those that need logits."""
 
-    def __init__(self, config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        batch: Batch,
+        logits: Floats,
+        team: Team,
+        adapters: MappedAdapters | None = None,
+    ) -> None:
         self._config = config
         self._batch = batch
         self._logits = logits
         self._team = team
-        self.ops = CpuOperations(config, batch)
+        self.ops = CpuOperations(config, batch, adapters)
         self._entries = np.zeros(config.max_step_tokens, np.int32)
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
@@ -65,12 +74,14 @@ class CpuBackend:
         # The programs hold the previous weights, and there may be no room for two sets.
         self._layers_program = self._head_program = self.ops.record()
         storage = CpuStorage(self._config, checkpoint)
-        parameters = Parameters(model, checkpoint, storage, progress)
+        numbering = TargetNumbering(storage)
+        parameters = Parameters(model, checkpoint, numbering, progress)
         # The padding of the logits must never be sampled.
         parameters.head.bias[0, model.vocab_size :] = -np.inf
         storage.packed.save()
 
         progress("Preparing kernels")
+        self.ops.adapters.use(numbering)
         self._record(parameters)
 
     def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
@@ -80,6 +91,7 @@ class CpuBackend:
     def logits(self, entries: Ints) -> None:
         self._entries[: len(entries)] = entries
         self.ops.resize(len(entries))
+        self.ops.adapters.begin(self._batch.slots, entries)
         self._team.run(self._head_program)
 
     def accept(self) -> None:
@@ -87,7 +99,9 @@ class CpuBackend:
 
     def begin(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
         """Size the stages for the step that is in the batch. The entries are those that need logits."""
-        self.ops.resize(int(self._batch.size[0]))
+        size = int(self._batch.size[0])
+        self.ops.resize(size)
+        self.ops.adapters.begin(self._batch.slots, slice(size))
         self.ops.attention.list_bundles(prompt_entries, sampled_entries)
 
     def _record(self, parameters: Parameters[Tensor, AnyMatrix]) -> None:

@@ -51,12 +51,20 @@ class Epilogue(IntEnum):
     CLAMPED_SILU = 4
 
 
+class Addend(NamedTuple):
+    """What adapters add to the product, before any activation. See low_rank.py."""
+
+    values: Floats  # [rows, padded columns], or for a gated matrix, twice as wide
+    is_adapted: Array  # [rows]; the other rows' values mean nothing
+
+
 class Linear(NamedTuple):
     """The arguments of a linear layer's kernel."""
 
     x: Array  # [rows, padded depth]: float32, or for int8 weights, int16
     x_scales: Floats  # [rows]
     matrix: Matrix
+    addend: Addend
     out: Floats  # [rows, padded columns]
     row_ranges: Ints  # [ranges, 3]
     band: int  # the strips in a piece
@@ -149,6 +157,10 @@ def apply_epilogue(job: Any, row_range: Ints, strip: int, parts: int, sums: int)
         at = (first + row) * job.out.shape[1] + strip * STRIP
         scale = job.x_scales[first + row]
         values = fma(load(job.scratch, sums + row * STRIP), scale, load(bias, bias_offset))
+        is_adapted = job.addend.is_adapted[first + row]
+        addend_at = (first + row) * job.addend.values.shape[1] + strip * STRIP
+        if is_adapted:
+            values = values + load(job.addend.values, addend_at)
         if job.epilogue == Epilogue.ADD:
             values = load(job.out, at) + values
         elif job.epilogue != Epilogue.STORE:
@@ -157,6 +169,8 @@ def apply_epilogue(job: Any, row_range: Ints, strip: int, parts: int, sums: int)
             gated = fma(
                 load(job.scratch, sums + (count + row) * STRIP), scale, load(bias, bias_offset + STRIP)
             )
+            if is_adapted:
+                gated = gated + load(job.addend.values, addend_at + job.out.shape[1])
             if job.epilogue == Epilogue.CLAMPED_SILU:
                 gated = minimum(job.limit, maximum(-job.limit, gated)) + 1.0
             values = values * gated

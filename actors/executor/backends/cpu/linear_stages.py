@@ -4,7 +4,7 @@ import numpy as np
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.cpu import int8, linear
-from ringmill.actors.executor.backends.cpu.linear import Epilogue
+from ringmill.actors.executor.backends.cpu.linear import Addend, Epilogue
 from ringmill.actors.executor.backends.cpu.matrices import GROUP, Matrix
 from ringmill.actors.executor.backends.cpu.quantized import activations
 from ringmill.actors.executor.backends.cpu.quantized.linear import QuantizedLinear, quantized_linear
@@ -28,14 +28,18 @@ class LinearStages:
         self._int16_scales = np.ones(most_rows, np.float32)
         self._unit_scales = np.ones(most_rows, np.float32)
 
-    def multiply(self, x: Tensor, matrix: AnyMatrix, epilogue: Epilogue, out: Tensor) -> Tensor:
+    def multiply(
+        self, x: Tensor, matrix: AnyMatrix, addend: Addend, epilogue: Epilogue, out: Tensor
+    ) -> Tensor:
         if isinstance(matrix, QuantizedMatrix):
-            self._multiply_quantized(x, matrix, epilogue, out)
+            self._multiply_quantized(x, matrix, addend, epilogue, out)
         else:
-            self._multiply_floats_or_int8(x, matrix, epilogue, out)
+            self._multiply_floats_or_int8(x, matrix, addend, epilogue, out)
         return out
 
-    def _multiply_floats_or_int8(self, x: Tensor, matrix: Matrix, epilogue: Epilogue, out: Tensor) -> None:
+    def _multiply_floats_or_int8(
+        self, x: Tensor, matrix: Matrix, addend: Addend, epilogue: Epilogue, out: Tensor
+    ) -> None:
         recorder = self._recorder
         extent = recorder.extent
         if len(matrix.scales):
@@ -51,6 +55,7 @@ class LinearStages:
                 x.values,
                 scales,
                 matrix,
+                addend,
                 out.values,
                 extent.row_ranges,
                 band,
@@ -62,7 +67,7 @@ class LinearStages:
             recorder.program.add(kernel, job, range_count, across=ceil_div(matrix.across, band))
 
     def _multiply_quantized(
-        self, x: Tensor, matrix: QuantizedMatrix, epilogue: Epilogue, out: Tensor
+        self, x: Tensor, matrix: QuantizedMatrix, addend: Addend, epilogue: Epilogue, out: Tensor
     ) -> None:
         recorder = self._recorder
         extent = recorder.extent
@@ -78,6 +83,7 @@ class LinearStages:
             extent.rows,
             self._unit_scales,
             matrix,
+            addend,
             out.values,
             extent.row_ranges,
             band,

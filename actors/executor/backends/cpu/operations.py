@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.backends.cpu import elementwise, embedding, experts, linear, rowwise
+from ringmill.actors.executor.backends.cpu.adapter_stages import AdapterStages
 from ringmill.actors.executor.backends.cpu.attention_stages import AttentionStages
 from ringmill.actors.executor.backends.cpu.linear import Epilogue
 from ringmill.actors.executor.backends.cpu.linear_stages import LinearStages
@@ -30,11 +32,12 @@ from ringmill.shm.arrays import Floats, Ints
 class CpuOperations:
     """Records the decoder's operations as stages."""
 
-    def __init__(self, config: EngineConfig, batch: Batch) -> None:
+    def __init__(self, config: EngineConfig, batch: Batch, adapters: MappedAdapters | None) -> None:
         model = self._model = config.model
         self._batch = batch
         self._recorder = Recorder(config)
         self._linear = LinearStages(config, self._recorder)
+        self.adapters = AdapterStages(config, self._recorder, adapters)
         self.attention = AttentionStages(config, batch, self._recorder)
         self.recurrent = RecurrentStages(config, batch, self._recorder)
         capacity = config.max_step_tokens
@@ -95,14 +98,14 @@ class CpuOperations:
     def linear(self, x: Tensor, matrix: AnyMatrix) -> Tensor:
         given = [Tensor(buffer, matrix.columns) for wanted, buffer in self._outputs if wanted is matrix]
         out = given[0] if given else self._recorder.tensor(matrix.columns)
-        return self._linear.multiply(x, matrix, Epilogue.STORE, out)
+        return self._multiply(x, matrix, Epilogue.STORE, out)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: AnyMatrix) -> Tensor:
-        return self._linear.multiply(x, matrix, Epilogue.ADD, residual)
+        return self._multiply(x, matrix, Epilogue.ADD, residual)
 
     def activated_linear(self, x: Tensor, matrix: AnyMatrix) -> Tensor:
         activation = Epilogue[self._model.activation.upper()]
-        return self._linear.multiply(x, matrix, activation, self._recorder.tensor(matrix.columns))
+        return self._multiply(x, matrix, activation, self._recorder.tensor(matrix.columns))
 
     def add_experts(
         self, residual: Tensor | None, x: Tensor, router_logits: Tensor, mixture: Mixture[Tensor, AnyMatrix]
@@ -123,6 +126,7 @@ class CpuOperations:
         )
         recorder.add_rowwise(experts.choose, route)
         recorder.program.add(experts.sort, route, ONE_PIECE)
+        self.adapters.follow_routing(routing)
         recorder.extent = self._expert_extent
         outputs = self.linear(
             self.activated_linear(self.pick(x, routing.sorted_rows), mixture.up), mixture.down
@@ -172,6 +176,9 @@ class CpuOperations:
         job = elementwise.SoftCap(logits.values, logits.width, cap)
         self._recorder.program.add(elementwise.soft_cap, job, self._extent.rows)
         return logits
+
+    def _multiply(self, x: Tensor, matrix: AnyMatrix, epilogue: Epilogue, out: Tensor) -> Tensor:
+        return self._linear.multiply(x, matrix, self.adapters.addend(x, matrix), epilogue, out)
 
     def _look_up(self, ids: Ints, table: AnyMatrix, scale: float, out: Tensor, *, add: bool) -> None:
         kernel = embedding.embed_quantized if isinstance(table, QuantizedMatrix) else embedding.embed

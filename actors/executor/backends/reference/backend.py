@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.adapters import MappedAdapters
+from ringmill.actors.executor.backends.reference.adapters import add_low_rank
 from ringmill.actors.executor.backends.reference.attention import PagedAttention
 from ringmill.actors.executor.backends.reference.recurrence import Recurrence
 from ringmill.actors.executor.backends.tensors import Matrix, TorchStorage
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.model.adapters import TargetNumbering
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
 from ringmill.actors.model.operations import SIGMOID_TOTAL_EPSILON
@@ -24,25 +27,38 @@ from ringmill.shm.arrays import Floats, Ints
 class TorchBackend:
     """A backend that is its own set of operations."""
 
-    def __init__(self, config: EngineConfig, batch: Batch, logits: Floats, team: Team) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        batch: Batch,
+        logits: Floats,
+        team: Team,
+        adapters: MappedAdapters | None = None,
+    ) -> None:
         torch.set_num_threads(config.threads)
         self._model = config.model
         self._batch = batch
         self._logits = logits
         self._team = team
+        self._adapters = adapters
+        self._places: Ints | None = None  # of the adapters of the rows at hand, if any has one
         self.storage = TorchStorage(config)
         self._attention = PagedAttention(config, batch, self.storage)
         self._recurrence = Recurrence(config, batch)
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
         self.storage.rewind()  # There may be no room for two sets of weights.
-        self._decoder = Decoder(Parameters(self._model, checkpoint, self.storage, progress), self)
+        numbering = TargetNumbering(self.storage)
+        self._decoder = Decoder(Parameters(self._model, checkpoint, numbering, progress), self)
+        self._targets = numbering.by_matrix
 
     def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
         self.begin()
+        self._find_adapters(slice(self._batch.size[0]))
         self._hidden = self._decoder.forward()
 
     def logits(self, entries: Ints) -> None:
+        self._find_adapters(entries)
         rows = self._logits[: len(entries)]
         vocabulary = self._model.vocab_size
         logits = self._decoder.logits(*(part[self.storage.indices(entries)] for part in self._hidden))
@@ -74,7 +90,7 @@ class TorchBackend:
         return residual + self.norm(x, norm)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
+        return self._multiply(x, matrix)
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
         return residual + self.linear(x, matrix)
@@ -89,10 +105,9 @@ class TorchBackend:
         mixed = torch.zeros_like(x)
         for expert in chosen.unique().tolist():  # type: ignore[no-untyped-call]
             rows, ranks = torch.where(chosen == expert)
-            inner = self.activated_linear(x[rows], mixture.up.expert(expert))
-            mixed[rows] += self.linear(inner, mixture.down.expert(expert)) * weights[rows, ranks, None].to(
-                x.dtype
-            )
+            inner = self._activate(self._multiply(x[rows], mixture.up, expert, rows), mixture.up.gated)
+            outputs = self._multiply(inner, mixture.down, expert, rows)
+            mixed[rows] += outputs * weights[rows, ranks, None].to(x.dtype)
         return mixed if residual is None else residual + mixed
 
     def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
@@ -133,6 +148,21 @@ class TorchBackend:
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(logits / cap)
+
+    def _find_adapters(self, entries: Ints | slice) -> None:
+        adapters = self._adapters
+        self._places = (
+            adapters.places_of(self._batch.slots[entries]) if adapters and adapters.is_used else None
+        )
+
+    def _multiply(self, x: Tensor, matrix: Matrix, expert: int = 0, rows: Tensor | None = None) -> Tensor:
+        """For an expert, `rows` says which of the rows at hand `x` has."""
+        own = matrix.expert(expert)
+        out = functional.linear(x, own.weight, own.bias)
+        if self._adapters and self._places is not None:
+            places = self._places if rows is None else self._places[rows.cpu().numpy()]
+            add_low_rank(out, x, self._targets[id(matrix)], expert, places, self._adapters)
+        return out
 
     def _route(self, router_logits: Tensor, mixture: Mixture[Tensor, Matrix]) -> tuple[Tensor, Tensor]:
         """The weights [rows, chosen] of each row's experts, and their numbers."""

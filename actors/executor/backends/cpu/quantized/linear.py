@@ -2,7 +2,14 @@
 
 from typing import NamedTuple
 
-from ringmill.actors.executor.backends.cpu.linear import COUNT, EXPERT, FIRST, SCRATCH_SIZE, apply_epilogue
+from ringmill.actors.executor.backends.cpu.linear import (
+    COUNT,
+    EXPERT,
+    FIRST,
+    SCRATCH_SIZE,
+    Addend,
+    apply_epilogue,
+)
 from ringmill.actors.executor.backends.cpu.quantized.activations import RECORD_BYTES
 from ringmill.actors.executor.backends.cpu.quantized.matrices import QuantizedMatrix
 from ringmill.actors.executor.backends.cpu.quantized.products import Product, call_panel_kernel
@@ -19,6 +26,7 @@ class QuantizedLinear(NamedTuple):
     rows: Longs
     x_scales: Floats  # [rows], all 1, since the records have their own
     matrix: QuantizedMatrix
+    addend: Addend
     out: Floats
     row_ranges: Ints
     band: int

@@ -1,0 +1,1 @@
+"""vLLM's way of choosing adapters."""

@@ -1,0 +1,1 @@
+"""The helpers that vLLM's examples import."""
