@@ -251,7 +251,7 @@ def bench(
 
     Workloads: single single-4096 batch scored beams prefill-128 prefill-512 prefill-2048 rollout
     rollout-scored crowd mixed chat chat-sampled edit.
-    Or one of: setup (installs the peers), accuracy, start, isolation, soak, gpu.
+    Or one of: setup (installs the peers), accuracy, adapters, start, isolation, soak, gpu.
     """
     from ringmill.tools.bench.workloads import COMPARED, COMPARED_ON_GGUF, SMOL, chosen_workloads
 
@@ -272,6 +272,10 @@ def bench(
             from ringmill.tools.bench.accuracy import measure_accuracy
 
             measure_accuracy(model or SMOL, context.obj)
+        case ["adapters"]:
+            from ringmill.tools.bench.adapters import measure_adapters
+
+            measure_adapters(model or SMOL, context.obj, rounds)
         case ["isolation"]:
             from ringmill.tools.bench.isolation import measure_isolation
 

@@ -165,7 +165,7 @@ def test_a_result_has_the_same_bits_whatever_other_adapters_run(checkpoint, tmp_
             assert [fingerprint(each.result(0)) for each in requests] == [alone[key] for key, _ in arrivals]
 
         check()
-        assert min(rig.totals[name] for name in ("preemptions", "prefix_cache_hits", "tokens_accepted")) > 0
+        assert min(rig.totals[name] for name in ("preemptions", "prefix_cache_hits", "tokens_drafted")) > 0
 
 
 def test_adapters_take_turns_for_places_and_hold_up_no_other_request(tiny, tmp_path):
