@@ -5,6 +5,7 @@ The command line, Ray Serve and scripts for vLLM give options as text, and all r
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Mapping
 from configparser import ConfigParser
 from dataclasses import fields
@@ -23,7 +24,7 @@ SWITCHES = (
 )
 
 _LISTS = ("logits_processors", "lora_modules")
-_SHORT_FLAGS = {
+SHORT_FLAGS = {
     "tensor_parallel_size": ["-tp"],
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
@@ -37,10 +38,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def with_hyphens(word: str) -> str:
+    """As in vLLM, a flag may be spelled with underscores. A value after its = is left alone."""
+    return re.sub(r"^--\w[\w-]*", lambda name: name[0].replace("_", "-"), word)
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """vLLM's are among them. A flag that is not given leaves nothing in what is parsed."""
     for name in (*_TYPES, *vllm_options.ALL):
-        flags = [flag(name), *_SHORT_FLAGS.get(name, [])]
+        flags = [flag(name), *SHORT_FLAGS.get(name, [])]
         if name in SWITCHES:
             parser.add_argument(*flags, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS)
         elif name in _LISTS:

@@ -44,10 +44,8 @@ _SWITCHES = (
     "skip_special_tokens",
 )
 _NEVER_NONE = ("n", "min_tokens", "priority", "presence_penalty", "frequency_penalty", "length_penalty")
-
-
-class _EnginesMode(str):
-    """A logprobs_mode that the caller has not chosen, so that the engine's own option holds."""
+# The default of logprobs_mode. It is a string of its own, so that `is` can tell it from a caller's choice.
+_UNCHOSEN_MODE = "_".join(["raw", "logprobs"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +83,7 @@ class SamplingParams:
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    logprobs_mode: str = _EnginesMode("raw_logprobs")
+    logprobs_mode: str = _UNCHOSEN_MODE
     echo: bool = False
 
     response_format: Mapping[str, Any] | None = None
@@ -136,9 +134,13 @@ class SamplingParams:
                 check_text(getattr(self, name), name)
         self._check_combinations()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A mode that was not chosen is left out of a pickle, so that it comes back as the default."""
+        return {name: value for name, value in vars(self).items() if value is not _UNCHOSEN_MODE}
+
     def logprobs_mode_or(self, default: str) -> str:
         """Its mode if one was given, and else `default`."""
-        return default if isinstance(self.logprobs_mode, _EnginesMode) else self.logprobs_mode
+        return default if self.logprobs_mode is _UNCHOSEN_MODE else self.logprobs_mode
 
     def _check_combinations(self) -> None:
         _require(

@@ -40,6 +40,7 @@ HARMLESS_VALUES = (
     "cpu_offload_gb",
     "distributed_executor_backend",
     "guided_decoding_backend",
+    "limit_mm_per_prompt",  # A request with an image is refused in any case.
     "long_prefill_token_threshold",
     "lora_dtype",
     "mamba_cache_mode",
@@ -86,7 +87,6 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "uds": ("Unix sockets", ()),
     "weight_transfer_config": ("sending weights over NCCL; use /update_weights_from_disk", ()),
     "worker_extension_cls": ("worker extensions", ()),
-    "limit_mm_per_prompt": ("images", ()),
     "load_format": ("weights other than safetensors and GGUF", ("auto", "safetensors", "gguf")),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
     "runner": ("embeddings", ("auto", "generate")),
@@ -119,6 +119,8 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
             ours[name] = value
         elif value is not None:
             ignored.append(flag)
+    if (config := options.get("structured_outputs_config")) is not None:
+        _check_structured_outputs(json_object("structured_outputs_config", config))
     if ignored:
         logger.warning("Ignoring %s: no meaning in ringmill.", ", ".join(ignored))
     if (config := options.get("speculative_config")) is not None:
@@ -127,6 +129,13 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
                 raise StartupError(f"--speculative-config contradicts --{name.replace('_', '-')}. Give one.")
             ours[name] = value
     return ours
+
+
+def _check_structured_outputs(config: dict[str, Any]) -> None:
+    """Most of it chooses among vLLM's libraries."""
+    for name in ("disable_any_whitespace", "disable_additional_properties"):
+        if config.get(name):
+            raise StartupError(f"--structured-outputs-config cannot set {name}. Give it in each request.")
 
 
 def json_object(name: str, given: object) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ringmill.actors.errors import StartupError
-from ringmill.flags import SWITCHES
+from ringmill.flags import SHORT_FLAGS, SWITCHES, flag
 
 _MOST_BYTES = 1 << 20
 
@@ -24,12 +24,13 @@ def with_config_file(words: list[str]) -> list[str]:
         raise StartupError("--config needs a file.")
     path = Path(name if has_value else words[at + 1]).expanduser()
     given = set(map(_positive, flags))
+    given |= {flag(name) for name, short in SHORT_FLAGS.items() if given.intersection(short)}
     from_file = [word for word in _read_flags(path) if _positive(word.partition("=")[0]) not in given]
     return [*words[:at], *words[at + (1 if has_value else 2) :], *from_file]
 
 
-def _positive(flag: str) -> str:
-    return flag.replace("--no-", "--", 1)
+def _positive(word: str) -> str:
+    return word.replace("--no-", "--", 1)
 
 
 def _read_flags(path: Path) -> Iterator[str]:

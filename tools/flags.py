@@ -4,13 +4,12 @@ They are parsed here, before Typer sees the command line, so that no command has
 """
 
 import argparse
-import re
 import textwrap
 from dataclasses import fields
 from typing import Any, NoReturn
 
 from ringmill.actors.errors import StartupError
-from ringmill.flags import add_engine_flags, flag
+from ringmill.flags import add_engine_flags, flag, with_hyphens
 from ringmill.options import EngineOptions
 
 _FLAGS_IN_THE_SUMMARY = 8
@@ -28,7 +27,7 @@ def split_engine_flags(arguments: list[str]) -> tuple[dict[str, Any], list[str]]
     end = arguments.index("--") if "--" in arguments else len(arguments)
     parser = _ArgumentParser(add_help=False, allow_abbrev=False)
     add_engine_flags(parser)
-    parsed, rest = parser.parse_known_args([_with_hyphens(word) for word in arguments[:end]])
+    parsed, rest = parser.parse_known_args([with_hyphens(word) for word in arguments[:end]])
     options = {name: value for name, value in vars(parsed).items() if value is not None}
     return options, _repeat_served_model_name(rest) + arguments[end:]
 
@@ -62,11 +61,6 @@ def describe_flags() -> str:
             line += f" [{option.default}]"
         lines.append(line)
     return "\n".join(lines)
-
-
-def _with_hyphens(word: str) -> str:
-    """As in vLLM, a flag may be spelled with underscores. A value after its = is left alone."""
-    return re.sub(r"^--\w[\w-]*", lambda name: name[0].replace("_", "-"), word)
 
 
 def _repeat_served_model_name(words: list[str]) -> list[str]:

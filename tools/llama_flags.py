@@ -19,10 +19,10 @@ _RENAMED = _by_flag(
         "-m -hf -hfr --hf-repo": "--model",
         "-a --alias": "--served-model-name",
         "-c --ctx-size": "--max-model-len",
-        "-t": "--threads",
+        "-t --threads": "--threads",
         "-np --parallel": "--max-num-seqs",
         "-b --batch-size": "--max-num-batched-tokens",
-        "-s": "--seed",
+        "-s --seed": "--seed",
         "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf": "--draft-model",
         "--chat-template-file": "--chat-template",
         "--chat-template-kwargs": "--default-chat-template-kwargs",
@@ -122,6 +122,8 @@ def without_llama_flags(words: list[str]) -> list[str]:
         if not (has_value or rest):
             raise StartupError(f"{flag} needs a value.")
         value = value if has_value else rest.pop()
+        if (flag, value) == ("--reasoning-format", "none"):
+            raise StartupError("--reasoning-format none cannot be honoured: a thought is always parsed out.")
         if flag in _HARMLESS_VALUES or (flag in _GPU_LAYER_FLAGS and value != "0"):
             ignored.append(flag)
         elif flag not in _SAMPLING_DEFAULTS:

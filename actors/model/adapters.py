@@ -1,6 +1,6 @@
 """What a LoRA adapter is to the actors: for some of the model's matrices, two thin factors.
 
-A row `x` of an adapted matrix's input has `(x @ A.T) @ B` added to its product. A is [rank, depth] and B is
+A row `x` of an adapted matrix's input has `(x @ A) @ B` added to its product. A is [depth, rank] and B is
 [rank, columns], both in float32, and the adapter's scale is in B.
 
 A target is what one pair of factors adapts: one part of one expert's matrix, such as its keys. Targets are
@@ -20,8 +20,7 @@ from ringmill.actors.model.safetensors import read_open_header, write_safetensor
 from ringmill.actors.model.stored import StoredTensor
 from ringmill.shm.arrays import Floats
 
-# The cpu backend takes this many of a factor's rows at once, so zeros fill the last such group.
-RANK_STEP = 4
+MOST_RANK = 2048
 _SLACK_BYTES = 4096  # Kernels read whole strips, and one may start at a factor's last value.
 
 
@@ -70,13 +69,11 @@ class TargetNumbering(Generic[Tensor, Matrix]):
 
 def write_factors(file: BinaryIO, by_target: Mapping[int, Factors]) -> None:
     """As safetensors."""
-    arrays = {}
-    for target, factors in by_target.items():
-        missing_rows = -len(factors.a) % RANK_STEP
-        for name, values in factors._asdict().items():
-            arrays[f"{target}.{name}"] = (
-                np.pad(values, ((0, missing_rows), (0, 0))) if missing_rows else values
-            )
+    arrays = {
+        f"{target}.{name}": values
+        for target, pair in by_target.items()
+        for name, values in pair._asdict().items()
+    }
     shapes = {name: StoredTensor(Path(), 0, "float32", values.shape) for name, values in arrays.items()}
     write_safetensors(file, shapes, arrays.__getitem__)
     file.truncate(file.tell() + _SLACK_BYTES)

@@ -114,7 +114,9 @@ def write_safetensors(file: BinaryIO, tensors: Mapping[str, AnyTensor], read: Ca
         }
         end += tensor.size
     text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (
+        -(8 + len(text)) % 64
+    )  # The values then start on a cache line, for kernels that map them.
     file.write(struct.pack("<Q", len(text)) + text)
     for name in tensors:
         file.write(np.ascontiguousarray(read(name)).data)

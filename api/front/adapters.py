@@ -39,7 +39,7 @@ class AdapterPlaces:
             if not adapter.is_current:
                 self._free.append(self._places.pop(adapter))
 
-        waiting = [request for request in self._waiting if not request.done]
+        waiting = sorted((each for each in self._waiting if not each.done), key=lambda each: each.queue_order)
         granted = set()
         for request in waiting:
             if request.adapter not in self._places and not self._free:

@@ -1,8 +1,7 @@
 """Reads config.json. transformers could, but importing it would add seconds to every start."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 
@@ -12,6 +11,7 @@ from ringmill.actors.model.rotary import ORIGINAL
 from ringmill.loading.compression import read_compression
 from ringmill.loading.families import FAMILIES, MULTIMODAL, Family, Settings
 from ringmill.loading.files import read_json
+from ringmill.loading.overrides import Overrides, overridden
 from ringmill.loading.rope import read_rope, unsupported
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
@@ -37,21 +37,10 @@ _OLDER_TYPES = {"attention": "full_attention"}  # as Granite 4 was published
 _MOST_LAYERS = 4096
 _MOST_EXPERTS = 4096
 
-Overrides: TypeAlias = Mapping[str, Any] | None  # those of --hf-overrides
-
 
 def read_model_config(folder: Path, overrides: Overrides = None) -> ModelConfig:
     path = folder / "config.json"
     return interpret_settings(overridden(read_json(path, required=True), overrides), path)
-
-
-def overridden(settings: Settings, overrides: Overrides) -> Settings:
-    """With --hf-overrides applied. As in vLLM, `text_config` is updated, and any other value is replaced."""
-    changed = settings | dict(overrides or {})
-    text, new_text = settings.get("text_config"), changed.get("text_config")
-    if isinstance(text, dict) and isinstance(new_text, dict):
-        changed["text_config"] = text | new_text
-    return changed
 
 
 def interpret_settings(given: Settings, path: Path) -> ModelConfig:

@@ -12,8 +12,9 @@ from ringmill.actors.model.gguf.tensors import split_paths
 from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, chosen_weights, shard_names
 from ringmill.loading.adapters.folders import ADAPTER_FILE, ADAPTER_WEIGHTS, refuse_a_lone_adapter
 from ringmill.loading.chat_templates import TEMPLATE_FILES
-from ringmill.loading.config import Overrides, read_model_config
+from ringmill.loading.config import read_model_config
 from ringmill.loading.gguf.choice import USUAL_QUANTIZATION, choose, models_among, with_quantization
+from ringmill.loading.overrides import Overrides
 
 Progress = Callable[[str], None]
 

@@ -34,6 +34,8 @@ def describe(name: str, tensor: Any) -> StoredTensor:
     """Its dtype and shape."""
     if not (isinstance(tensor, np.ndarray) or hasattr(tensor, "detach")):
         raise ValueError(f"{name:.200} is a {type(tensor).__name__}, not a tensor.")
+    if getattr(tensor, "is_meta", False):
+        raise ValueError(f"{name:.200} is on the meta device, and so has no values.")
     return StoredTensor(Path(), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ringmill.actors.config import MAX_POSITIONS_BESIDE_DRAFTS, EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
+from ringmill.actors.model.adapters import MOST_RANK
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.rotary import rotary_bytes
 from ringmill.loading import devices, machine
@@ -169,6 +170,7 @@ def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
         ("max_num_batched_tokens", _MOST_STEP_TOKENS),
         ("threads", _MOST_THREADS),
         ("max_loras", MOST_ADAPTERS),
+        ("max_lora_rank", MOST_RANK),
         ("max_json_depth", _DEEPEST),
         ("max_schema_depth", _DEEPEST),
     ):

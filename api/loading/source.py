@@ -9,12 +9,13 @@ from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.gguf.header import read_gguf_header
 from ringmill.loading.adapters.folders import refuse_a_lone_adapter, warn_of_an_adapter
-from ringmill.loading.config import Overrides, overridden, read_model_config, text_settings
+from ringmill.loading.config import read_model_config, text_settings
 from ringmill.loading.families import Settings
 from ringmill.loading.files import read_json
 from ringmill.loading.gguf.config import ROPE_TENSORS, gguf_model_config, gguf_settings
 from ringmill.loading.gguf.metadata import Metadata
 from ringmill.loading.gguf.tokenizer import GgufVocabulary
+from ringmill.loading.overrides import Overrides, overridden
 from ringmill.loading.rope import warn_of_lost_settings
 from ringmill.loading.tied_head import with_saved_head
 from ringmill.loading.tokenizer import TokenizerFiles

@@ -130,8 +130,13 @@ def _from_folder(model: Model, folder: Path) -> _Named:
 
 
 def _from_tensors(source: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> _Named:
-    tensors = _without_adapters(as_named(source))
-    return dict(pair for name, tensor in tensors.items() for pair in _pieces(without_wrappers(name), tensor))
+    tensors: dict[str, Any] = {}
+    for name, tensor in _without_adapters(as_named(source)).items():
+        if tensors.setdefault(without_wrappers(name), tensor) is not tensor:
+            raise ValueError(
+                f"{name:.200} is one of several tensors for {without_wrappers(name):.200}. Give one."
+            )
+    return dict(pair for name, tensor in tensors.items() for pair in _pieces(name, tensor))
 
 
 def _without_adapters(tensors: dict[str, Any]) -> dict[str, Any]:

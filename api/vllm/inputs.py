@@ -33,7 +33,8 @@ class ReadPrompt(NamedTuple):
 
 def read_prompts(given: Any) -> list[ReadPrompt]:
     """`given` is one prompt, or a list of them."""
-    is_one = isinstance(given, str | Mapping) or (len(given) > 0 and isinstance(given[0], Integral))
+    is_list = hasattr(given, "__len__") and not isinstance(given, str | Mapping)
+    is_one = not is_list or (len(given) > 0 and isinstance(given[0], Integral))
     return [_read(prompt) for prompt in ([given] if is_one else given)]
 
 

@@ -31,6 +31,8 @@ class LLM:
     """It takes ringmill's options and vLLM's. `native` is the ringmill.LLM under it."""
 
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = 0, **options: Any) -> None:
+        if "dtype" in options:
+            options["dtype"] = str(options["dtype"] or "auto").removeprefix("torch.")
         self.native = blocking.LLM(model, seed=seed, **options)
         self._model = self.native.model
         self._adapters = LoadedAdapters(self.native)
@@ -141,7 +143,8 @@ class LLM:
             options.tokenizer or path, cache_dir=options.download_dir
         )
 
-    def reset_prefix_cache(self) -> bool:
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """It always succeeds, and needs to stop no request for that."""
         self.native.reset_prefix_cache()
         return True
 
@@ -210,7 +213,7 @@ class LLM:
 
 
 def _for_each(value: Value | Sequence[Value], prompts: list[ReadPrompt], name: str) -> list[Value]:
-    if not isinstance(value, Sequence):
+    if not isinstance(value, Sequence | np.ndarray):
         return [value] * len(prompts)
     if len(value) != len(prompts):
         raise RequestError(f"There are {len(prompts):,} prompts, but {name} has {len(value):,} values.", name)

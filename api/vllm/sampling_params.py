@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import asdict, dataclass, field, fields
+from enum import Enum
 from typing import Any, Self
 
 from ringmill import params as native
@@ -16,6 +17,14 @@ _HARMLESS = (
     "skip_clone",
     "skip_reading_prefix_cache",
 )
+
+
+class RequestOutputKind(Enum):
+    """Scripts may set it, but an offline call always gives whole results."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 @dataclass(slots=True)
@@ -76,7 +85,7 @@ class SamplingParams:
     extra_args: dict[str, Any] | None = None
 
     spaces_between_special_tokens: bool = True
-    output_kind: Any = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     flat_logprobs: bool = False
     skip_clone: bool = False
     skip_reading_prefix_cache: bool | None = None

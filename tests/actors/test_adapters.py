@@ -84,7 +84,11 @@ def test_the_head_the_router_and_experts_that_are_modules_of_their_own_can_be_ad
     base = save_checkpoint(tmp_path / "base", "qwen3-moe")
     # PEFT turns these names into the fused parameters that transformers has now.
     targets = ["lm_head", "gate", "gate_proj", "up_proj", "down_proj"]
-    adapters = {"fused": save_adapter(base, tmp_path / "fused", target_modules=targets, r=2)}
+    adapters = {
+        "fused": save_adapter(
+            base, tmp_path / "fused", target_modules=targets, r=2, alpha_pattern={"gate.weight": 20}
+        )
+    }
     with open_rig(base, lora_modules=adapters, **SMALL) as rig:
         assert_each_equals_peft(base, adapters, ["fused", None], run_together(rig, ["fused", None]))
 
@@ -185,5 +189,15 @@ def test_adapters_take_turns_for_places_and_hold_up_no_other_request(tiny, tmp_p
         assert (first_a.done, waiting_c.done, first_b.done) == (True, True, False)
         rig.run_dry()
         assert second_a.done
+
+        # Places go by priority too.
+        rig.submit(PROMPTS[:1], replace(long, adapter="a"))
+        holding = submit("b", replace(long, max_tokens=10))
+        trio.run(rig.engine.load_adapter, "d", adapters["a"])
+        late, urgent = submit("c", replace(PARAMS, priority=1)), submit("d", replace(PARAMS, priority=-1))
+        while not holding.done:
+            rig.step()
+        rig.step(3)
+        assert (urgent.started, late.started) == (True, False)
     assert logprob_error(merged(tiny, adapters["c"]), waiting_c.result(0)) < 1e-3
     assert logprob_error(merged(tiny, adapters["a"]), second_a.result(0)) < 1e-3

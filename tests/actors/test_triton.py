@@ -200,6 +200,7 @@ def test_a_vocabulary_of_many_chunks_is_sampled_as_on_the_host(tmp_path):
     assert max(map(generations.difference, results(**SMALL), results(max_model_len=300))) < 1e-3
 
 
+@pytest.mark.exhaustive  # In the interpreter, test_training.py shows as much.
 def test_new_weights_reach_the_graphs_from_the_device(checkpoint):
     folder = checkpoint("qwen3")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -229,5 +230,7 @@ def test_the_torch_fallback_stays_on_the_attention_kernels_that_keep_no_logits(c
     params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=20)
     fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     with open_rig(checkpoint(variant), **SMALL | {"backend": "torch"}) as rig, sdpa_kernel(fused):
-        (result,) = rig.generate(oracle.random_prompts([39]), params)
-    oracle.assert_greedy(checkpoint(variant), result)
+        # Those kernels take 32 or 64 queries at once, and treat one that is left over in a way of its own.
+        results = [rig.generate([prompt], params)[0] for prompt in oracle.random_prompts([33, 39])]
+    for result in results:
+        oracle.assert_greedy(checkpoint(variant), result)

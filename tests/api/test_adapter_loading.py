@@ -95,8 +95,8 @@ def test_tensors_and_live_models_load_as_their_folder_does(rig, tiny, versions, 
     )  # It keeps the config.
     wrapped = ((f"module._orig_mod.{name}", tensor) for name, tensor in model.named_parameters())
     assert outcome(wrapped, config.to_dict()) == expected
-    model.add_adapter("reference", config)
-    assert outcome(model) == expected
+    model.add_adapter("reference", peft.LoraConfig(use_dora=True))
+    assert outcome(model) == outcome(torch.nn.DataParallel(model)) == expected
     with pytest.raises(RequestError, match="2 adapters"):
         outcome(model.state_dict(), config)
 

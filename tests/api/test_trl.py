@@ -86,6 +86,9 @@ def test_an_update_takes_the_names_that_peft_ddp_and_compile_give(engine, checkp
     layers[1] = torch.compile(layers[1], backend="eager")
     with pytest.raises(RequestError, match="load_adapter"):
         engine.update_weights({name: each for name, each in model.named_parameters() if "lora_" in name})
+    head = "base_model.model.lm_head.modules_to_save"
+    with pytest.raises(RequestError, match="one of several tensors for lm_head"):
+        engine.update_weights({f"{head}.{name}.weight": torch.zeros(403, 72) for name in ("default", "ref")})
     model.merge_adapter()
     wrapped = torch.nn.DataParallel(torch.compile(model))  # It names its module as DDP does.
     engine.update_weights(wrapped.named_parameters())

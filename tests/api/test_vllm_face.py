@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -26,8 +28,8 @@ def face(tiny):
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.set_defaults(model=tiny)
     defaults = json.dumps({"temperature": 0.5, "max_new_tokens": 40})
-    flags = ["--enable-lora", "--max-loras", "1", "-tp", "1", "--override-generation-config", defaults]
-    face = LLM(**vars(parser.parse_args(flags)))
+    flags = ["--enable-lora", "--max_loras", "1", "-tp", "1", "--override-generation-config", defaults]
+    face = LLM(**vars(parser.parse_args(flags)), dtype=torch.float32)
     with face.native:
         yield face
 
@@ -110,6 +112,13 @@ def test_lora_requests_load_their_adapters_and_outlast_sleep(face, tiny, tmp_pat
     while engine.has_unfinished_requests():
         finished |= {result.request_id: result.outputs[0].token_ids for result in engine.step()}
     assert finished == dict(zip("012", expected, strict=True))
+
+    shutil.copytree(folders[1], folders[0], dirs_exist_ok=True)
+    for lora, tokens in zip(
+        (loras[0], replace(loras[0], load_inplace=True), loras[0]), (0, 1, 1), strict=True
+    ):
+        (result,) = face.generate(IDS, SamplingParams(**GREEDY), lora_request=lora)
+        assert result.outputs[0].token_ids == expected[tokens]
 
     for number in range(3, 25):
         face.generate(

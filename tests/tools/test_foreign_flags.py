@@ -1,12 +1,17 @@
 """The command lines of vLLM's and llama.cpp's servers."""
 
 import json
+import pickle
 import shlex
+from dataclasses import replace
 
+import msgspec
 import pytest
 
-from ringmill import StartupError
+from ringmill import SamplingParams, StartupError
+from ringmill.loading.config import interpret_settings
 from ringmill.loading.model import Model
+from ringmill.loading.overrides import overridden
 from ringmill.options import EngineOptions
 from ringmill.tools.config_file import with_config_file
 from ringmill.tools.flags import split_engine_flags
@@ -54,11 +59,12 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path, enc
         enforce-eager: true
         enable-admin-api: false
         seed: null
+        tensor-parallel-size: 4
         lora-modules: [a=b, {name: c, path: d}]
         hf-overrides: {rope_theta: 5.0}
     """
     (path := tmp_path / "config.yaml").write_text(text, encoding, newline="\r\n")
-    options, rest = read(f"--config {path} --port 2 --no-enforce-eager")
+    options, rest = read(f"--config {path} --port 2 --no-enforce-eager -tp 1")
     assert rest == [
         "--port",
         "2",
@@ -108,6 +114,15 @@ def test_overrides_reach_the_model_and_its_defaults(tiny):
     )
     assert (model.config.max_model_len, model.config.model.layers[0].rope["rope_type"]) == (1024, "yarn")
     assert (model.sampling_defaults["top_k"], model.config.eos_ids[0]) == (7, 9)
+    scaling = {"type": "linear", "factor": 2.0}
+    for overrides, expected in [
+        ({"rope_theta": 7.0}, ("default", 7.0)),
+        ({"rope_scaling": scaling}, ("linear", 5.0)),
+        ({"rope_scaling": scaling, "rope_theta": 7.0}, ("linear", 7.0)),
+    ]:
+        saved = overridden(model.settings, {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}})
+        found = interpret_settings(overridden(saved, overrides), tiny).layers[0].rope
+        assert (found["rope_type"], found["rope_theta"]) == expected
     for overrides, message in [
         ({"num_beams": 2}, "num_beams"),
         ({"top_p": 5}, "top_p"),
@@ -115,3 +130,11 @@ def test_overrides_reach_the_model_and_its_defaults(tiny):
     ]:
         with pytest.raises(StartupError, match=message):
             load(override_generation_config=overrides)
+
+
+def test_the_engines_logprobs_mode_holds_only_where_a_request_has_chosen_none():
+    for given, expected in (({}, "the engine's"), ({"logprobs_mode": "raw_logprobs"}, "raw_logprobs")):
+        params = SamplingParams(**given)
+        assert json.loads(msgspec.json.encode(params))["logprobs_mode"] == "raw_logprobs"
+        for each in (params, replace(params, n=2), pickle.loads(pickle.dumps(params))):
+            assert each.logprobs_mode_or("the engine's") == expected

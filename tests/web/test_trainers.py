@@ -179,7 +179,13 @@ def test_a_prompt_is_cut_on_the_side_asked_for_and_other_fields_of_vllms_are_ref
             prompt=IDS, truncate_prompt_tokens=3, truncation_side=side, return_token_ids=True
         )
         assert reply["choices"][0]["prompt_token_ids"] == kept
-    for name in ("logprob_token_ids", "repetition_detection", "watermarking", "thinking_token_budget"):
+    for name in (
+        "logprob_token_ids",
+        "repetition_detection",
+        "watermarking",
+        "adapter",
+        "thinking_token_budget",
+    ):
         response = served.http.post("/v1/completions", json={"prompt": IDS, name: 1})
         assert (response.status_code, response.json()["error"]["param"]) == (400, name)
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,11 +42,12 @@ def random_adapter(model: Model, random: np.random.Generator) -> dict[str, Float
 def measure_adapters(model: str, options: dict[str, Any], rounds: int) -> None:
     path = path_of(model)
     options = without_speculation(options)
+    options.pop("enable_lora", None)
 
     async def measure() -> None:
         async with (
-            open_engine(path, **options | {"enable_lora": False}) as plain,
-            open_engine(path, **options | {"enable_lora": True}) as engine,
+            open_engine(path, **options) as plain,
+            open_engine(path, enable_lora=True, **options) as engine,
         ):
             await _compare_batches(plain, engine, rounds)
             await _compare_swaps(engine, str(path), rounds)
@@ -95,7 +96,7 @@ async def _compare_swaps(engine: Engine, folder: str, rounds: int) -> None:
         print(f"{name}: {each:.3f} s")
 
 
-async def _median_seconds(runs: dict[str, Callable[[], Awaitable[None]]], rounds: int) -> dict[str, float]:
+async def _median_seconds(runs: Mapping[str, Callable[[], Awaitable[None]]], rounds: int) -> dict[str, float]:
     """They take turns, and the first round only warms them up."""
     seconds = defaultdict(list)
     for number in range(1 + rounds):

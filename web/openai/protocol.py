@@ -83,6 +83,7 @@ class Generation(Struct, kw_only=True):
     prompt_embeds: Any = None
     logits_processors: Any = None
     lora_request: Any = None
+    adapter: Any = None
     functions: Any = None
     function_call: Any = None
     audio: Any = None
@@ -143,13 +144,16 @@ def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
 _MAX_ID_LENGTH = 256
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 _SAMPLING_FIELDS = [
-    field.name for field in fields(SamplingParams) if field.name in Generation.__struct_fields__
+    field.name
+    for field in fields(SamplingParams)
+    if field.name in Generation.__struct_fields__ and field.name != "adapter"
 ]
 _REFUSED = {
     "suffix": "text cannot be inserted.",
     "prompt_embeds": "send text or token ids.",
     "logits_processors": "they load with --logits-processors, and take their arguments from vllm_xargs.",
     "lora_request": "give the adapter's name as the model.",
+    "adapter": "give the adapter's name as the model.",
     "functions": "use tools.",
     "function_call": "use tool_choice.",
     "audio": "only text is generated.",

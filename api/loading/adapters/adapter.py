@@ -45,7 +45,7 @@ class Adapter:
         self.close = weakref.finalize(self, _free, self.file)
         factors = {target: Factors(*map(np.ascontiguousarray, pair)) for target, pair in factors.items()}
         write_factors(self.file, factors)
-        digest = xxhash.xxh3_128(repr([(target, len(pair.a)) for target, pair in factors.items()]).encode())
+        digest = xxhash.xxh3_128(repr([(target, len(pair.b)) for target, pair in factors.items()]).encode())
         for values in itertools.chain(*factors.values()):
             digest.update(values.data)
         self.digest = digest.digest()

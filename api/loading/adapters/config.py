@@ -1,5 +1,6 @@
 """What adapter_config.json says."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -35,6 +36,7 @@ class LoraConfig(msgspec.Struct):
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: str | set[str] = ""
+    target_parameters: set[str] = set()
     exclude_modules: str | set[str] = ""
     layers_to_transform: int | list[int] | None = None
     base_model_name_or_path: str = ""
@@ -47,18 +49,24 @@ class LoraConfig(msgspec.Struct):
             given = {name: value for name, value in settings.items() if value is not None}
             config = msgspec.convert(given, cls, strict=False)
             for pattern in (*config.rank_pattern, *config.alpha_pattern):
-                _matches(pattern, "")
+                _compiled(pattern)
         except (msgspec.ValidationError, re.error) as error:
             raise ValueError(f"Its config has a setting that makes no sense: {error}.") from None
         return config
 
-    @property
-    def covers_every_layer(self) -> bool:
-        """Whether it names kinds of module, such as q_proj, and leaves out none of them."""
-        names_kinds = isinstance(self.target_modules, set) and not any(
-            re.search(r"(^|\.)\d+\.", name) for name in self.target_modules
-        )
-        return names_kinds and not self.exclude_modules and self.layers_to_transform is None
+    def covers(self, module: str) -> bool:
+        """Whether it surely adapts this module. Of a regex, or of a choice of layers, nothing is sure."""
+        if (
+            isinstance(self.target_modules, str)
+            or self.exclude_modules
+            or self.layers_to_transform is not None
+        ):
+            return False
+        return _is_named(module, self.target_modules)
+
+    def name_in_patterns(self, module: str) -> str:
+        """Where PEFT adapts a parameter, as it does a router's, patterns are for the parameter's name."""
+        return f"{module}.weight" if _is_named(f"{module}.weight", self.target_parameters) else module
 
     def rank(self, module: str) -> int:
         return _by_pattern(self.rank_pattern, module, self.r)
@@ -69,13 +77,19 @@ class LoraConfig(msgspec.Struct):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def _matches(pattern: str, module: str) -> bool:
+def _is_named(name: str, endings: set[str]) -> bool:
+    parts = name.split(".")
+    return any(".".join(parts[first:]) in endings for first in range(len(parts)))
+
+
+@functools.lru_cache(1 << 14)  # An adapter may have one for each module, which is more than `re` keeps.
+def _compiled(pattern: str) -> re.Pattern[str]:
     """A pattern is a regex for a module's whole name, or for what follows any dot in it."""
-    return re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module) is not None
+    return re.compile(rf"(?:.*\.)?(?:{pattern})")
 
 
 def _by_pattern(values: dict[str, Value], module: str, default: Value) -> Value:
-    return next((value for pattern, value in values.items() if _matches(pattern, module)), default)
+    return next((value for pattern, value in values.items() if _compiled(pattern).fullmatch(module)), default)
 
 
 def _refuse_variants(settings: Mapping[str, Any]) -> None:

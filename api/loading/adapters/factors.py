@@ -42,6 +42,7 @@ class FactorReader:
                 own_name += f".{parameter}"
             elif name in self._modules.linear:
                 modules = [self._modules.linear[name]]
+                own_name = self._config.name_in_patterns(own_name)
             else:
                 raise ValueError(
                     f"It adapts {own_name:.200}, and the model has no such linear layer. {_OTHER_BASE}"
@@ -49,8 +50,7 @@ class FactorReader:
             by_target.update(self._factors(own_name, a_name, b_name, modules))
         if not by_target:
             raise ValueError("It has no lora_A and lora_B tensors for the language model.")
-        if self._config.covers_every_layer:
-            self._check_layers(adapted)
+        self._check_layers(adapted)
         return dict(sorted(by_target.items()))
 
     def _pairs(self) -> Iterator[tuple[str, str, str]]:
@@ -111,7 +111,7 @@ class FactorReader:
             )
         for expert, module in enumerate(modules):
             for target, outputs in module.outputs.items():
-                yield target, Factors(a[expert][:, module.inputs], b[outputs, :, expert].T)
+                yield target, Factors(a[expert].T[module.inputs], b[outputs, :, expert].T)
 
     def _shape(self, name: str) -> tuple[int, ...]:
         return self._adapter.tensors[name][0].shape
@@ -130,7 +130,7 @@ class FactorReader:
     def _check_layers(self, adapted: set[str]) -> None:
         """A base with fewer layers of the same width would fit in every other way."""
         by_kind = defaultdict(set)
-        for name in self._modules.linear:
+        for name in filter(self._config.covers, self._modules.linear):
             by_kind[re.sub(r"\.\d+\.", ".", name)].add(name)
         for names in by_kind.values():
             if names & adapted and names - adapted:

@@ -36,8 +36,8 @@ def open_adapter(source: AdapterSource, config: Any, options: EngineOptions) -> 
     """`config`, a LoraConfig or a dict, takes the place of any that the source has."""
     if isinstance(source, str | os.PathLike):
         found = _from_folder(os.fspath(source), options)
-    elif hasattr(source, "peft_config"):
-        found = _from_model(source)
+    elif hasattr(model := getattr(source, "module", source), "peft_config"):  # DDP keeps it in `module`.
+        found = _from_model(model)
     else:
         found = Unchecked("", None, _from_tensors(as_named(source)))
     return found if config is None else found._replace(settings=_as_mapping(config))
@@ -71,10 +71,11 @@ def _from_model(model: Any) -> Unchecked:
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         raise ValueError(f"The model has {len(active)} active adapters. Choose one with set_adapter.")
+    inactive = [f".{name}." for name in model.peft_config if name != active[0]]
     tensors = {
         name: tensor
         for name, tensor in model.state_dict().items()
-        if not (found := _LIVE_NAME.fullmatch(name)) or found[2] == active[0]
+        if not (_is_trained(name) and any(each in f"{name}." for each in inactive))
     }
     return Unchecked("", _as_mapping(model.peft_config[active[0]]), _from_tensors(tensors))
 
@@ -85,9 +86,7 @@ def _from_tensors(tensors: dict[str, Any]) -> dict[str, tuple[StoredTensor, Call
     if len(adapters) > 1:
         raise ValueError(f"The tensors are those of {len(adapters)} adapters. Give one adapter's.")
     if adapters:
-        tensors = {
-            name: each for name, each in tensors.items() if any(part in name for part in _TRAINED_PARTS)
-        }
+        tensors = {name: each for name, each in tensors.items() if _is_trained(name)}
     return {
         _LIVE_NAME.sub(r"\1.weight", name): (
             describe(name, tensor),
@@ -95,6 +94,10 @@ def _from_tensors(tensors: dict[str, Any]) -> dict[str, tuple[StoredTensor, Call
         )
         for name, tensor in tensors.items()
     }
+
+
+def _is_trained(name: str) -> bool:
+    return any(part in name for part in _TRAINED_PARTS)
 
 
 def _as_mapping(config: Any) -> Mapping[str, Any]:

@@ -2,14 +2,23 @@
 
 import itertools
 import threading
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from ringmill.blocking import LLM
 from ringmill.vllm.lora.request import LoRARequest
 
 _UNUSED_KEPT = 16
+
+
+@dataclass
+class _Loaded:
+    """One adapter in the engine."""
+
+    name: str
+    path: str | None = None
+    users: int = 0
 
 
 class LoadedAdapters:
@@ -19,33 +28,36 @@ class LoadedAdapters:
         self._llm = llm
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
-        self._names: dict[LoRARequest, str] = {}  # in the engine; the least recently used comes first
-        self._users: Counter[LoRARequest] = Counter()
+        # As in vLLM, a request's name and id say which adapter it means. The least recently used comes first.
+        self._loaded: dict[tuple[str, int], _Loaded] = {}
 
     @contextmanager
     def using(self, requests: Sequence[LoRARequest | None]) -> Iterator[list[str | None]]:
         """Gives each one's name in the engine, which holds for the length of the block."""
-        distinct = list(dict.fromkeys(filter(None, requests)))
-        with self._lock:
-            self._users.update(distinct)
+        taken: dict[LoRARequest, _Loaded] = {}
         try:
             with self._lock:
+                for request in dict.fromkeys(filter(None, requests)):
+                    taken[request] = self._load(request)
+                    taken[request].users += 1
                 self._unload_unused()
-                names = {request: self._load(request) for request in distinct}
-            yield [names[request] if request else None for request in requests]
+            yield [taken[request].name if request else None for request in requests]
         finally:
             with self._lock:
-                self._users -= Counter(distinct)
+                for loaded in taken.values():
+                    loaded.users -= 1
 
-    def _load(self, request: LoRARequest) -> str:
-        name = self._names.get(request) or f"{request.lora_name:.200} #{next(self._numbers)}"
-        if request not in self._names or request.load_inplace:
-            self._llm.load_adapter(name, request.lora_path)
-        self._names.pop(request, None)
-        self._names[request] = name
-        return name
+    def _load(self, request: LoRARequest) -> _Loaded:
+        key = request.lora_name, request.lora_int_id
+        loaded = self._loaded.get(key) or _Loaded(f"{request.lora_name:.200} #{next(self._numbers)}")
+        if request.load_inplace or request.lora_path != loaded.path:
+            self._llm.load_adapter(loaded.name, request.lora_path)
+            loaded.path = request.lora_path
+        self._loaded.pop(key, None)
+        self._loaded[key] = loaded
+        return loaded
 
     def _unload_unused(self) -> None:
-        unused = [request for request in self._names if not self._users[request]]
-        for request in unused[:-_UNUSED_KEPT]:
-            self._llm.unload_adapter(self._names.pop(request))
+        unused = [key for key, loaded in self._loaded.items() if not loaded.users]
+        for key in unused[:-_UNUSED_KEPT]:
+            self._llm.unload_adapter(self._loaded.pop(key).name)

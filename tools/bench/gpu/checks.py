@@ -15,7 +15,7 @@ from ringmill.actors.errors import RingmillError
 # The files that have tests marked `gpu`. Collecting the others would need every package of the test extra.
 _TESTS = ("tests/actors/test_triton.py", "tests/actors/test_triton_on_a_gpu.py", "tests/api/test_beams.py")
 _SANITIZER = ("compute-sanitizer", "--target-processes", "all", "--error-exitcode", "1")
-_LAST_LINES = 40
+_LAST_LINES = 200
 
 
 def check_commands() -> dict[str, list[str]]:
@@ -36,11 +36,13 @@ def check_commands() -> dict[str, list[str]]:
     if all(Path(file).exists() for file in _TESTS):
         tests = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", "4", "-m", "gpu", *_TESTS]
         commands["The GPU tests"] = tests
-        commands["The GPU tests under compute-sanitizer"] = [*_SANITIZER, *tests]
+        # Those that start processes of their own would take too long under it.
+        in_process = "each_operation or each_family or no_bucket or chunks or on_a_gpu"
+        commands["The GPU tests under compute-sanitizer"] = [*_SANITIZER, *tests, "-k", in_process]
     return commands
 
 
-async def run_check(command: list[str]) -> str:
+async def run_check(command: list[str], seconds: float) -> str:
     """Returns the end of what it printed. If it fails, that is in the error."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = await trio.lowlevel.open_process(
@@ -52,12 +54,15 @@ async def run_check(command: list[str]) -> str:
             start_new_session=True,
         )
         try:
-            await process.wait()
+            with trio.move_on_after(seconds):
+                await process.wait()
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
         printed = "".join(log.readlines()[-_LAST_LINES:]).rstrip()
+    if process.returncode is None or process.returncode < 0:
+        raise RingmillError(f"{printed}\nIt was killed, or ran out of time.")
     if process.returncode:
         raise RingmillError(printed)
     return printed

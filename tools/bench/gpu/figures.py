@@ -1,7 +1,7 @@
-"""One model's figures on the GPU, beside those of transformers."""
+"""One model's figures on the GPU, and those of transformers. Each method returns its lines of the report."""
 
 import time
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,80 +11,96 @@ from ringmill.options import EngineOptions
 from ringmill.startup import load_model
 from ringmill.tools.bench.contenders import Contender, OverHttp
 from ringmill.tools.bench.gpu.device import busy_seconds, measure_bandwidth
-from ringmill.tools.bench.peers.contender import Peer, open_peer
+from ringmill.tools.bench.peers.contender import open_peer
 from ringmill.tools.bench.peers.worker import ON_A_GPU
 from ringmill.tools.bench.race import Benchmark, Figures, format_median, path_of
 from ringmill.tools.bench.servers import open_server
-from ringmill.tools.bench.workloads import WORKLOADS, Workload
+from ringmill.tools.bench.workloads import WORKLOADS, Prompts, Workload
 
-_RACED = {name: WORKLOADS[name] for name in ("single", "batch", "beams")}
+MEASURED = ("single", "batch", "beams", "rollout-scored", "mixed")
+_RACED = ("single", "batch", "beams")  # transformers runs these too.
 _WATCHED = ("batch", "rollout-scored")  # for how busy they keep the device
 _WATCHED_SECONDS = 3
-_ANY_VOCAB_SIZE = 256  # No model has fewer tokens.
 
 
 class ModelFigures:
-    """Preparing takes minutes and times nothing, so it can run beside other work. Measuring cannot."""
+    """Call its methods in order. Preparing times nothing, so it can run beside other work."""
 
-    def __init__(self, name: str, options: dict[str, Any], rounds: int, resources: ExitStack) -> None:
+    def __init__(self, name: str, rounds: int) -> None:
         self._name = name
-        self._options = options
         self._rounds = rounds
-        self._resources = resources
-        self._peers: dict[str, Peer] = {}
+        self._peer_process = ExitStack()
 
-    async def prepare(self) -> str:
-        """Write the model, and have transformers compile it."""
-        await trio.to_thread.run_sync(self._prepare, abandon_on_cancel=True)
-        return "transformers is ready."
+    async def prepare_transformers(self) -> str:
+        await trio.to_thread.run_sync(self._read_model, abandon_on_cancel=True)
+        peer = open_peer("transformers", path_of(self._name), ON_A_GPU)
+        # Each call to a peer blocks, so they are made from another thread.
+        try:
+            self._peer = await trio.to_thread.run_sync(self._peer_process.enter_context, peer)
+            for name in _RACED:
+                warm_up = self._peer.warm_up, WORKLOADS[name], self._prompts(WORKLOADS[name])
+                await trio.to_thread.run_sync(trio.run, *warm_up, abandon_on_cancel=True)
+        except BaseException:
+            self._peer_process.close()
+            raise
+        return "It has compiled the model."
 
-    async def measure(self) -> str:
-        # Loading for the CPU gives the model's sizes without a trial run on the GPU.
-        path = str(path_of(self._name))
-        model = load_model(path, EngineOptions.checked({"device": "cpu"}), lambda _: None)
-        bandwidth = measure_bandwidth()
+    async def measure_transformers(self) -> str:
+        """Then it ends, so that our server has the GPU's memory as a user's would."""
+        with self._peer_process:
+            return "\n".join([_describe_row(await self._run(self._peer, name)) for name in _RACED])
+
+    async def start_server(self, options: dict[str, Any], stack: AsyncExitStack) -> str:
+        self._bandwidth = measure_bandwidth()
         began = time.perf_counter()
-        async with open_server(path, self._options | {"device": "cuda"}) as (url, _):
-            lines = [f"The server started in {time.perf_counter() - began:.0f} s."]
-            ours = OverHttp(url)
-            rows = await Benchmark(model, {"http": ours, **self._peers}).run(_RACED, self._rounds)
-            self._resources.close()
-            alone = Benchmark(model, {"http": ours})
-            rows += await alone.run({"rollout-scored": WORKLOADS["rollout-scored"]}, self._rounds)
-            rows += await alone.run({"mixed": WORKLOADS["mixed"]}, 1)  # It is an average already.
-            lines += map(_describe_row, rows)
-            step = 1 / rows[0]["median"]
-            floor = model.step_bytes / bandwidth
+        server = open_server(str(path_of(self._name)), options | {"device": "cuda"})
+        url, _ = await stack.enter_async_context(server)
+        self._server = OverHttp(url)
+        return f"It started in {time.perf_counter() - began:.0f} s."
+
+    async def measure(self, name: str) -> str:
+        row = await self._run(self._server, name)
+        lines = [_describe_row(row)]
+        if name == "single":
+            step = 1 / row["median"]
+            size = self._model.step_bytes
+            floor = size / self._bandwidth
             lines.append(
-                f"One stream's step takes {1000 * step:.3f} ms. Reading {model.step_bytes / 1e9:.2f} GB at "
-                f"{bandwidth / 1e9:,.0f} GB/s takes {1000 * floor:.3f} ms, so that is {step / floor:.2f}x."
+                f"A step takes {1000 * step:.3f} ms. Reading {size / 1e9:.2f} GB at "
+                f"{self._bandwidth / 1e9:,.0f} GB/s takes {1000 * floor:.3f} ms, "
+                f"so that is {step / floor:.2f}x."
             )
-            for name in _WATCHED:
-                share = await _busy_share(ours, WORKLOADS[name], model.config.model.vocab_size)
-                lines.append(f"On {name} the device is busy for {share:.0%} of the time.")
+        if name in _WATCHED:
+            lines.append(f"The device is busy for {await self._busy_share(WORKLOADS[name]):.0%} of the time.")
         return "\n".join(lines)
 
-    def _prepare(self) -> None:
-        peer = self._resources.enter_context(open_peer("transformers", path_of(self._name), ON_A_GPU))
-        for workload in _RACED.values():
-            trio.run(peer.warm_up, workload, workload.draw_prompts(np.random.default_rng(), _ANY_VOCAB_SIZE))
-        self._peers["transformers"] = peer
+    def _read_model(self) -> None:
+        """Loading it for the CPU gives its sizes without a trial run on the GPU."""
+        self._model = load_model(
+            str(path_of(self._name)), EngineOptions.checked({"device": "cpu"}), lambda _: None
+        )
+
+    def _prompts(self, workload: Workload) -> Prompts:
+        return workload.draw_prompts(np.random.default_rng(), self._model.config.model.vocab_size)
+
+    async def _run(self, contender: Contender, name: str) -> Figures:
+        rounds = 1 if name == "mixed" else self._rounds  # Its thousand requests are an average already.
+        (row,) = await Benchmark(self._model, {self._name: contender}).run({name: WORKLOADS[name]}, rounds)
+        return row
+
+    async def _busy_share(self, workload: Workload) -> float:
+        """Of the time from a run's first request to the end of its last reply."""
+        runs: list[float] = []
+
+        async def run_for_a_while() -> None:
+            while sum(runs) < _WATCHED_SECONDS:
+                runs.append((await self._server.run(workload, self._prompts(workload))).seconds)
+
+        return await busy_seconds(run_for_a_while) / sum(runs)
 
 
 def _describe_row(row: Figures) -> str:
-    line = f"{row['workload']:16}{row['contender']:14}{format_median(row):>10} {row['unit']}"
+    line = f"{row['workload']}: {format_median(row)} {row['unit']}"
     if row["workload"] == "mixed":
         line += f", first token in {row['ttft_p50_ms']:,.0f} ms (p50), gap {row['gap_p99_ms']:,.0f} ms (p99)"
     return line
-
-
-async def _busy_share(server: Contender, workload: Workload, vocab_size: int) -> float:
-    """Of the time from a run's first request to the end of its last reply."""
-    random = np.random.default_rng()
-    runs: list[float] = []
-
-    async def run_for_a_while() -> None:
-        while sum(runs) < _WATCHED_SECONDS:
-            runs.append((await server.run(workload, workload.draw_prompts(random, vocab_size))).seconds)
-
-    return await busy_seconds(run_for_a_while) / sum(runs)

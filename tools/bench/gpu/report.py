@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,15 @@ import trio
 from ringmill.actors.errors import RingmillError
 from ringmill.tools.bench.gpu.checks import check_commands, run_check
 from ringmill.tools.bench.gpu.device import describe_device
-from ringmill.tools.bench.gpu.figures import ModelFigures
+from ringmill.tools.bench.gpu.figures import MEASURED, ModelFigures
 from ringmill.tools.bench.race import say
 from ringmill.tools.running import run_trio
 from ringmill.web.server import raise_open_file_limit
 
 MODELS = ("random-qwen3-0.6b", "random-qwen3-8b")
-_UNTIMED_SECONDS = 330
-_SECONDS_FOR_A_MODEL = 130
+# Both are counted from the start. Whatever is still running then has failed.
+_UNTIMED_SECONDS = 270
+_TOTAL_SECONDS = 570
 
 
 class Report:
@@ -29,13 +30,17 @@ class Report:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._sections = ["# ringmill on a GPU"]
+        self._began = trio.current_time()
         self.failures = 0
 
-    async def add(self, title: str, part: Callable[[], Awaitable[str]], seconds: float) -> None:
+    async def add(
+        self, title: str, part: Callable[[], Awaitable[str]], seconds: float = _TOTAL_SECONDS
+    ) -> bool:
+        """Tells whether the part passed."""
         began = time.perf_counter()
         verdict = "ok"
         try:
-            with trio.fail_after(seconds):
+            with trio.fail_at(self._began + seconds):
                 text = await part()
         except Exception as error:
             verdict = "FAILED"
@@ -45,6 +50,7 @@ class Report:
         say(heading)
         self._sections.append(f"## {heading}\n\n```\n{text}\n```")
         self._path.write_text("\n\n".join(self._sections) + "\n")
+        return verdict == "ok"
 
 
 def _cause(error: BaseException) -> str:
@@ -60,8 +66,7 @@ def report_on_gpu(model: str | None, options: dict[str, Any], rounds: int, folde
     raise_open_file_limit()
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "gpu-report.md"
-    report = Report(path)
-    run_trio(lambda: _run_parts(report, [model] if model else list(MODELS), options, rounds))
+    report = run_trio(lambda: _run_parts(path, [model] if model else list(MODELS), options, rounds))
     print(f"The report is in {path}. Parts that failed: {report.failures}.")
     return 1 if report.failures else 0
 
@@ -74,16 +79,30 @@ def _has_a_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-async def _run_parts(report: Report, names: list[str], options: dict[str, Any], rounds: int) -> None:
-    await report.add("The machine", lambda: trio.to_thread.run_sync(describe_device), _UNTIMED_SECONDS)
-    with ExitStack() as resources:
-        models = {
-            name: ModelFigures(name, options, rounds, resources.enter_context(ExitStack())) for name in names
-        }
-        async with trio.open_nursery() as nursery:
-            for title, command in check_commands().items():
-                nursery.start_soon(report.add, title, functools.partial(run_check, command), _UNTIMED_SECONDS)
-            for name, figures in models.items():
-                nursery.start_soon(report.add, f"Preparing {name}", figures.prepare, _UNTIMED_SECONDS)
-        for name, figures in models.items():
-            await report.add(name, figures.measure, _SECONDS_FOR_A_MODEL)
+async def _run_parts(path: Path, names: list[str], options: dict[str, Any], rounds: int) -> Report:
+    report = Report(path)
+    models = {name: ModelFigures(name, rounds) for name in names}
+    prepared = []
+
+    async def prepare(name: str) -> None:
+        if await report.add(f"{name} in transformers", models[name].prepare_transformers, _UNTIMED_SECONDS):
+            prepared.append(name)
+
+    await report.add("The machine", lambda: trio.to_thread.run_sync(describe_device))
+    async with trio.open_nursery() as nursery:
+        for title, command in check_commands().items():
+            nursery.start_soon(report.add, title, functools.partial(run_check, command, _UNTIMED_SECONDS))
+        for name in names:
+            nursery.start_soon(prepare, name)
+
+    # From here on, only one thing runs at a time.
+    for name in prepared:
+        await report.add(f"{name} in transformers, timed", models[name].measure_transformers)
+    for name, figures in models.items():
+        async with AsyncExitStack() as stack:
+            if await report.add(
+                f"{name}, the server", functools.partial(figures.start_server, options, stack)
+            ):
+                for workload in MEASURED:
+                    await report.add(f"{name}, {workload}", functools.partial(figures.measure, workload))
+    return report

@@ -66,7 +66,9 @@ class CompiledTransformers(Transformers):
 
     def _settings(self, task: Task) -> dict[str, Any]:
         """A cache is kept for each size, since a new one would be compiled and captured again."""
-        rows = len(task.prompts) * max(task.beams, 1)
+        if task.beams:
+            return {}  # `generate` compiles no beam search, so a static cache would only slow it.
+        rows = len(task.prompts)
         length = _CACHE_LENGTH_STEP * math.ceil((len(task.prompts[0]) + task.tokens_out) / _CACHE_LENGTH_STEP)
         if (rows, length) not in self._caches:
             self._caches[rows, length] = transformers.StaticCache(self._model.config, max_cache_len=length)

@@ -12,7 +12,7 @@ from ringmill.actors.executor.backends.cpu.linear import Addend
 from ringmill.actors.executor.backends.cpu.recorder import AnyMatrix, Recorder, Tensor
 from ringmill.actors.executor.parallel.memory import zeros
 from ringmill.actors.executor.parallel.strips import padded
-from ringmill.actors.model.adapters import TargetNumbering
+from ringmill.actors.model.adapters import MOST_RANK, TargetNumbering
 from ringmill.shm.arrays import Floats, Ints, Longs
 
 
@@ -28,7 +28,8 @@ class AdapterStages:
         self._rows = _adapted_rows(config.max_step_tokens)
         self._assignments = _adapted_rows(self._most_assignments)
         self._is_adapted = np.zeros(self._most_assignments, np.bool_)
-        self._buffers: dict[tuple[int, int], Floats] = {}  # by shape
+        self._buffers: dict[object, Floats] = {}
+        self._scratch = zeros((config.threads, 4, MOST_RANK))
 
     def use(self, numbering: TargetNumbering[Tensor, AnyMatrix]) -> None:
         """Call it before recording, with the model's matrices."""
@@ -59,11 +60,14 @@ class AdapterStages:
         targets = self._targets[id(matrix)]
         parts = _parts(targets.part_columns, is_gated=matrix.columns < sum(targets.part_columns))
         rows = self._assignments if self._recorder.extent is not self._extent_of_rows else self._rows
-        shape = len(rows.order), int(parts[-1, low_rank.END])
-        if shape not in self._buffers:
-            self._buffers[shape] = zeros(shape)
-        addend = Addend(self._buffers[shape], self._is_adapted)
-        job = low_rank.LowRank(x.values, x.width, rows, self._factors, targets.first, parts, addend)
+        # Matrices share a buffer only if their parts are alike, so that its padding stays zero.
+        kind = len(rows.order), parts.tobytes()
+        if kind not in self._buffers:
+            self._buffers[kind] = zeros((len(rows.order), padded(int(parts[-1].sum()))))
+        addend = Addend(self._buffers[kind], self._is_adapted)
+        job = low_rank.LowRank(
+            x.values, x.width, rows, self._factors, targets.first, parts, addend, self._scratch
+        )
         self._recorder.program.add(
             low_rank.low_rank, job, rows.size, grain=low_rank.ROWS_IN_A_PIECE, across=len(parts)
         )
@@ -83,7 +87,7 @@ class AdapterStages:
     def _describe(self, adapters: MappedAdapters, place: int) -> None:
         self._factors[place] = 0
         for target, (a, b) in adapters.factors[place].items():
-            self._factors[place, target] = a.ctypes.data, b.ctypes.data, len(a)
+            self._factors[place, target] = a.ctypes.data, b.ctypes.data, len(b)
         self._keys[place] = adapters.keys[place]
 
 
@@ -96,5 +100,4 @@ def _parts(part_columns: tuple[int, ...], *, is_gated: bool) -> Longs:
     """Where the parts lie in the addend. Gates and what they gate are each padded to whole strips."""
     widths = [padded(columns) if is_gated else columns for columns in part_columns]
     starts = [0, *itertools.accumulate(widths)]
-    starts[-1] = padded(starts[-1])
-    return np.array(list(zip(starts, part_columns, starts[1:], strict=False)), np.int64)
+    return np.array(list(zip(starts, part_columns, strict=False)), np.int64)

@@ -4,21 +4,33 @@ Rows are taken in the order of their adapters, so that neighbours read the same 
 cache. Each row's sums are its own and run in one order, so its result is the same in any batch.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from ringmill.actors.executor.backends.cpu.linear import COUNT, EXPERT, FIRST, Addend
 from ringmill.actors.executor.parallel.memory import floats_at
-from ringmill.actors.executor.parallel.strips import STRIP, fma, load, splat, store_first, total
+from ringmill.actors.executor.parallel.strips import (
+    STRIP,
+    Strip,
+    fence,
+    fma,
+    load,
+    prefetch,
+    splat,
+    store_first,
+)
 from ringmill.actors.executor.parallel.team import Job
-from ringmill.actors.model.adapters import RANK_STEP
 from ringmill.shm.arrays import Floats, Ints, Longs
-from ringmill.shm.compiled import helper
+from ringmill.shm.compiled import helper, inlined
+
+Item = TypeVar("Item")
+Four: TypeAlias = tuple[Item, Item, Item, Item]
 
 ROWS_IN_A_PIECE = 8
+_PREFETCH_VALUES = 256
 # The columns of a table of factors. The first two are addresses.
 A, B, RANK = range(3)
-# The columns of a table of a matrix's parts. Past its columns, a part may have padding up to its end.
-START, COLUMNS, END = range(3)
+# The columns of a table of a matrix's parts.
+START, COLUMNS = range(2)
 
 
 class AdaptedRows(NamedTuple):
@@ -38,39 +50,45 @@ class LowRank(NamedTuple):
     rows: AdaptedRows
     factors: Longs  # [places, targets, 3]
     first_target: int
-    parts: Longs  # [parts, 3]: where each lies in a row of the addend
+    parts: Longs  # [parts, 2]: where each lies in a row of the addend
     addend: Addend
+    scratch: Floats  # [threads, 4, MOST_RANK]
 
 
-@helper
-def _add_ranks(x: Floats, a: Floats, b: Floats, out: Floats) -> None:
-    """out[columns] += (a[RANK_STEP, depth] @ x[depth]) @ b[RANK_STEP, columns].
-
-    The zeros that pad `x` cancel what is read past a row of `a`.
-    """
-    depth = a.shape[1]
+@inlined
+def _multiply(left: Four[Floats], right: Floats, at: int) -> Four[Strip]:
+    """Four rows left[depth] @ right[depth, at : at + STRIP]. Lanes past the last column mean nothing."""
+    depth, columns = right.shape
     sums0 = sums1 = sums2 = sums3 = splat(0.0)
-    for at in range(0, depth, STRIP):
-        values = load(x, at)
-        sums0 = fma(load(a, at), values, sums0)
-        sums1 = fma(load(a, depth + at), values, sums1)
-        sums2 = fma(load(a, 2 * depth + at), values, sums2)
-        sums3 = fma(load(a, 3 * depth + at), values, sums3)
-    weight0 = total(sums0)
-    weight1 = total(sums1)
-    weight2 = total(sums2)
-    weight3 = total(sums3)
-    columns = len(out)
-    for at in range(0, columns, STRIP):
-        values = fma(load(b, at), weight0, load(out, at))
-        values = fma(load(b, columns + at), weight1, values)
-        values = fma(load(b, 2 * columns + at), weight2, values)
-        store_first(out, at, fma(load(b, 3 * columns + at), weight3, values), columns - at)
+    for k in range(depth):
+        prefetch(right, k * columns + at + _PREFETCH_VALUES)
+        fence()
+        strip = load(right, k * columns + at)
+        sums0 = fma(left[0][k], strip, sums0)
+        sums1 = fma(left[1][k], strip, sums1)
+        sums2 = fma(left[2][k], strip, sums2)
+        sums3 = fma(left[3][k], strip, sums3)
+    return sums0, sums1, sums2, sums3
 
 
 @helper
-def _adapt_run(job: LowRank, run: Ints, part: int) -> None:
-    """Write one part of the addend, for rows that have the same adapter and expert."""
+def _multiply_into(out: Four[Floats], left: Four[Floats], right: Floats, start: int) -> None:
+    """Four rows out[start : start + columns] = left[depth] @ right[depth, columns]."""
+    columns = right.shape[1]
+    for at in range(0, columns, STRIP):
+        sums = _multiply(left, right, at)
+        store_first(out[0], start + at, sums[0], columns - at)
+        store_first(out[1], start + at, sums[1], columns - at)
+        store_first(out[2], start + at, sums[2], columns - at)
+        store_first(out[3], start + at, sums[3], columns - at)
+
+
+@helper
+def _adapt_run(job: LowRank, run: Ints, part: int, scratch: Floats) -> None:
+    """Write one part of the addend, for rows that have the same adapter and expert.
+
+    If the adapter has other parts of the matrix and not this one, its rank is 0, which writes zeros.
+    """
     first_target = job.first_target + job.rows.experts[run[0]] * len(job.parts)
     of_matrix = job.factors[job.rows.places[run[0]], first_target : first_target + len(job.parts)]
     is_adapted = False
@@ -84,21 +102,22 @@ def _adapt_run(job: LowRank, run: Ints, part: int) -> None:
 
     start = job.parts[part, START]
     columns = job.parts[part, COLUMNS]
-    end = job.parts[part, END]
-    for row in run:
-        for at in range(start, end, STRIP):
-            store_first(job.addend.values[row], at, splat(0.0), end - at)
     rank = of_matrix[part, RANK]
-    a = floats_at(of_matrix[part, A], rank, job.depth)
+    a = floats_at(of_matrix[part, A], job.depth, rank)
     b = floats_at(of_matrix[part, B], rank, columns)
-    for first in range(0, rank, RANK_STEP):
-        for row in run:
-            out = job.addend.values[row, start : start + columns]
-            _add_ranks(job.x[row], a[first:], b[first:], out)
+    x = job.x
+    out = job.addend.values
+    reduced = scratch[0], scratch[1], scratch[2], scratch[3]
+    last = len(run) - 1
+    for first in range(0, len(run), 4):
+        # If fewer than four rows are left, the last is repeated. Memory is then the limit in any case.
+        rows = run[first], run[min(first + 1, last)], run[min(first + 2, last)], run[min(first + 3, last)]
+        _multiply_into(reduced, (x[rows[0]], x[rows[1]], x[rows[2]], x[rows[3]]), a, 0)
+        _multiply_into((out[rows[0]], out[rows[1]], out[rows[2]], out[rows[3]]), reduced, b, start)
 
 
 def low_rank(jobs: Job[LowRank], piece: int, thread: int) -> None:
-    """addend[rows, columns] = (x[rows, depth] @ A.T) @ B. A piece is one part, for a few rows."""
+    """addend[rows, columns] = (x[rows, depth] @ A) @ B. A piece is one part, for a few rows."""
     job = jobs[0]
     rows = job.rows
     block, part = divmod(piece, len(job.parts))
@@ -111,7 +130,7 @@ def low_rank(jobs: Job[LowRank], piece: int, thread: int) -> None:
             rows.places[row] == rows.places[following] and rows.experts[row] == rows.experts[following]
         )
         if index == last or not is_like_the_next:
-            _adapt_run(job, rows.order[first : index + 1], part)
+            _adapt_run(job, rows.order[first : index + 1], part, job.scratch[thread])
             first = index + 1
 
 

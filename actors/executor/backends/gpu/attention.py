@@ -94,16 +94,18 @@ class PagedAttention:
     def attend_decodes(self, plan: DevicePlan, queries: Tensor, layer: int) -> None:
         """Write the results over the queries."""
         heads = self._model.heads
+        # Splitting adds at most `extra_tiles` tiles to a step, and so splits at most that many rows.
         extra_tiles = self.tiling.extra_tiles
         rows = min(len(queries), self._config.slots)
         most_tiles = min(rows * MOST_SPLITS, rows + extra_tiles)
-        masses = queries.new_empty(most_tiles, heads, dtype=torch.float32)
-        parts = masses.new_empty(most_tiles, heads, self._head_dim)
-        attention.attend[self._kv_heads, min(most_tiles, 2 * extra_tiles)](
+        log_sum_exps = queries.new_empty(most_tiles, heads, dtype=torch.float32)
+        parts = log_sum_exps.new_empty(most_tiles, heads, self._head_dim)
+        programs = min(most_tiles, 2 * extra_tiles)  # More would only wait for room on the device.
+        attention.attend[self._kv_heads, programs](
             queries,
             *self._keys_and_values[layer],
             parts,
-            masses,
+            log_sum_exps,
             plan.decode_tiles,
             plan.decode_count,
             plan.block_tables,
@@ -112,7 +114,7 @@ class PagedAttention:
         )
         attention.merge[min(rows, extra_tiles), heads](
             parts,
-            masses,
+            log_sum_exps,
             plan.decode_tiles,
             plan.merges,
             queries,

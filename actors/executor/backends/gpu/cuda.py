@@ -1,8 +1,10 @@
 """All that is CUDA's own: pinned memory, events and graphs. On the CPU, each has a plain stand-in."""
 
+import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -96,6 +98,18 @@ class Graphs:
             function()
         torch.cuda.current_stream().wait_stream(self._capture_stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._capture_stream):
+        with _no_garbage_collection(), torch.cuda.graph(graph, pool=self._pool, stream=self._capture_stream):
             function()
         return graph.replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Destroying an old graph while a new one is being captured would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

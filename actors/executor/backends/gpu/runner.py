@@ -116,18 +116,7 @@ class DeviceRunner:
             self.upload_plan(step.transfers, plan, bucket)
             self._decode_graphs[bucket]()
         else:
-            bucket = _bucket_for(size, self._forward_graphs)
-            device_plan = self.upload_plan(step.transfers, plan, bucket or size)
-            if bucket:
-                self._forward_graphs[bucket]()
-            hidden = self._hidden if bucket else self._decoder.forward()
-            chunk_rows = prompt_chunk_rows(self._config)
-            for first in range(0, len(prompt_entries), chunk_rows):
-                entries = prompt_entries[first : first + chunk_rows]
-                self._fill_logits(hidden, step.transfers.upload(entries))
-                step.prompt_chunks.append(self.sampler.launch_prompt_logprobs(step.transfers, entries))
-            if len(sampled_entries):
-                self._fill_logits(hidden, device_plan.sampled_entries[: len(sampled_entries)])
+            self._launch_forward(step, prompt_entries, len(sampled_entries))
         if len(sampled_entries):
             step.sampled = self.sampler.launch_sampling(
                 step.transfers, plan, sampled_entries, self._wait_for_tokens, step.failures
@@ -162,6 +151,24 @@ class DeviceRunner:
             self._attention.copy_blocks(device_plan.copies, copy_count)
         return device_plan
 
+    def _launch_forward(self, step: _StepInFlight, prompt_entries: Ints, sampled_count: int) -> None:
+        """Run the layers and the prompts' logprobs, and fill the logits of the rows that sample."""
+        size = int(self._batch.size[0])
+        bucket = _bucket_for(size, self._forward_graphs)
+        device_plan = self.upload_plan(step.transfers, step.plan, bucket or size)
+        if bucket:
+            self._forward_graphs[bucket]()
+            hidden = self._hidden
+        else:
+            hidden = self._decoder.forward()
+        chunk_rows = prompt_chunk_rows(self._config)
+        for first in range(0, len(prompt_entries), chunk_rows):
+            entries = prompt_entries[first : first + chunk_rows]
+            self._fill_logits(hidden, step.transfers.upload(entries))
+            step.prompt_chunks.append(self.sampler.launch_prompt_logprobs(step.transfers, entries))
+        if sampled_count:
+            self._fill_logits(hidden, device_plan.sampled_entries[:sampled_count])
+
     def _upload_padding(self, size: int) -> None:
         """Upload a plan that is all padding."""
         transfers = self._transfers[0]
@@ -186,7 +193,7 @@ class DeviceRunner:
     def _forward(self, size: int) -> None:
         self.ops.begin(self._plans.on_device(size), size, has_prefills=True)
         hidden = self._decoder.forward()
-        if not self._hidden:
+        if not self._hidden:  # The first call is never captured, so this is outside the graphs' memory.
             rows = min(BUCKETS[-1], self._config.max_step_tokens)
             self._hidden = tuple(part.new_empty(rows, part.shape[1]) for part in hidden)
         for kept, part in zip(self._hidden, hidden, strict=True):
@@ -212,6 +219,6 @@ class DeviceRunner:
             read_tokens(self._space.table, step.sampled.rows, step.sampled.outputs, self._pending_positions)
 
 
-def _bucket_for(size: int, buckets: Iterable[int]) -> int:
-    """The smallest that holds this many entries, or 0."""
-    return min((bucket for bucket in buckets if bucket >= size), default=0)
+def _bucket_for(size: int, buckets: Iterable[int]) -> int | None:
+    """The smallest that holds this many entries, if any does."""
+    return min((bucket for bucket in buckets if bucket >= size), default=None)

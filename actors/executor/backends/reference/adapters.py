@@ -21,4 +21,4 @@ def add_low_rank(
             if factors := adapters.factors[place].get(target):
                 a, b = (torch.from_numpy(each).to(x.device) for each in factors)
                 rows = torch.from_numpy(np.flatnonzero(places == place)).to(x.device)
-                out[rows, start:end] += (x[rows].float() @ a.T @ b).to(out.dtype)
+                out[rows, start:end] += (x[rows].float() @ a @ b).to(out.dtype)

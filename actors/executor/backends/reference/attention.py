@@ -88,24 +88,24 @@ class PagedAttention:
             own = self._storage.indices(positions)[:, None]
             seen = self._storage.indices(key_positions)
             mask = (seen <= own) & (seen > own - window)
-            # SDPA's fused kernels need four dimensions, and a KV head for each query head. Otherwise it keeps
-            # every logit in memory. So the KV heads are the batch, and each is viewed once for each query.
-            grouped = queries[entries].view(len(positions), len(keys), -1, layer.head_dim).permute(1, 2, 0, 3)
             if sinks is not None:
                 # A sink is one more key and value of zeros, to whose logit the mask adds the sink's own.
                 keys = functional.pad(keys, (0, 0, 0, 1))
                 values = functional.pad(values, (0, 0, 0, 1))
                 for_keys = torch.where(mask, 0.0, -math.inf).expand(len(sinks), -1, -1)
                 for_sinks = sinks[:, None, None].expand(-1, len(positions), 1)
-                mask = torch.cat([for_keys, for_sinks], dim=-1).to(queries.dtype).view(*grouped.shape[:3], -1)
+                mask = torch.cat([for_keys, for_sinks], dim=-1).to(queries.dtype)[None]
+            # SDPA's fused kernels need four dimensions, and a KV head for each query head. Otherwise it keeps
+            # every logit in memory. On CUDA it can misread the mask if heads are views, so they are copied.
+            group = self._model.heads // len(keys)
             attended = functional.scaled_dot_product_attention(
-                grouped,
-                keys[:, None].expand(-1, grouped.shape[1], -1, -1),
-                values[:, None].expand(-1, grouped.shape[1], -1, -1),
+                queries[None, entries].transpose(1, 2),
+                keys.repeat_interleave(group, 0)[None],
+                values.repeat_interleave(group, 0)[None],
                 attn_mask=mask,
                 scale=self._model.query_scale,
             )
-            outputs.append(attended.permute(2, 0, 1, 3).flatten(1))
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def _places(self, number: int, slots: Array, positions: Array) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ def attend(
     keys: tensor,
     values: tensor,
     parts: tensor,
-    masses: tensor,
+    log_sum_exps: tensor,
     tiles: tensor,
     tile_count: tensor,
     block_tables: tensor,
@@ -52,7 +52,7 @@ def attend(
     """Write each result over its query in queries[entries, heads, HEAD].
 
     `keys` and `values` are [blocks * BLOCK_SIZE, KV_HEADS, HEAD]. The result of a split goes instead to
-    parts[tiles, heads, HEAD], and the log of its share of the softmax to masses[tiles, heads].
+    parts[tiles, heads, HEAD], and the log of its share of the softmax to log_sum_exps[tiles, heads].
 
     The grid is KV heads x any number of programs, which take the tiles in turns. So one graph suits any plan.
     """
@@ -77,9 +77,10 @@ def attend(
         begin += tl.load(tile + SPLIT) * share
         end = tl.minimum(end, begin + share)
 
+        # This must stay outside the loop below, within which Triton would move loads ahead of it.
         wait_for_inputs(OVERLAP)
         q = tl.load(queries + rows[:, None] * HEAD + dims, live[:, None] & (dims < HEAD), 0.0)
-        peaks = tl.full((QUERIES,), -1e30, tl.float32)
+        peaks = tl.full((QUERIES,), -1e30, tl.float32)  # With -inf, an empty split would give NaN.
         totals = tl.zeros((QUERIES,), tl.float32)
         sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
         for at in _range(begin, end, KEYS):
@@ -106,7 +107,7 @@ def attend(
         tl.store(queries + rows[:, None] * HEAD + dims, result, is_result & (splits == 1))
         if parts is not None:
             part_rows = number * (KV_HEADS * GROUP) + heads
-            tl.store(masses + part_rows, peaks + tl.log(totals), live & (splits > 1))
+            tl.store(log_sum_exps + part_rows, peaks + tl.log(totals), live & (splits > 1))
             tl.store(parts + part_rows[:, None] * HEAD + dims, result, is_result & (splits > 1))
         number += tl.num_programs(1)
     if tl.program_id(1) == 0:
@@ -116,7 +117,7 @@ def attend(
 @triton.jit
 def merge(
     parts: tensor,
-    masses: tensor,
+    log_sum_exps: tensor,
     tiles: tensor,
     merges: tensor,
     out: tensor,
@@ -138,7 +139,7 @@ def merge(
     rows = (first + numbers) * heads + head
     inside = (numbers[:, None] < splits) & (dims[None, :] < HEAD)
     results = tl.load(parts + rows[:, None] * HEAD + dims[None, :], inside, 0.0)
-    logs = tl.load(masses + rows, numbers < splits, -float("inf"))
+    logs = tl.load(log_sum_exps + rows, numbers < splits, -float("inf"))
     weights = tl.exp(logs - tl.max(logs))
     joined = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + (entry * heads + head) * HEAD + dims, joined, dims < HEAD)

@@ -25,7 +25,7 @@ def multiply_row(
 ) -> None:
     """out[COLUMNS] = weight[COLUMNS, DEPTH] @ x[DEPTH] + bias, through any ACTIVATION. With ADD, it is added.
 
-    If GATED, the weight and the bias have as many columns again, whose results multiply the first.
+    If GATED, the weight is [2 * COLUMNS, DEPTH] and the bias [2 * COLUMNS]: the gates, then what they gate.
 
     A program loads all its weights before it waits for x. So the memory is busy while earlier kernels end.
     """
@@ -41,7 +41,7 @@ def multiply_row(
     wait_for_inputs(OVERLAP)
     row = tl.load(x + terms, terms < DEPTH, 0.0).to(tl.float32)
     if ADD:
-        residual = tl.load(out + columns, live, 0.0)
+        residual = tl.load(out + columns, live, 0.0)  # It is loaded now, to arrive while the sums run.
     result = tl.sum(weights * row, 1)
     if bias is not None:
         result += tl.load(bias + columns, live, 0.0)

@@ -21,7 +21,7 @@ def launch_options() -> dict[str, bool]:
 
 @triton.jit
 def wait_for_inputs(OVERLAP: constexpr) -> None:
-    """Let the next kernel start, and wait until the last has ended."""
+    """Let the next kernel start, and wait until the previous one has ended."""
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
