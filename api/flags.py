@@ -98,8 +98,10 @@ def as_text(name: str, value: object) -> str:
 def _read_option(name: str, value: Any) -> Any:
     if name in SWITCHES:
         return _read_switch(name, value)
-    if name not in _TYPES or name in (*JSON_OPTIONS, "lora_modules"):
+    if name not in _TYPES or name in JSON_OPTIONS:
         return value
+    if name == "lora_modules":
+        return [value] if isinstance(value, str) else value
     if name == "speculation" and value is False:
         return "off"  # That is how YAML reads the word.
     if name == "logits_processors":

@@ -27,6 +27,8 @@ ARGUMENTS = {
     "stream_chat": [HELLO],
     "score": ["the", []],
     "update_weights": [{}],
+    "load_adapter": ["name", {}],
+    "unload_adapter": ["name"],
     "prepare": [["the"], SamplingParams()],
     "drain": [0, "It is time."],
 }

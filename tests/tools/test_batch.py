@@ -476,7 +476,8 @@ def test_every_option_is_known_to_change_results_or_not():
     """List a new option in tools/batch/settings.py, or else here if its value changes results."""
     unlisted = {option.name for option in fields(EngineOptions)}
     unlisted ^= {*OPTIONS_THAT_KEEP_RESULTS, *RESOLVED_OPTIONS}
-    assert unlisted == {"seed"}
+    defaults = {"logprobs_mode", "return_tokens_as_token_ids", "default_chat_template_kwargs"}
+    assert unlisted == {"seed", "hf_overrides", "override_generation_config", *defaults}
 
 
 def test_fingerprints_are_made_as_in_stored_files(tiny):

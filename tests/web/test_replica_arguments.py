@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from ringmill import EngineOptions, StartupError
+from ringmill.options import JSON_OPTIONS
 from ringmill.tools.flags import as_flags, split_engine_flags
 from ringmill.web.replica_arguments import read_arguments
 from support import plugins
@@ -30,7 +31,10 @@ def unusual_value(option):
         return 0.5
     if option.type in (int, int | None):
         return 32
-    return {"kv_cache_memory_bytes": "2GiB", "logits_processors": ["a:B"]}.get(option.name, "007")
+    if option.name in JSON_OPTIONS:
+        return '{"a": 1}'
+    others = {"kv_cache_memory_bytes": "2GiB", "logits_processors": ["a:B"], "lora_modules": ["a=b"]}
+    return others.get(option.name, "007")
 
 
 @pytest.mark.parametrize("option", fields(EngineOptions), ids=lambda option: option.name)
