@@ -50,7 +50,7 @@ class RequestMiddleware:
 
     def __init__(self, app: Any, engine: Engine, root_path: str = "") -> None:
         self._app = app
-        self._root_path = f"/{root_path.strip('/')}/"
+        self._root_path = root_path.strip("/")
         self._engine = engine
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
@@ -63,8 +63,8 @@ class RequestMiddleware:
             return
         if gc_policy := self._engine.gc_policy:
             gc_policy.collect_if_overdue(_OBJECTS_PER_REQUEST)
-        if self._root_path != "//" and scope["path"].startswith(self._root_path):
-            scope["path"] = "/" + scope["path"].removeprefix(self._root_path)
+        if self._root_path and scope["path"].startswith(f"/{self._root_path}/"):
+            scope["path"] = scope["path"].removeprefix(f"/{self._root_path}")
         began = time.monotonic()
         state = RequestState()
         scope[_SCOPE_KEY] = state

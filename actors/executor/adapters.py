@@ -32,10 +32,12 @@ class MappedAdapters:
         if not self.is_used:
             return
         is_new = self.keys[places] != self._settings["adapter_key"][slots]
-        for place, slot in dict(zip(places[is_new].tolist(), slots[is_new].tolist(), strict=True)).items():
-            front = self._ports.counters.actors["pid"][0]
+        # Many slots may have the same new adapter, and any one of them can name its file.
+        slot_of_place = dict(zip(places[is_new].tolist(), slots[is_new].tolist(), strict=True))
+        for place, slot in slot_of_place.items():
+            front_pid = self._ports.counters.actors["pid"][0]
             settings = self._settings[slot]
-            self.factors[place] = map_factors(Path(f"/proc/{front}/fd/{settings['adapter_file']}"))
+            self.factors[place] = map_factors(Path(f"/proc/{front_pid}/fd/{settings['adapter_file']}"))
             self.keys[place] = settings["adapter_key"]
 
     def places_of(self, slots: Ints) -> Ints:

@@ -4,9 +4,10 @@ from ringmill.chat.parser import Parser, ReplyFormat
 from ringmill.chat.parts import Content, message_delta, whole_message
 from ringmill.engine import Request
 from ringmill.outputs import Output
+from ringmill.web.openai.json_kernels import TokenLogprobs
 from ringmill.web.openai.protocol import Generation
 from ringmill.web.openai.replies import ChoicesReply
-from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
+from ringmill.web.openai.token_writer import TokenWriter
 from ringmill.web.replies import Json
 
 _EMPTY_MESSAGE = {"role": "assistant", "content": ""}
@@ -54,16 +55,11 @@ class ChatReply(ChoicesReply):
             fields: Json = {"delta": delta}
         else:
             fields = {"message": whole_message([delta])}
-        fields["logprobs"] = self._logprobs(output)
+        fields["logprobs"] = self.choice_logprobs(output, self._write_logprobs)
         if output.finish_reason == "stop" and parser.has_called:
             fields["finish_reason"] = "tool_calls"
         return fields
 
-    def _logprobs(self, output: Output) -> object:
-        if output.logprobs is None:
-            return None
-        logprobs = token_logprobs(output.token_ids, output.logprobs)
-        if self.body.logprobs_format == "base64":
-            return as_base64(logprobs)
+    def _write_logprobs(self, logprobs: TokenLogprobs) -> object:
         skip_special = self.request.params.skip_special_tokens
         return self.writer.chat_logprobs(logprobs, as_ids=self._as_ids, skip_special=skip_special)

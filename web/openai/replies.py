@@ -4,7 +4,7 @@ import math
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import msgspec
@@ -13,6 +13,7 @@ from ringmill.actors.errors import RingmillError
 from ringmill.engine import Request
 from ringmill.outputs import Output
 from ringmill.web.openai.errors import error_body
+from ringmill.web.openai.json_kernels import TokenLogprobs
 from ringmill.web.openai.protocol import Generation
 from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
 from ringmill.web.replies import PIECE_BYTES, Json, Reply
@@ -102,6 +103,15 @@ class ChoicesReply(Reply):
             else:
                 fields["prompt_logprobs"] = self.writer.prompt_logprobs(logprobs, as_ids=self._as_ids)
         return fields
+
+    def choice_logprobs(self, output: Output, write_json: Callable[[TokenLogprobs], object]) -> object:
+        """An output's logprobs, in the format asked for. `write_json` gives the route's own JSON."""
+        if output.logprobs is None:
+            return None
+        logprobs = token_logprobs(output.token_ids, output.logprobs)
+        if self.body.logprobs_format == "base64":
+            return as_base64(logprobs)
+        return write_json(logprobs)
 
     def _chunk_events(self, chunk: Output) -> bytes:
         """The event that carries a chunk, after any that open its choice."""

@@ -9,7 +9,7 @@ from ringmill.engine import Request
 from ringmill.outputs import Output
 from ringmill.web.openai.protocol import Continuation, Generation, StreamOptions, refuse_fields
 from ringmill.web.openai.replies import ChoicesReply
-from ringmill.web.openai.token_writer import TokenWriter, as_base64, token_logprobs
+from ringmill.web.openai.token_writer import TokenWriter
 from ringmill.web.replies import Json
 
 _REFUSED = {
@@ -81,15 +81,7 @@ class GenerateReply(ChoicesReply):
         # TRL reads `sampling_mask` whether or not there is one.
         fields = {
             "token_ids": self.writer.integers(output.token_ids),
-            "logprobs": self._logprobs(output),
+            "logprobs": self.choice_logprobs(output, self.writer.id_logprobs),
             "sampling_mask": None,
         }
         return fields | {"text": output.text} if self._has_text else fields
-
-    def _logprobs(self, output: Output) -> object:
-        if output.logprobs is None:
-            return None
-        logprobs = token_logprobs(output.token_ids, output.logprobs)
-        if self.body.logprobs_format == "base64":
-            return as_base64(logprobs)
-        return self.writer.id_logprobs(logprobs)
