@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Self, TypeVar
@@ -14,6 +14,7 @@ from ringmill import engine as trio_api
 from ringmill.chat.messages import Message
 from ringmill.front.controls import Mode, PauseMode
 from ringmill.front.forks import asyncio_loop_kept_from_forks
+from ringmill.inputs.pooling.forms import Text
 from ringmill.inputs.prompts import Prompt
 from ringmill.loading.adapters.sources import AdapterSource
 from ringmill.loading.weights import Source
@@ -188,6 +189,15 @@ class Engine:
         self, context: Prompt, continuations: Sequence[Prompt], *, adapter: str | None = None
     ) -> list[Floats]:
         return await self._bridge.call(lambda: self._inner.score(context, continuations, adapter=adapter))
+
+    async def embed(self, texts: Iterable[Text], **options: Any) -> Floats:
+        return await self._bridge.call(lambda: self._inner.embed(texts, **options))
+
+    async def rerank(self, query: str | Iterable[str], documents: Iterable[str], **options: Any) -> Floats:
+        return await self._bridge.call(lambda: self._inner.rerank(query, documents, **options))
+
+    async def classify(self, texts: Iterable[Text], **options: Any) -> Floats:
+        return await self._bridge.call(lambda: self._inner.classify(texts, **options))
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None

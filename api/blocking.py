@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
 from numbers import Integral
@@ -16,7 +16,9 @@ from ringmill.chat.messages import Message
 from ringmill.chat.model import ChatModel
 from ringmill.chat.pipeline import ChatOptions
 from ringmill.chat.reading import MessageReader
+from ringmill.engine import PoolingRequest
 from ringmill.front.controls import Mode, PauseMode
+from ringmill.inputs.pooling.forms import Text, listed, paired
 from ringmill.inputs.prompts import Prompt
 from ringmill.loading.adapters.sources import AdapterSource
 from ringmill.loading.progress import startup_progress
@@ -111,6 +113,29 @@ class LLM:
     ) -> list[Floats]:
         return self._call(lambda: self._engine.score(context, continuations, adapter=adapter))
 
+    def embed(self, texts: Iterable[Text], *, progress: bool = True, **options: Any) -> Floats:
+        return self.pool("embed", listed(texts, "texts"), "texts", options, progress).vectors()
+
+    def rerank(
+        self, query: str | Iterable[str], documents: Iterable[str], *, progress: bool = True, **options: Any
+    ) -> Floats:
+        return self.pool("rerank", paired(query, documents), "documents", options, progress).vectors()[:, 0]
+
+    def classify(self, texts: Iterable[Text], *, progress: bool = True, **options: Any) -> Floats:
+        return self.pool("classify", listed(texts, "texts"), "texts", options, progress).vectors()
+
+    def pool(
+        self, task: str, texts: Sequence[Text], param: str, options: dict[str, Any], progress: bool
+    ) -> PoolingRequest:
+        """What the three calls above share. The finished request also has each text's ids."""
+        engine = self._engine
+        request = self._call(lambda: engine.prepare_pooling(task, texts, param, options))
+        total = len(texts)
+        self._call_with_bar(
+            lambda: engine.pool(request), "Pooling", total, lambda: total - request.unfinished, progress
+        )
+        return request
+
     @property
     def is_paused(self) -> bool:
         return self._engine.is_paused
@@ -156,21 +181,31 @@ class LLM:
         self._call(lambda: self._engine.unload_adapter(name))
 
     def _run_bulk(self, bulk: Bulk, progress: bool) -> list[Result]:
+        return self._call_with_bar(bulk.run, "Generating", bulk.total, bulk.finished, progress)
+
+    def _call_with_bar(
+        self,
+        function: Callable[[], Awaitable[Value]],
+        title: str,
+        total: int,
+        finished: Callable[[], int],
+        progress: bool,
+    ) -> Value:
         console = Console(stderr=True)
         bar = Progress(
             *Progress.get_default_columns(), MofNCompleteColumn(), console=console, auto_refresh=False
         )
-        task = bar.add_task("Generating", total=bulk.total)
+        task = bar.add_task(title, total=total)
         with ExitStack() as shown:
 
             def tick() -> None:
                 if progress:
                     if not bar.live.is_started:  # A call that is over at once shows nothing.
                         shown.enter_context(bar)
-                    bar.update(task, completed=bulk.finished(), refresh=True)
+                    bar.update(task, completed=finished(), refresh=True)
 
-            results = self._call(bulk.run, tick)
-            bar.update(task, completed=bulk.total)
+            results = self._call(function, tick)
+            bar.update(task, completed=total)
             return results
 
     def _call(

@@ -1,7 +1,7 @@
 """The engine's API for trio programs. The blocking API, the asyncio API and the server are built on it."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -19,16 +19,20 @@ from ringmill.front.actor import Front, Status
 from ringmill.front.controls import Controls
 from ringmill.front.forks import Owner
 from ringmill.front.memory import Reservation
+from ringmill.front.pooling import PoolingRequest
 from ringmill.front.request import Request
 from ringmill.front.statistics import Histogram, Statistics, read_statistics
 from ringmill.inputs.footprint import request_bytes
+from ringmill.inputs.pooling.forms import Text, listed, paired
+from ringmill.inputs.pooling.options import PoolingOptions
+from ringmill.inputs.pooling.processor import PoolingProcessor
 from ringmill.inputs.processor import InputProcessor
 from ringmill.inputs.prompts import Prompt, encode, prompt_ids, vocabulary_ids
 from ringmill.outputs import Output, Result
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Floats
 
-__all__ = ["Engine", "Histogram", "Request", "Reservation", "Statistics", "Stream"]
+__all__ = ["Engine", "Histogram", "PoolingRequest", "Request", "Reservation", "Statistics", "Stream"]
 
 _DEFAULTS = SamplingParams()
 _CHAT_DEFAULTS = SamplingParams(max_tokens=None)
@@ -75,6 +79,7 @@ class Engine(Controls):
         self.chat_template = model.chat_template
         self.chat_pipeline = ChatPipeline(model)
         self._inputs = InputProcessor(model)
+        self._pooling_inputs = PoolingProcessor(model) if model.pooling else None
 
     @property
     def max_model_len(self) -> int:
@@ -145,6 +150,7 @@ class Engine(Controls):
     ) -> list[Floats]:
         """The logprob of each token of each continuation. Text is tokenized apart from its context."""
         self.front.check_not_closed()
+        self.model.check_task("generate")
         if isinstance(continuations, str):
             raise RequestError("continuations must be a list.", "continuations")
         (prefix,) = await prompt_ids(self.model, [context], add_special_tokens=True)
@@ -156,6 +162,23 @@ class Engine(Controls):
         results = await self.generate_batch(prompts, params) if prompts else []
         whole = [result.prompt_logprobs for result in results]
         return [logprobs.sampled[len(prefix) :].copy() for logprobs in whole if logprobs is not None]
+
+    # Pooling. `options` are the fields of PoolingOptions. Each call takes any number of texts.
+
+    async def embed(self, texts: Iterable[Text], **options: Any) -> Floats:
+        """[texts, size]: the embedding of each string or list of token ids."""
+        return await self.pool(await self.prepare_pooling("embed", listed(texts, "texts"), "texts", options))
+
+    async def rerank(self, query: str | Iterable[str], documents: Iterable[str], **options: Any) -> Floats:
+        """[documents]: how well each answers the query. There may also be one query for each."""
+        request = await self.prepare_pooling("rerank", paired(query, documents), "documents", options)
+        return (await self.pool(request))[:, 0]
+
+    async def classify(self, texts: Iterable[Text], **options: Any) -> Floats:
+        """[texts, labels]: the scores of each string, list of ids, pair of strings or conversation."""
+        return await self.pool(
+            await self.prepare_pooling("classify", listed(texts, "texts"), "texts", options)
+        )
 
     # The steps of the calls above, for a server, which must answer between them.
 
@@ -188,6 +211,28 @@ class Engine(Controls):
             if params.adapter is not None:
                 request.adapter = self._adapter_named(params.adapter, "adapter")
             return request
+
+    async def prepare_pooling(
+        self, task: str, texts: Sequence[Text], param: str, options: dict[str, Any], *, wait: bool = True
+    ) -> PoolingRequest:
+        """As `prepare`, for a task that pools. `param` is what messages call the list of texts."""
+        self.front.check_capacity()
+        self.model.check_task(task)
+        assert self._pooling_inputs
+        size = self._pooling_inputs.request_bytes(texts)
+        with self.reserve_memory() as memory:
+            if wait:
+                await memory.wait_for_room(size)
+            memory.grow(size)
+            checked = await self._pooling_inputs.process(texts, PoolingOptions(**options), param)
+            step_tokens = self.model.config.max_num_batched_tokens
+            return PoolingRequest(checked, step_tokens=step_tokens, size=size, patient=wait)
+
+    async def pool(self, request: PoolingRequest) -> Floats:
+        """Run a prepared request to its end. There is a vector for each text."""
+        with self.running(request):
+            await request.wait_until_done()
+        return request.vectors()
 
     @contextmanager
     def running(self, request: Request) -> Iterator[Request]:

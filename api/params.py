@@ -106,7 +106,7 @@ class SamplingParams:
             object.__setattr__(self, "max_tokens", None)
         for name, (low, high) in (_INTEGERS | _NUMBERS).items():
             if getattr(self, name) is not None or name in _NEVER_NONE:
-                _check_range(name, getattr(self, name), low, high)
+                check_range(name, getattr(self, name), low, high, whole=name in _INTEGERS)
         for name in ("stop", "bad_words"):
             value = getattr(self, name)
             self._freeze(name, [value] if isinstance(value, str) else value, str)
@@ -213,8 +213,7 @@ def check_text(text: object, name: str) -> None:
         ) from None
 
 
-def _check_range(name: str, value: Any, low: float, high: float) -> None:
-    whole = name in _INTEGERS
+def check_range(name: str, value: Any, low: float, high: float, *, whole: bool) -> None:
     is_plain = type(value) is int or (type(value) is float and not whole)  # This is much the quicker test.
     if not is_plain and (isinstance(value, bool) or not isinstance(value, Integral if whole else Real)):
         raise RequestError(

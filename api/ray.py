@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ringmill.actors.errors import RequestError, StartupError
 from ringmill.blocking import LLM
+from ringmill.inputs.pooling.forms import paired
+from ringmill.inputs.pooling.options import PoolingOptions
 from ringmill.outputs import Logprobs, Output
 from ringmill.params import SamplingParams
-from ringmill.shm.arrays import Array
+from ringmill.shm.arrays import Array, Floats
 
 try:
     import ray
@@ -19,6 +22,8 @@ except ImportError:
 
 _DEFAULT_BATCH_SIZE = 256
 _NO_IDS = np.zeros(0, np.int32)
+_POOLING_OPTIONS = [option.name for option in dataclasses.fields(PoolingOptions)]
+_POOLED_COLUMNS = {"embed": "embedding", "rerank": "score", "classify": "scores"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +63,7 @@ class Generate:
         self._column = column
 
     def __call__(self, batch: dict[str, Array]) -> dict[str, Array]:
-        if self._column not in batch:
-            raise RequestError(f"The dataset has no column {self._column}, only {', '.join(batch)}.")
-        answers = self._answer(list(batch[self._column]))
+        answers = self._answer(_values_of(batch, self._column))
         rows = [row for answer in answers for row in answer]
         sources = np.repeat(np.arange(len(answers)), [len(answer) for answer in answers])
         input_columns = {name: values[sources] for name, values in batch.items()}
@@ -114,15 +117,110 @@ def generate(
     **options: Any,
 ) -> Any:
     """Add the stage to a dataset whose `column` holds text, token ids or chat messages."""
+    arguments = str(model), params or SamplingParams(), column
+    return _add_stage(dataset, Generate, arguments, workers, batch_size, options)
+
+
+class Pool:
+    """For `Dataset.map_batches`. It adds a column with each row's vector or score, and one with any error."""
+
+    def __init__(self, model: str, task: str, columns: Sequence[str], **options: Any) -> None:
+        """To rerank, there are two `columns`. `options` are the engine's, and those of PoolingOptions."""
+        self._options = {name: options.pop(name) for name in _POOLING_OPTIONS if name in options}
+        self._llm = LLM(model, **options)
+        self._task = task
+        self._columns = columns
+        self._pool([])  # A wrong task or option is refused now, and not for each row.
+
+    def __call__(self, batch: dict[str, Array]) -> dict[str, Array]:
+        columns = [_values_of(batch, column) for column in self._columns]
+        if self._task == "rerank":
+            texts: list[Any] = paired(*columns)
+        else:
+            texts = [each.tolist() if isinstance(each, np.ndarray) else each for each in columns[0]]
+        vectors, errors = self._answer(texts)
+        results = vectors[:, 0] if self._task == "rerank" else vectors
+        return batch | {_POOLED_COLUMNS[self._task]: results, "error": np.array(errors)}
+
+    def _answer(self, texts: list[Any]) -> tuple[Floats, list[str]]:
+        """A batch that is refused is split in halves, until the bad text is alone. Its vector is NaN."""
+        try:
+            return self._pool(texts), [""] * len(texts)
+        except RequestError as error:
+            if (half := len(texts) // 2) == 0:
+                return np.full((1, self._pool([]).shape[1]), np.nan, np.float32), [str(error)]
+        (first, first_errors), (second, second_errors) = (
+            self._answer(texts[:half]),
+            self._answer(texts[half:]),
+        )
+        return np.concatenate([first, second]), first_errors + second_errors
+
+    def _pool(self, texts: list[Any]) -> Floats:
+        return self._llm.pool(self._task, texts, self._columns[-1], self._options, progress=False).vectors()
+
+
+def embed(
+    dataset: Any,
+    model: str,
+    *,
+    column: str = "text",
+    workers: int | None = None,
+    batch_size: int = _DEFAULT_BATCH_SIZE,
+    **options: Any,
+) -> Any:
+    """Add the column `embedding` to a dataset whose `column` holds text or token ids."""
+    return _add_stage(dataset, Pool, (str(model), "embed", [column]), workers, batch_size, options)
+
+
+def rerank(
+    dataset: Any,
+    model: str,
+    *,
+    columns: tuple[str, str] = ("query", "document"),
+    workers: int | None = None,
+    batch_size: int = _DEFAULT_BATCH_SIZE,
+    **options: Any,
+) -> Any:
+    """Add the column `score` to a dataset whose `columns` hold queries and documents."""
+    return _add_stage(dataset, Pool, (str(model), "rerank", columns), workers, batch_size, options)
+
+
+def classify(
+    dataset: Any,
+    model: str,
+    *,
+    column: str = "text",
+    workers: int | None = None,
+    batch_size: int = _DEFAULT_BATCH_SIZE,
+    **options: Any,
+) -> Any:
+    """Add the column `scores` to a dataset whose `column` holds text, token ids or chat messages."""
+    return _add_stage(dataset, Pool, (str(model), "classify", [column]), workers, batch_size, options)
+
+
+def _add_stage(
+    dataset: Any,
+    stage: type,
+    arguments: tuple[Any, ...],
+    workers: int | None,
+    batch_size: int,
+    options: dict[str, Any],
+) -> Any:
     placement = Placement.plan(workers, options)
     return dataset.map_batches(
-        Generate,
-        fn_constructor_args=(str(model), params or SamplingParams(), column),
+        stage,
+        fn_constructor_args=arguments,
         fn_constructor_kwargs=placement.options,
         batch_size=batch_size,
         compute=ray.data.ActorPoolStrategy(size=placement.workers),
         **placement.resources,
     )
+
+
+def _values_of(batch: dict[str, Array], column: str) -> list[Any]:
+    if column not in batch:
+        raise RequestError(f"The dataset has no column {column}, only {', '.join(batch)}.")
+    return list(batch[column])
 
 
 def _is_conversation(prompt: Any) -> bool:

@@ -72,12 +72,12 @@ REFUSED_SWITCHES = {
 REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "data_parallel_size": ("data parallelism", ("1",)),
     "config_format": ("configs other than config.json", ("auto", "hf")),
-    "convert": ("embeddings", ("auto", "none")),
     "decode_context_parallel_size": ("context parallelism", ("1",)),
     "hf_token": ("a token as an option; set HF_TOKEN", ("True",)),
     "kv_transfer_config": ("moving KV blocks between engines", ()),
     "middleware": ("middleware", ()),
     "otlp_traces_endpoint": ("tracing", ()),
+    "pooler_config": ("it; use --pooling, and normalize in a request", ()),
     "reasoning_parser_plugin": ("parser plugins", ()),
     "response_role": ("another role for replies", ("assistant",)),
     "rope_scaling": ("it as a flag; give it in --hf-overrides", ()),
@@ -89,17 +89,18 @@ REFUSED_VALUES: dict[str, tuple[str, tuple[str, ...]]] = {
     "worker_extension_cls": ("worker extensions", ()),
     "load_format": ("weights other than safetensors and GGUF", ("auto", "safetensors", "gguf")),
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
-    "runner": ("embeddings", ("auto", "generate")),
-    "task": ("embeddings", ("auto", "generate")),
     "tensor_parallel_size": ("tensor parallelism", ("1",)),
     "tokenizer_mode": ("tokenizers other than tokenizer.json", ("auto", "hf")),
 }
 # To vLLM these values of `quantization` say what a checkpoint is. Here the checkpoint says so itself.
 _CHECKPOINT_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "fp8", "gguf", "gptq", "gptq_marlin")
 # These stand for options of ringmill's own.
-TRANSLATED_VALUES = ("speculative_config",)
+TRANSLATED_VALUES = ("speculative_config", "task", "convert")
 SWITCHES = (*HARMLESS_SWITCHES, *REFUSED_SWITCHES)
 ALL = (*SWITCHES, *TRANSLATED_VALUES, *HARMLESS_VALUES, *REFUSED_VALUES)
+# The runner that each value of `task` or `convert` asks for. The model's own files say which way it pools.
+_RUNNERS = {"auto": None, "none": None, "generate": "generate"}
+_RUNNERS |= dict.fromkeys(("embed", "embedding", "classify", "score", "reward"), "pooling")
 _LOOK_UP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
 
 
@@ -128,6 +129,11 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
             if ours.get(name) not in (None, value):
                 raise StartupError(f"--speculative-config contradicts --{name.replace('_', '-')}. Give one.")
             ours[name] = value
+    for name in ("task", "convert"):
+        if (value := str(options.get(name) or "auto")) not in _RUNNERS:
+            raise StartupError(f"--{name} cannot be {value!r:.60}. It can be {', '.join(_RUNNERS)}.")
+        if _RUNNERS[value] and ours.get("runner") in (None, "auto"):
+            ours["runner"] = _RUNNERS[value]
     return ours
 
 

@@ -25,6 +25,10 @@ ACTOR = record(
     spans="i8",  # how many it has recorded
 )
 
+# Among the words of the executor's team, the one that the front writes: how many threads must stand aside,
+# because other engines need their cores.
+IDLED_THREADS = 38
+
 # The scheduler hands out three kinds of memory. Each has the counters _total, _used and _cached.
 POOLS = ("blocks", "window_blocks", "states")
 

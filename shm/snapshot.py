@@ -31,7 +31,7 @@ Figures = dict[str, Any]
 # Fields of records that tell of what users wrote or were given.
 PRIVATE_FIELDS = ("token", "token_ids", "text", "ids", "values", "message")
 # Snapshot format 1 has "stem" for a shared prefill.
-_ROLE_NAMES = {Role.SAMPLE: "sample", Role.SHARED_PREFILL: "stem", Role.BEAM: "beam"}
+_ROLE_NAMES = {Role.SAMPLE: "sample", Role.SHARED_PREFILL: "stem", Role.BEAM: "beam", Role.POOLED: "pooled"}
 _POOL_PARTS = ("total", "used", "cached")
 
 
@@ -49,6 +49,7 @@ def snapshot(segment: Segment, *, show_tokens: bool = False) -> Figures:
     return {
         "model": segment.facts["model_name"],
         "backend": segment.facts["backend"],
+        "pools": bool(segment.facts.get("model", {}).get("pooler")),
         "restarts": totals.pop("restarts"),
         "actors": actors,
         "counters": totals,

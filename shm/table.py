@@ -42,6 +42,18 @@ class EarlyStopping(IntEnum):
     NEVER = 2
 
 
+class Activation(IntEnum):
+    """What is done to a pooled vector, or to the result of a dense layer after the pooling."""
+
+    NONE = 0
+    TANH = 1
+    RELU = 2
+    GELU = 3
+    SIGMOID = 4
+    SOFTMAX = 5
+    UNIT_LENGTH = 6
+
+
 ARENA_RANGE = ("i4", (2,))  # [start, end) in the arena
 
 # All that the actors know of a sequence's request. api/inputs/settings.py fills in what comes from
@@ -75,6 +87,10 @@ SETTINGS = record(
     repetition_penalty="f4",
     logprobs="i4",  # how many top tokens to report; -1 for no logprobs at all
     prompt_logprobs="i4",  # likewise, for the prompt's tokens
+    second_text="i4",  # in a pair of texts, the first position whose token type is 1; 0 for none
+    pooled_from="i4",  # the positions before this one are an instruction, which is not pooled
+    activated="i4",  # how many of its vector's first values go through `activation`
+    vector=ARENA_RANGE,  # room for the first float32 values of its vector
     stop_ids=ARENA_RANGE,  # sorted
     stop_strings=ARENA_RANGE,  # an automaton; see stops.py
     bias=ARENA_RANGE,  # ids, then as many float32
@@ -87,6 +103,7 @@ SETTINGS = record(
     beam_paths=ARENA_RANGE,  # room for the CANDIDATE behind each token of each finished beam
     logprobs_mode="u1",
     early_stopping="u1",
+    activation="u1",
     adjusts_logits="?",  # a penalty, bias, mask or processor changes its logits, or it is a beam
     detokenize="?",
     skip_special_tokens="?",

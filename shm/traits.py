@@ -16,6 +16,7 @@ class Role(IntEnum):
     SAMPLE = 0
     SHARED_PREFILL = 1
     BEAM = 2
+    POOLED = 3
 
 
 class Traits(NamedTuple):
@@ -38,6 +39,10 @@ class Traits(NamedTuple):
     leaves_last_token: bool = False
     # It is finished when its prompt is computed, and holds its blocks only until its forks have started.
     ends_with_prefill: bool = False
+    # The executor writes its vector in the arena when its prompt is computed, and that ends it.
+    pools: bool = False
+    # Its positions attend to later ones too, so one step must compute them all.
+    is_one_chunk: bool = False
 
 
 # One of a request's `n` samples.
@@ -48,6 +53,10 @@ SAMPLE = Traits(
 SHARED_PREFILL = Traits(Role.SHARED_PREFILL, leaves_last_token=True, ends_with_prefill=True)
 # One slot of a beam search.
 BEAM = Traits(Role.BEAM, generates=True, in_beam_search=True)
+# A text that a decoder embeds or classifies.
+POOLED = Traits(Role.POOLED, pools=True)
+# The same, for an encoder.
+ENCODED = Traits(Role.POOLED, pools=True, is_one_chunk=True)
 
 TRAIT_FIELDS = dict.fromkeys(Traits._fields, "?") | {"role": "u1"}
 

@@ -1,5 +1,6 @@
 """The `ringmill` command. Each command imports its own work, so that help appears at once."""
 
+import json
 import logging
 import sys
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from typer import Argument, Context, Option
 import ringmill
 from ringmill.actors.errors import RingmillError, StartupError
 from ringmill.options import parse_size
-from ringmill.tools.flags import describe_flags, flag_summary, split_engine_flags
+from ringmill.tools.flags import ENTRY_FLAG, describe_flags, flag_summary, split_engine_flags
 from ringmill.tools.printable import printable
 from ringmill.web.settings import ServerSettings, check_tool_call_parser
 
@@ -36,6 +37,7 @@ TopP = Annotated[float | None, Option(help="Sample from this much probability.")
 TopK = Annotated[int | None, Option(help="Sample from this many tokens.")]
 _WHICH_ENGINE = "Optional if only one engine runs."
 Source = Annotated[str | None, Argument(metavar="[PID|FILE]", help=_WHICH_ENGINE)]
+OneOfSeveral = Annotated[str | None, Option(metavar="N|NAME", help="One of a server's several models.")]
 _SERVER_DEFAULTS = ServerSettings()
 # vLLM's names for the kinds of thought that are parsed anyway.
 _REASONING_PARSERS = (None, "qwen3", "deepseek_r1", "gemma4", "mistral", "olmo3", "openai_gptoss")
@@ -59,8 +61,9 @@ def ringmill_command(
 @app.command(epilog=flag_summary())
 def serve(
     context: Context,
-    model: Annotated[str | None, Argument(metavar="MODEL", help=_WHICH_MODEL)] = None,
+    models: Annotated[list[str] | None, Argument(metavar="MODEL...", help=_WHICH_MODEL)] = None,
     model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
+    entries: Annotated[list[str] | None, Option(ENTRY_FLAG, hidden=True)] = None,
     host: Annotated[str, Option(metavar="HOST")] = _SERVER_DEFAULTS.host,
     port: Annotated[int, Option(metavar="N")] = _SERVER_DEFAULTS.port,
     names: Names = None,
@@ -78,12 +81,14 @@ def serve(
     shutdown_timeout: Annotated[float, Option(metavar="SECONDS")] = _SERVER_DEFAULTS.shutdown_timeout,
     enable_admin_api: Annotated[bool, Option("--enable-admin-api", help="Routes for trainers.")] = False,
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
-    from ringmill.tools.running import run_with_engine
-    from ringmill.web import server
+    """Serve models over OpenAI's and Anthropic's HTTP APIs."""
+    from ringmill.tools.served_models import read_entry, serve_models, wanted_models
 
-    if not (model := model or model_flag):
+    named = models or ([model_flag] if model_flag else [])
+    if not (named or entries):
         raise StartupError(f"Give MODEL. {_WHICH_MODEL}")
+    in_the_file = [read_entry(json.loads(entry)) for entry in entries or ()]
+    wanted = wanted_models(named, in_the_file, context.obj, names or (), tool_call_parser)
     if reasoning_parser not in _REASONING_PARSERS:
         raise StartupError(
             f"--reasoning-parser {reasoning_parser} is not supported. Leave it out: the model's own is found."
@@ -91,20 +96,19 @@ def serve(
     settings = ServerSettings(
         host=host,
         port=port,
-        served_model_names=names or (),
+        served_model_names=wanted[0].names,
         api_keys=api_key or (),
         allowed_origins=[origin for given in allowed_origins or () for origin in _origins(given)],
         ssl_certfile=ssl_certfile,
         ssl_keyfile=ssl_keyfile,
-        tool_call_parser=tool_call_parser,
+        tool_call_parser=wanted[0].tool_call_parser,
         root_path=root_path,
         max_body_bytes=parse_size(max_body_bytes, "--max-body-bytes"),
         shutdown_timeout=max(0.0, shutdown_timeout),
         enable_admin_api=enable_admin_api,
     )
     logging.getLogger("ringmill").setLevel(logging.INFO)
-    with server.claim_port(settings) as listener:
-        run_with_engine(model, context.obj, lambda engine: server.serve(engine, listener, settings))
+    serve_models(wanted, settings)
 
 
 @app.command(epilog=flag_summary())
@@ -203,30 +207,35 @@ def inspect(
     ring: Annotated[str | None, Option(metavar="NAME", help="Decode this ring's last records.")] = None,
     show_tokens: Annotated[bool, Option("--show-tokens", help="Include users' ids and text.")] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save a snapshot, to read elsewhere.")] = None,
+    model: OneOfSeveral = None,
 ) -> None:
     """See inside a running engine, or a saved snapshot."""
     from ringmill.tools.inspector import commands
 
-    commands.inspect(source, as_json=as_json, ring=ring, show_tokens=show_tokens, save=save)
+    commands.inspect(source, model, as_json=as_json, ring=ring, show_tokens=show_tokens, save=save)
 
 
 @app.command()
-def top(pid: Annotated[int | None, Argument(metavar="[PID]", help=_WHICH_ENGINE)] = None) -> None:
+def top(
+    pid: Annotated[int | None, Argument(metavar="[PID]", help=_WHICH_ENGINE)] = None,
+    model: OneOfSeveral = None,
+) -> None:
     """Watch a running engine, live. q quits."""
     from ringmill.tools.inspector.top import run_top
 
-    run_top(pid)
+    run_top(pid, model)
 
 
 @app.command()
 def trace(
     target: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Chrome trace JSON.")],
     source: Source = None,
+    model: OneOfSeveral = None,
 ) -> None:
     """Save the last steps, waits and GC pauses for Perfetto."""
     from ringmill.tools.inspector import commands
 
-    commands.trace(source, target)
+    commands.trace(source, model, target)
 
 
 @app.command(epilog=flag_summary())
@@ -251,7 +260,8 @@ def bench(
 
     Workloads: single single-4096 batch scored beams prefill-128 prefill-512 prefill-2048 rollout
     rollout-scored crowd mixed chat chat-sampled edit.
-    Or one of: setup (installs the peers), accuracy, adapters, start, isolation, soak, gpu.
+    Or one of: setup (installs the peers), accuracy, adapters, embeddings, sharing, start,
+    isolation, soak, gpu.
     """
     from ringmill.tools.bench.workloads import COMPARED, COMPARED_ON_GGUF, SMOL, chosen_workloads
 
@@ -276,6 +286,14 @@ def bench(
             from ringmill.tools.bench.adapters import measure_adapters
 
             measure_adapters(model or SMOL, context.obj, rounds)
+        case ["embeddings"]:
+            from ringmill.tools.bench.embeddings import measure_embeddings
+
+            measure_embeddings(model, context.obj, against, rounds)
+        case ["sharing"]:
+            from ringmill.tools.bench.sharing import measure_sharing
+
+            measure_sharing(model or SMOL, context.obj, rounds)
         case ["isolation"]:
             from ringmill.tools.bench.isolation import measure_isolation
 

@@ -1,4 +1,7 @@
-"""vLLM's `--config FILE.yaml`, in which each key is a flag of `ringmill serve`."""
+"""vLLM's `--config FILE.yaml`, in which each key is a flag of `ringmill serve`.
+
+Beside those, `models` lists several models, each with flags of its own.
+"""
 
 import json
 from collections.abc import Iterator
@@ -9,6 +12,7 @@ import yaml
 
 from ringmill.actors.errors import StartupError
 from ringmill.flags import SHORT_FLAGS, SWITCHES, flag
+from ringmill.tools.flags import ENTRY_FLAG
 
 _MOST_BYTES = 1 << 20
 
@@ -47,7 +51,17 @@ def _read_flags(path: Path) -> Iterator[str]:
         raise StartupError(f"--config {path} cannot be read: {error}") from None
     if not isinstance(values, dict | None):
         raise StartupError(f"--config {path} must hold flags and their values, as in `port: 8000`.")
-    for name, value in (values or {}).items():
+    entries = (values or {}).pop("models", None) or []
+    if not isinstance(entries, list) or not all(isinstance(entry, str | dict) for entry in entries):
+        raise StartupError(f"In --config {path}, `models` must be a list of entries like `- model: NAME`.")
+    yield from _all_as_flags(values or {}, texts)
+    for entry, its_texts in zip(entries, texts["models"] if entries else (), strict=True):
+        flags = _all_as_flags(entry, its_texts) if isinstance(entry, dict) else [f"--model={entry}"]
+        yield f"{ENTRY_FLAG}={json.dumps(list(flags))}"
+
+
+def _all_as_flags(values: dict[Any, Any], texts: dict[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
         yield from _as_flags(str(name).replace("_", "-"), value, texts.get(name))
 
 

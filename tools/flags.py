@@ -12,6 +12,8 @@ from ringmill.actors.errors import StartupError
 from ringmill.flags import add_engine_flags, flag, with_hyphens
 from ringmill.options import EngineOptions
 
+# Each of the `models` in a --config file reaches `serve` under this flag, as a JSON list of its own flags.
+ENTRY_FLAG = "--model-entry"
 _FLAGS_IN_THE_SUMMARY = 8
 
 
@@ -65,7 +67,7 @@ def describe_flags() -> str:
 
 def _repeat_served_model_name(words: list[str]) -> list[str]:
     """After MODEL, `--served-model-name a b` gives two names, as in vLLM. Typer wants the flag repeated."""
-    has_model = any(word.partition("=")[0] == "--model" for word in words)
+    has_model = any(word.partition("=")[0] in ("--model", ENTRY_FLAG) for word in words)
     if len(words) < 2 or (words[1].startswith("-") and not has_model):
         return words
     repeated: list[str] = []

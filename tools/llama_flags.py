@@ -23,6 +23,7 @@ _RENAMED = _by_flag(
         "-np --parallel": "--max-num-seqs",
         "-b --batch-size": "--max-num-batched-tokens",
         "-s --seed": "--seed",
+        "--pooling": "--pooling",
         "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf": "--draft-model",
         "--chat-template-file": "--chat-template",
         "--chat-template-kwargs": "--default-chat-template-kwargs",
@@ -37,6 +38,7 @@ _AUTOMATIC = {
     "--threads": "-1",
     "--max-num-seqs": "-1",
     "--seed": "-1",
+    "--pooling": "rank",
     "max_new_tokens": "-1",
 }
 # By the setting of --override-generation-config that each stands for.
@@ -53,6 +55,7 @@ _SAMPLING_DEFAULTS = _by_flag(
 _KV_TYPE_FLAGS = ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v")
 _KV_TYPES = {"f16": "float16", "f32": "float32"}
 _GPU_LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
+_POOLING_SWITCHES = ("--embedding", "--embeddings", "--rerank", "--reranking")
 _FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")
 
 _HARMLESS_SWITCHES = """
@@ -73,7 +76,6 @@ _REFUSED = _by_flag(
     {
         "--lora --lora-scaled": "adapters in GGUF; give PEFT's folder to --lora-modules",
         "-mm --mmproj": "images",
-        "--embedding --embeddings --rerank --reranking --pooling": "embeddings",
         "-ts --tensor-split --rpc": "several devices",
         "-dev --device-draft": "naming a device; set CUDA_VISIBLE_DEVICES",
         "-hff --hf-file -mu --model-url": "it; give the model as owner/repo:Q4_K_M",
@@ -87,7 +89,7 @@ _REFUSED = _by_flag(
         "--reasoning-budget --reasoning-effort -rea --reasoning": "it as a flag; it is a request field",
         "--samplers --mirostat --typical --typical-p --top-nsigma --xtc-probability --dry-multiplier "
         "--dynatemp-range --repeat-last-n": "that way of sampling",
-        "--models-dir --models-preset": "several models",
+        "--models-dir --models-preset": "it; give the models one after another, or in --config",
         "--slot-save-path": "saving KV blocks",
         "--log-file": "it; redirect the standard error",
     }
@@ -105,6 +107,9 @@ def without_llama_flags(words: list[str]) -> list[str]:
         flag, has_value, value = word.partition("=")
         if flag in _REFUSED:
             raise StartupError(f"{flag} cannot be honoured: ringmill does not support {_REFUSED[flag]}.")
+        if flag in _POOLING_SWITCHES:
+            ours.append("--runner=pooling")
+            continue
         if flag in _HARMLESS_SWITCHES or flag in _FLASH_ATTENTION_FLAGS:
             ignored.append(flag)
             if flag in _FLASH_ATTENTION_FLAGS and rest[-1:] in (["on"], ["off"], ["auto"], ["0"], ["1"]):

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import quart
@@ -14,7 +15,6 @@ from werkzeug.exceptions import HTTPException
 
 import ringmill
 from ringmill.actors.errors import RingmillError
-from ringmill.engine import Engine
 from ringmill.web.admin import add_admin_routes
 from ringmill.web.anthropic import errors as anthropic_errors
 from ringmill.web.anthropic.routes import MESSAGES_PATH, add_anthropic_routes
@@ -26,6 +26,8 @@ from ringmill.web.openai import errors as openai_errors
 from ringmill.web.openai.routes import add_openai_routes
 from ringmill.web.openai.service import Service
 from ringmill.web.origins import refuse_other_sites
+from ringmill.web.pooling.routes import add_pooling_routes
+from ringmill.web.router import Router
 from ringmill.web.settings import ServerSettings
 
 logger = logging.getLogger("ringmill")
@@ -43,7 +45,9 @@ _PAGE_HEADERS = {
 _PATHS_WITHOUT_A_KEY = ("/health", "/metrics", *_PAGE_FILES)
 
 
-def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
+def create_app(service: Service, settings: ServerSettings, others: Sequence[Service] = ()) -> QuartTrio:
+    """`service` is the default model's, and `others` are those of any further models."""
+    router = Router([service, *others])
     engine = service.engine
     app = QuartTrio("ringmill", static_folder=None)
     # Quart's default timeout would cut off a stream after a minute.
@@ -56,11 +60,12 @@ def create_app(service: Service, settings: ServerSettings) -> QuartTrio:
     else:
         refuse_other_sites(app, settings)
 
-    add_openai_routes(app, service)
-    add_anthropic_routes(app, service.served)
+    add_openai_routes(app, router)
+    add_anthropic_routes(app, router)
+    add_pooling_routes(app, router)
     if settings.enable_admin_api:
-        add_admin_routes(app, service.served)
-    _add_operational_routes(app, engine, model_name=service.names[0])
+        add_admin_routes(app, router)
+    _add_operational_routes(app, router)
     _add_page(app)
     _add_error_handler(app, settings)
     return app
@@ -87,14 +92,19 @@ def _require_key(app: QuartTrio, settings: ServerSettings) -> None:
             )
 
 
-def _add_operational_routes(app: QuartTrio, engine: Engine, model_name: str) -> None:
+def _add_operational_routes(app: QuartTrio, router: Router) -> None:
     """The routes that load balancers and monitors ask."""
-    metrics = Metrics(engine, model_name)
+    metrics = Metrics({service.names[0]: service.engine for service in router.services})
     installed_version = ringmill.__version__
+
+    def open_requests() -> int:
+        return sum(engine.open_request_count for engine in router.engines)
 
     @app.get("/health")
     async def health() -> Response:
-        return json_response({"status": engine.status}, 200 if engine.status == "ok" else 503)
+        name = quart.request.args.get("model")
+        body = (Router([router.choose(name)]) if name else router).health()
+        return json_response(body, 200 if body["status"] == "ok" else 503)
 
     @app.get("/version")
     async def version() -> Response:
@@ -102,11 +112,11 @@ def _add_operational_routes(app: QuartTrio, engine: Engine, model_name: str) -> 
 
     @app.get("/load")
     async def load() -> Response:
-        return json_response({"server_load": engine.open_request_count})
+        return json_response({"server_load": open_requests()})
 
     @app.get("/get_load")
     async def get_load() -> Response:
-        return json_response({"load": engine.open_request_count})
+        return json_response({"load": open_requests()})
 
     @app.get("/metrics")
     async def scrape() -> Response:

@@ -13,6 +13,7 @@ from ringmill.engine import Engine, Histogram, Statistics
 _COUNTERS = {
     "vllm:prompt_tokens_total": ("prompt_tokens", "Prompt tokens of requests that have ended."),
     "vllm:generation_tokens_total": ("tokens_generated", "Tokens generated."),
+    "ringmill:computed_tokens_total": ("tokens_computed", "Positions run through the model."),
     "vllm:prefix_cache_hits_total": ("prefix_cache_hits", "Prompt tokens found in the prefix cache."),
     "vllm:prefix_cache_queries_total": (
         "prefix_cache_queries",
@@ -53,16 +54,29 @@ _FINISH_REASONS = ("stop", "length", "abort", "error")
 
 
 class Metrics(Collector):
-    """One engine's metrics. Every sample has the label `model_name`, as in vLLM."""
+    """The metrics of a server's engines."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self._engine = engine
-        self._model_name = model_name
+    def __init__(self, engines_by_name: Mapping[str, Engine]) -> None:
+        self._engines = [_EngineMetrics(engine, name) for name, engine in engines_by_name.items()]
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
     def scrape(self) -> bytes:
         return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """A metric may be listed only once, so it has the samples of every engine."""
+        for first, *others in zip(*(engine.collect() for engine in self._engines), strict=True):
+            first.samples += [sample for other in others for sample in other.samples]
+            yield first
+
+
+class _EngineMetrics:
+    """One engine's metrics. Every sample has the label `model_name`, as in vLLM."""
+
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine = engine
+        self._model_name = model_name
 
     def collect(self) -> Iterator[Metric]:
         statistics = self._engine.statistics()

@@ -26,11 +26,8 @@ _PAUSE_SECONDS_PER_REQUEST = 0.001
 _MAX_PAUSE_SECONDS = 0.1  # With a longer one, text would come in jerks.
 
 
-class Reply(ABC):
-    """Turns a request's outputs into a response's body: `events` for a stream, and `whole_body` otherwise."""
-
-    # A long prefill looks like a dead server to clients and proxies, unless something comes this often.
-    PING_SECONDS: ClassVar[float] = 5
+class WholeReply(ABC):
+    """Turns a finished request into a response's body."""
 
     def __init__(self, request: Request, reply_id: str, request_id: str | None) -> None:
         """`request_id` is the client's own name for the request."""
@@ -42,6 +39,20 @@ class Reply(ABC):
     @abstractmethod
     def whole_body(self) -> Iterator[bytes]:
         """The body of a finished request: one JSON object, in pieces."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.ids) for prompt in self.request.prompts)
+
+    def log_details(self) -> str:
+        return f"{self.id} prompt={self.prompt_tokens} completion={self.tokens_sent}"
+
+
+class Reply(WholeReply):
+    """A reply that is generated, and so may be streamed instead, by `events`."""
+
+    # A long prefill looks like a dead server to clients and proxies, unless something comes this often.
+    PING_SECONDS: ClassVar[float] = 5
 
     @abstractmethod
     def _chunk_events(self, chunk: Output) -> bytes:
@@ -57,15 +68,8 @@ class Reply(ABC):
         return b": ping\n\n"  # This is a comment, which clients skip.
 
     @property
-    def prompt_tokens(self) -> int:
-        return sum(len(prompt.ids) for prompt in self.request.prompts)
-
-    @property
     def cached_tokens(self) -> int:
         return sum(prompt.cached_tokens for prompt in self.request.prompts)
-
-    def log_details(self) -> str:
-        return f"{self.id} prompt={self.prompt_tokens} completion={self.tokens_sent}"
 
     async def events(self, engine: Engine) -> AsyncIterator[bytes]:
         """The body of a stream, as server-sent events.

@@ -9,14 +9,14 @@ from quart import Response
 from ringmill.engine import Engine
 from ringmill.web.http import JSON_TYPE
 from ringmill.web.middleware import request_state
-from ringmill.web.replies import Reply
+from ringmill.web.replies import Reply, WholeReply
 
 _STREAM_TYPE = "text/event-stream; charset=utf-8"
 # These keep a proxy from holding events back.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-async def run_and_respond(engine: Engine, reply: Reply) -> Response:
+async def run_and_respond(engine: Engine, reply: WholeReply) -> Response:
     """Start the reply's request in the engine, and answer with a stream of events or with one JSON body."""
     request = reply.request
     state = request_state()
@@ -24,7 +24,7 @@ async def run_and_respond(engine: Engine, reply: Reply) -> Response:
     # A stream outlives this function, so the middleware leaves the block. That aborts whatever still runs.
     state.cleanup.enter_context(engine.running(request))
 
-    if request.streaming:
+    if isinstance(reply, Reply) and request.streaming:
         # Until the engine has accepted the request, an error can still be answered with its own status.
         await request.wait_until_accepted()
         return Response(reply.events(engine), content_type=_STREAM_TYPE, headers=_STREAM_HEADERS)

@@ -1,4 +1,4 @@
-"""The model that a server answers for, as every protocol reaches it."""
+"""One model that a server answers for, as every protocol reaches it."""
 
 import functools
 from collections.abc import Callable, Sequence

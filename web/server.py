@@ -7,8 +7,9 @@ import resource
 import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import trio
 
@@ -56,15 +57,25 @@ def raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
 
 
-async def serve(engine: Engine, listener: socket.socket, settings: ServerSettings) -> None:
-    """Serve until a signal comes or the engine fails for good.
+class OtherModel(NamedTuple):
+    """A model beside the default one, whose own names and parser are in the server's settings."""
+
+    engine: Engine
+    names: Sequence[str]
+    tool_call_parser: str | None
+
+
+async def serve(
+    engine: Engine, listener: socket.socket, settings: ServerSettings, others: Sequence[OtherModel] = ()
+) -> None:
+    """Serve until a signal comes or every engine has failed for good.
 
     It takes over the process's signals and garbage collector, so the process should do nothing else.
     """
-    service = await trio.to_thread.run_sync(
-        Service, engine, settings.served_model_names, settings.tool_call_parser
-    )
-    app = create_app(service, settings)
+    models = [(engine, settings.served_model_names, settings.tool_call_parser), *others]
+    services = [await trio.to_thread.run_sync(Service, *model) for model in models]
+    engines = [service.engine for service in services]
+    app = create_app(services[0], settings, services[1:])
     raise_open_file_limit()
     try:
         listener.listen(_BACKLOG)
@@ -80,17 +91,19 @@ async def serve(engine: Engine, listener: socket.socket, settings: ServerSetting
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(serve_connections)
-            logger.info("Serving %s at %s/v1", service.names[0], url)
-            nursery.start_soon(_log_throughput, engine)
+            logger.info("Serving %s at %s/v1", ", ".join(service.names[0] for service in services), url)
+            for service in services:
+                label = f"{service.names[0]}: " if others else ""
+                nursery.start_soon(_log_throughput, service.engine, label)
 
             serving = trio.CancelScope()
             nursery.start_soon(_cancel_on_signal, signals, serving)
             with serving:
-                await engine.wait_until_stopped()
+                await _wait_until_all_have_failed(services)
 
-            failure = engine.failure
+            failure = engine.failure if all(each.failure for each in engines) else None
             if not failure:
-                await _drain(engine, settings.shutdown_timeout)
+                await _drain(engines, settings.shutdown_timeout)
             connections.stop()
     if failure:
         raise failure
@@ -112,13 +125,26 @@ async def _cancel_on_signal(signals: AsyncIterator[int], serving: trio.CancelSco
         serving.cancel()
 
 
-async def _drain(engine: Engine, seconds: float) -> None:
-    if count := engine.open_request_count:
+async def _wait_until_all_have_failed(services: Sequence[Service]) -> None:
+    async def watch(service: Service) -> None:
+        await service.engine.wait_until_stopped()
+        if len(services) > 1:
+            logger.error("%s is served no more. %s", service.names[0], service.engine.failure)
+
+    async with trio.open_nursery() as nursery:
+        for service in services:
+            nursery.start_soon(watch, service)
+
+
+async def _drain(engines: Sequence[Engine], seconds: float) -> None:
+    if count := sum(engine.open_request_count for engine in engines):
         logger.info("Waiting up to %g s for %d requests. Ctrl-C exits at once.", seconds, count)
-    await engine.drain(seconds, "The server is shutting down.")
+    async with trio.open_nursery() as nursery:
+        for engine in engines:
+            nursery.start_soon(engine.drain, seconds, "The server is shutting down.")
 
 
-async def _log_throughput(engine: Engine) -> None:
+async def _log_throughput(engine: Engine, label: str) -> None:
     before = engine.statistics().counters
     while True:
         await trio.sleep(_THROUGHPUT_SECONDS)
@@ -126,7 +152,8 @@ async def _log_throughput(engine: Engine) -> None:
         now = statistics.counters
         if now["steps"] != before["steps"]:
             logger.info(
-                "%.0f tokens/s generated, %.0f computed; %d running, %d waiting; KV %.0f%% used",
+                "%s%.0f tokens/s generated, %.0f computed; %d running, %d waiting; KV %.0f%% used",
+                label,
                 (now["tokens_generated"] - before["tokens_generated"]) / _THROUGHPUT_SECONDS,
                 (now["tokens_computed"] - before["tokens_computed"]) / _THROUGHPUT_SECONDS,
                 statistics.requests_running,

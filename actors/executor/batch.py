@@ -53,6 +53,7 @@ class Batch(NamedTuple):
     size: Longs
     token_ids: Ints  # [size]
     positions: Ints  # [size]
+    token_types: Ints  # [size], for an encoder
     slots: Ints  # [size]
     blocks: BlockUse
     window_blocks: BlockUse
@@ -74,6 +75,7 @@ class Batch(NamedTuple):
             size=count(),
             token_ids=column(),
             positions=column(),
+            token_types=column(),
             slots=column(),
             blocks=BlockUse(table.blocks, count(), column(3)),
             window_blocks=BlockUse(table.window_blocks, count(), column(3)),

@@ -19,7 +19,7 @@ from ringmill.actors.executor.sampling.rows import fail_rows, list_rows
 from ringmill.actors.executor.sampling.verification import drop_void_logprobs, end_round
 from ringmill.actors.executor.sampling.workspace import Workspace, prompt_chunk_rows
 from ringmill.actors.model.checkpoint import Checkpoint
-from ringmill.shm.arrays import Array, Ints
+from ringmill.shm.arrays import Array, Floats, Ints
 from ringmill.shm.compiled import precompile
 
 # Writes the grammar masks of a plan's rows. Returns the rows that failed, and why.
@@ -40,6 +40,9 @@ class HostBackend(Protocol):
 
     def logits(self, entries: Ints, /) -> None:
         """Fill the first rows of the logits buffer, with -inf in their padding."""
+
+    def hidden_states(self, entries: Ints, /) -> Floats:
+        """For a model that pools: the first rows have the last layer's results, and may have padding."""
 
     def accept(self) -> None:
         """Take the batch's accepted chunks into the recurrent states."""

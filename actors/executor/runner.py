@@ -11,6 +11,7 @@ from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import FillMasks, HostBackend, HostRunner
 from ringmill.actors.executor.parallel.team import Team
+from ringmill.actors.executor.pooling.runner import PoolingRunner
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array, Floats, Ints
@@ -49,6 +50,8 @@ def open_runner(
     """Only the chosen backend is imported, so that the `cpu` backend never imports torch."""
     if config.backend != "triton":
         backend = open_host_backend(config, batch, space.logits, team, adapters)
+        if config.model.pooler:
+            return PoolingRunner(config, batch, space.table, backend)
         return HostRunner(config, batch, space, team, fill_masks, backend)
     prepare_triton(config)
     from ringmill.actors.executor.backends.gpu.runner import DeviceRunner

@@ -1,10 +1,11 @@
-"""A decoder's shape and options, in the same terms for every family. The defaults are Llama's."""
+"""A model's shape and options, in the same terms for every family. The defaults are Llama's."""
 
 from typing import Any, Literal
 
 import msgspec
 
 from ringmill.actors.model.names import Names
+from ringmill.actors.model.pooler import Pooler
 
 
 class LayerConfig(msgspec.Struct, frozen=True):
@@ -24,12 +25,13 @@ class LayerConfig(msgspec.Struct, frozen=True):
     window: int = 0  # how many positions it sees; 0 for all
     keys_from: int | None = None  # the layer whose keys and values it reads, if it makes none
     values_are_keys: bool = False  # one projection gives both
+    bidirectional: bool = False  # a position sees the later ones too, so no key outlives its step
 
     @property
     def kv_values(self) -> int:
         """How many keys and values it keeps for each position."""
         makes_keys = self.mixer == "attention" and self.keys_from is None
-        return 2 * self.kv_heads * self.head_dim if makes_keys else 0
+        return 2 * self.kv_heads * self.head_dim if makes_keys and not self.bidirectional else 0
 
 
 class Convolution(msgspec.Struct, frozen=True):
@@ -88,7 +90,7 @@ class Compression(msgspec.Struct, frozen=True):
 
 
 class ModelConfig(msgspec.Struct, frozen=True):
-    """What the decoder needs to know of a model, as read from its config.json or its GGUF header."""
+    """What the forward pass needs to know of a model, as read from its config.json or its GGUF header."""
 
     vocab_size: int
     hidden_size: int
@@ -98,7 +100,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     norm_epsilon: float
     tied_embeddings: bool
     query_scale: float
-    activation: Literal["silu", "gelu", "clamped_silu"]
+    activation: Literal["silu", "gelu", "exact_gelu", "clamped_silu"]  # gelu is the form with tanh
     # With clamped_silu, the MLP computes gate * sigmoid(slope * gate) * (up + 1), with both cut to the limit.
     activation_slope: float = 1.0
     activation_limit: float = 0.0
@@ -120,11 +122,24 @@ class ModelConfig(msgspec.Struct, frozen=True):
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap); 0 for no cap
     layer_input_size: int = 0  # the width of the embedding that each layer has for itself
     transposed: bool = False  # a layer's matrices are stored [depth, columns]
+    token_types: int = 0  # how many an encoder has
+    # RoBERTa numbers its positions from just after this token's id, and gives that id to the token itself.
+    padding_id: int | None = None
     convolution: Convolution = Convolution()
     delta_rule: DeltaRule = DeltaRule()
     experts: Experts = Experts()
     names: Names = Names()
     compression: Compression | None = None
+    pooler: Pooler | None = None  # With one, the model has no output head, and generates nothing.
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.layers[0].bidirectional
+
+    @property
+    def first_position(self) -> int:
+        """The row of the table of positions that a text's first token takes."""
+        return 0 if self.padding_id is None else self.padding_id + 1
 
     @property
     def attention_layers(self) -> list[LayerConfig]:
@@ -161,7 +176,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     @property
     def active_parameters(self) -> int:
         """How many parameters are used for one position."""
-        return self._count_parameters(self.experts.chosen)
+        only_looked_up = self.vocab_size * self.hidden_size if self.pooler else 0
+        return self._count_parameters(self.experts.chosen) - only_looked_up
 
     def convolved_channels(self, layer: LayerConfig) -> int:
         if layer.mixer == "attention":
@@ -189,7 +205,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     def _count_parameters(self, experts: int) -> int:
         """Those of the large matrices, each of which has `hidden_size` as one of its sides."""
         mlp_matrices = 3 if self.gated else 2
-        other_sides = self.vocab_size * (1 if self.tied_embeddings else 2)
+        other_sides = self.vocab_size * (1 if self.tied_embeddings or self.pooler else 2)
         for layer in self.layers:
             inner = layer.intermediate_size + (experts * self.experts.size if layer.has_experts else 0)
             other_sides += sum(self.mixer_columns(layer)) + self.mixer_width(layer) + mlp_matrices * inner

@@ -1,4 +1,4 @@
-"""The decoder that every family shares."""
+"""The decoder that every family shares, but for the encoders."""
 
 from typing import Generic
 
@@ -20,7 +20,7 @@ class Decoder(Generic[Tensor, Matrix]):
         self._ops = ops
 
     def forward(self) -> tuple[Tensor, ...]:
-        """Run every position. Returns the arguments of `logits`."""
+        """Run every position. Returns the arguments of `hidden_states` and `logits`."""
         parameters = self._parameters
         x = self._ops.embed(parameters.embeddings, parameters.positions)
         inputs = self._layer_inputs(x, parameters.layer_inputs) if parameters.layer_inputs else []
@@ -28,11 +28,16 @@ class Decoder(Generic[Tensor, Matrix]):
             x = self._finish_layer(layer, x, self._mix(number, x), inputs[number] if inputs else None)
         return x, self._mix(len(self._layers) - 1, x), *inputs[-1:]
 
-    def logits(self, x: Tensor, mixed: Tensor, own_input: Tensor | None = None) -> Tensor:
-        """Finish the last layer and apply the head, for some rows of what `forward` returned."""
-        ops = self._ops
+    def hidden_states(self, x: Tensor, mixed: Tensor, own_input: Tensor | None = None) -> Tensor:
+        """Finish the last layer, for some rows of what `forward` returned."""
         x = self._finish_layer(self._layers[-1], x, mixed, own_input)
-        logits = ops.linear(ops.norm(x, self._parameters.final_norm), self._parameters.head)
+        return self._normed(x, self._parameters.final_norm)
+
+    def logits(self, x: Tensor, mixed: Tensor, own_input: Tensor | None = None) -> Tensor:
+        """As `hidden_states`, and then the output head."""
+        ops = self._ops
+        assert self._parameters.head is not None
+        logits = ops.linear(self.hidden_states(x, mixed, own_input), self._parameters.head)
         return ops.soft_cap(logits, self._model.logit_cap) if self._model.logit_cap else logits
 
     def _mix(self, number: int, x: Tensor) -> Tensor:

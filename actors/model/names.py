@@ -1,4 +1,4 @@
-"""What a checkpoint calls each of a decoder's tensors. The defaults are Llama's."""
+"""What a checkpoint calls each of a model's tensors. The defaults are Llama's."""
 
 import msgspec
 
@@ -12,6 +12,8 @@ class Names(msgspec.Struct, frozen=True):
 
     embeddings: str = "model.embed_tokens"
     positions: str = ""
+    token_types: str = ""
+    embedding_norm: str = ""
     final_norm: str = "model.norm"
     head: str = "lm_head"
     # What each layer's own input is made from: a table, a projection of the embeddings, and its norm.

@@ -127,3 +127,13 @@ class Operations(Protocol[Tensor, Matrix]):
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """cap * tanh(logits / cap), which may be written over the logits."""
+
+
+class EncoderOperations(Operations[Tensor, Matrix], Protocol):
+    """With these two more, a backend runs encoders."""
+
+    def add_token_types(self, residual: Tensor, table: Matrix) -> Tensor:
+        """Adds the row of the table that says which text of a pair each position is in."""
+
+    def attend_both_ways(self, qkv: Tensor) -> Tensor:
+        """Attention over all of each position's own chunk. No key or value is kept."""

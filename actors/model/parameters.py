@@ -1,4 +1,4 @@
-"""Which tensors a decoder has, and in what shapes."""
+"""Which tensors a model has, and in what shapes."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic
@@ -49,15 +49,27 @@ class Parameters(Generic[Tensor, Matrix]):
         for number, layer in enumerate(model.layers):
             progress(f"Loading weights: layer {number + 1} of {len(model.layers)}")
             self.layers.append(self._layer(f"{names.layer}.{number}.", layer))
-        self.final_norm = load.norm(names.final_norm, model.hidden_size, model.logit_scale)
-        if model.tied_embeddings:
+        self.final_norm = None
+        if names.final_norm:
+            factor = 1.0 if model.pooler else model.logit_scale
+            self.final_norm = load.norm(names.final_norm, model.hidden_size, factor)
+        self.head: Matrix | None = None
+        if model.pooler:
+            self.embeddings = self._projection("embeddings", names.embeddings, model.vocab_size)
+        elif model.tied_embeddings:
             self.embeddings = self.head = self._projection("head", names.embeddings, model.vocab_size)
         else:
             self.embeddings = self._projection("embeddings", names.embeddings, model.vocab_size)
             self.head = self._projection("head", names.head, model.vocab_size)
         self.positions = None
         if names.positions:
-            self.positions = self._projection("positions", names.positions, model.max_positions)
+            self.positions = self._projection(
+                "positions", names.positions, model.first_position + model.max_positions
+            )
+        self.token_types = None
+        if names.token_types:
+            self.token_types = self._projection("positions", names.token_types, model.token_types)
+        self.embedding_norm = self._norm("", names.embedding_norm)
         self.layer_inputs = self._layer_inputs() if model.layer_input_size else None
         self.dequantized = load.dequantized
         checkpoint.check_unchanged()

@@ -1,4 +1,4 @@
-"""The parameters of each part of a decoder, in whatever Tensor and Matrix a backend keeps them."""
+"""The parameters of each part of a model, in whatever Tensor and Matrix a backend keeps them."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -92,7 +92,7 @@ class LayerInput(Generic[Tensor, Matrix]):
 
 @dataclass(frozen=True)
 class Layer(Generic[Tensor, Matrix]):
-    """One decoder layer. The `before_` and `after_` fields are its norms."""
+    """One layer. The `before_` and `after_` fields are its norms."""
 
     before_mixer: Norm[Tensor] | None
     mixer_in: Matrix

@@ -12,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ringmill.actors.errors import StartupError
+from ringmill.actors.model.pooler import MODULES_FILE, dense_folders
 from ringmill.actors.model.quantized import AnyTensor
 from ringmill.actors.model.stored import LONGEST_READ, StoredTensor, changed_while_read
 from ringmill.shm.arrays import Array
@@ -21,9 +22,11 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 # What wrappers put before a name: a head model, an image model, a trainer, torch.compile and torch's DDP.
-_WRAPPERS = re.compile(r"^(?:(?:model|transformer|language_model|_orig_mod|module)\.)+")
+_WRAPPERS = re.compile(r"^(?:(?:model|transformer|bert|roberta|language_model|_orig_mod|module)\.)+")
 # How the names begin in a decoder that was saved without its head model, and so without `model.`.
 _DECODER_PARTS = ("embed_tokens", "layers.", "norm.", "embedding_norm.", "per_layer_")
+# What the first checkpoints of BERT call a norm's two parameters.
+_OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # By how its name ends, the matrices that a fused tensor holds for each expert. The first match counts.
 _FUSED_EXPERTS = {
     ".feed_forward.experts.gate_up_proj": ("w1", "w3"),
@@ -45,6 +48,13 @@ def chosen_weights(folder: Path) -> str | None:
 
 def shard_names(folder: Path) -> list[str]:
     """The files that hold a folder's weights, by their paths within it."""
+    dense_files = [f"{name}/{SINGLE_FILE}" for name in dense_folders(folder)]
+    return _transformer_files(folder) + [
+        _inside_the_folder(name, folder / MODULES_FILE) for name in dense_files
+    ]
+
+
+def _transformer_files(folder: Path) -> list[str]:
     chosen = chosen_weights(folder)
     name = chosen or (SINGLE_FILE if (folder / SINGLE_FILE).exists() else INDEX_FILE)
     if not name.endswith(".index.json"):
@@ -95,6 +105,8 @@ def read_open_header(path: Path, descriptor: int) -> Iterator[tuple[str, StoredT
         dtype = DTYPES.get(entry["dtype"], entry["dtype"])
         offset = 8 + size + entry["data_offsets"][0]
         tensor = StoredTensor(path, offset, dtype, tuple(entry["shape"]), descriptor)
+        if name.startswith("linear."):  # Every dense layer of sentence-transformers has the same names.
+            name = f"{path.parent.name}.{name}"
         yield from with_canonical_names(name, tensor)
 
 
@@ -132,6 +144,8 @@ def canonical_name(name: str) -> str:
     """The name in a causal model of transformers, where all but the head lies under one `model.`."""
     inner = _WRAPPERS.sub("", name)
     wrappers = name.removesuffix(inner).split(".")
+    for older, usual in _OLDER_NAMES.items():
+        inner = inner.replace(older, usual)
     is_in_decoder = "model" in wrappers or inner.startswith(_DECODER_PARTS)
     return f"model.{inner}" if is_in_decoder and not inner.startswith("lm_head.") else inner
 

@@ -128,6 +128,10 @@ def apply_results(
 
         if settings.ends_with_prefill and position == positions_needed(state, slot):
             count = write_token(out, count, slot, NO_TOKEN, position, Ending.LENGTH.value)
+        if settings.pools and position == table.known[slot]:
+            table.state[slot] = State.ENDING.value
+            count = write_token(out, count, slot, NO_TOKEN, position, Ending.LENGTH.value)
+            urgent = True
         if settings.draws_tokens and row.samples:
             count = _pass_on_tokens(state, slot, result, out, count)
             # Only the detokenizer can find a stop string, and the sequence runs on until it has looked.

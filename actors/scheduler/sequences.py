@@ -108,7 +108,8 @@ def _start_running(state: SchedulerState, slot: int, now: float) -> None:
         table.started_at[slot] = now
         settings = table.settings[slot]
         # The wait is counted once for each prompt, and not again after a restart.
-        if settings.generates and settings.sample_index == 0 and settings.length == settings.prompt_length:
+        stands_for_its_prompt = settings.pools or (settings.generates and settings.sample_index == 0)
+        if stands_for_its_prompt and settings.length == settings.prompt_length:
             observe(state.latencies, QUEUE, now - settings.arrived_at)
 
 

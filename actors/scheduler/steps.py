@@ -157,6 +157,8 @@ def plan_chunk(
         count = min(count, positions_for_one_snapshot(state, slot))
     if state.window:
         count = min(count, positions_with_room(state, slot))
+    if state.table.settings[slot].is_one_chunk:
+        count = _positions_wanted(state, slot)  # It was admitted only because the budget holds it.
     if count == 0:
         return 0, 0.0
     row = plan[index]

@@ -94,6 +94,7 @@ class ChatPipeline:
         options: ChatOptions,
     ) -> list[ChatPlan]:
         """Neighbours share their params and their grammar where they can, so one request can run them."""
+        self._model.check_task("generate")
         choice = _choice_of(options)
         thought = self._modes[bool(options.tools)].dialect.thought
         plans: list[ChatPlan] = []

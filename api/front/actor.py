@@ -15,6 +15,7 @@ from ringmill.actors.errors import EngineError, OverloadedError, RingmillError
 from ringmill.actors.ports import Ports
 from ringmill.actors.supervisor import ActorProcesses
 from ringmill.front.admission import Admission
+from ringmill.front.cores import SharedCores
 from ringmill.front.crashes import MAX_CRASHES, crashes_without_progress, record_crash
 from ringmill.front.delivery import Delivery
 from ringmill.front.forks import Owner
@@ -49,7 +50,7 @@ class Front:
         self.open_requests = OpenRequests(ports, self.gate)
         self.slots = SlotAllocator(ports, model.tokenizer.longest_token)
         self._admission = Admission(ports, self.open_requests, self.slots)
-        self._delivery = Delivery(ports, self.open_requests, self.slots, self._admission.grammar_compiled)
+        self._delivery = Delivery(ports, self.open_requests, self.slots, self._admission)
         self.memory = MemoryBudget(parse_size(model.options.max_queued_bytes, "max_queued_bytes"))
         self._max_queued = model.options.max_queued_requests
         self._arrivals = itertools.count()
@@ -57,6 +58,7 @@ class Front:
         self._first_came_at = 0  # the time.monotonic_ns() of the first of those
 
         self.processes: ActorProcesses | None = None
+        self._shared_cores: SharedCores | None = None
         self.suspended = False  # There are no actors: they have died, or the engine is asleep.
         self.failure: RingmillError | None = None  # what a new request gets
         self.stopped = trio.Event()  # It serves no more, not even the requests that were open.
@@ -72,6 +74,10 @@ class Front:
         # Requests are counted and checked by kernels too, and none should wait for a compiler.
         precompile(observe, ports.counters.latencies, 0, 0.0)
         build_automaton(["compile"])
+
+    def share_cores(self, cores: SharedCores) -> None:
+        self._shared_cores = cores
+        cores.join(self.ports, lambda: not (self.suspended or self.ports.control.frozen) and self.is_busy())
 
     # The loop.
 
@@ -148,6 +154,8 @@ class Front:
 
     def _admit(self, *, wake: bool = True) -> None:
         self._admission.admit(actors_running=not self.suspended, wake=wake)
+        if self._shared_cores:
+            self._shared_cores.update()
 
     def _announce_new_requests(self) -> None:
         """Wake the scheduler for those that came since the last pass, and note if they are a burst."""

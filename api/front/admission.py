@@ -31,6 +31,12 @@ class Admission:
         if not request.settings.grammar or self._grammars.ask_for(request):
             self._accept(request)
 
+    def queue_again(self, request: Request) -> None:
+        """For a request that had all the slots that it asked for, and may now ask for more."""
+        if request.needs_slots and request not in self._requests.queued:
+            self._requests.queued.add(request)
+            self._queue.add(request)
+
     def admit(self, *, actors_running: bool, wake: bool) -> None:
         """Give the scheduler as many waiting sequences as there are slots for."""
         self._grammars.drop_abandoned()

@@ -1,12 +1,12 @@
 """A token's way out: from the rings into its sequence's buffers, and the news of it to its caller."""
 
 import logging
-from collections.abc import Callable
 
 import numpy as np
 import trio
 
 from ringmill.actors.ports import Ports
+from ringmill.front.admission import Admission
 from ringmill.front.endings import end_sequence, note_cached_tokens
 from ringmill.front.inbox import store_logprobs, store_output
 from ringmill.front.open_requests import OpenRequests
@@ -27,12 +27,12 @@ class Delivery:
         ports: Ports,
         requests: OpenRequests,
         slots: SlotAllocator,
-        on_grammar_compiled: Callable[[int, str, int], None],
+        admission: Admission,
     ) -> None:
         self._table = ports.table
         self._requests = requests
         self._slots = slots
-        self._on_grammar_compiled = on_grammar_compiled
+        self._admission = admission
         self._output = ports.reader("output")
         self._logprobs = ports.reader("logprobs")
         self._notices = ports.reader("notices")
@@ -71,7 +71,7 @@ class Delivery:
         if slot < 0 and not notice["grammar"]:
             logger.warning("%s", message)
         elif slot < 0:
-            self._on_grammar_compiled(int(notice["grammar"]), message, int(notice["grammar_bytes"]))
+            self._admission.grammar_compiled(int(notice["grammar"]), message, int(notice["grammar_bytes"]))
         else:
             # It may be about a step past the sequence's end, so only a FAILED ending makes it an error.
             request, _ = self._slots.assigned[slot]
@@ -95,6 +95,8 @@ class Delivery:
                 self._requests.abort(request, error)
             else:
                 self._requests.count_times(sequence)
+                if sequence.traits.pools:
+                    self._admission.queue_again(request)
             self._requests.close_if_done(request)
         # These go last, because the end of a search reads the rows of all its beams.
         for slot in released:

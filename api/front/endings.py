@@ -3,6 +3,7 @@
 import numpy as np
 
 from ringmill.actors.errors import RequestError
+from ringmill.front.pooling import PoolingRequest
 from ringmill.front.request import Request, SequenceGroup
 from ringmill.front.sequence import Sequence
 from ringmill.shm.records import Ending
@@ -34,7 +35,10 @@ def end_sequence(table: Table, request: Request, sequence: Sequence, ending: End
 
     note_cached_tokens(table, request, sequence)
 
-    if traits.ends_with_prefill:
+    if isinstance(request, PoolingRequest):
+        start, end = table.settings["vector"][sequence.slot]
+        request.store(sequence, table.arena[start:end].view(np.float32))
+    elif traits.ends_with_prefill:
         _finish_prefill(request, group, sequence)
     elif not traits.in_beam_search:
         _finish(request, sequence)

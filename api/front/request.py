@@ -30,6 +30,7 @@ class SequenceGroup:
     samples: list[Sequence]  # or beams
     prefill: Sequence | None = None  # the shared prefill, if it needs one
     cached_tokens: int = 0
+    second_text: int = 0  # see SETTINGS
 
     def sequences(self) -> list[Sequence]:
         return [self.prefill, *self.samples] if self.prefill else self.samples
@@ -221,6 +222,7 @@ class Request:
             for number in range(self.params.n)
         ]
         group = SequenceGroup(prompt.ids, prompt.seed, prompt.max_tokens, prompt.echo, samples)
+        group.second_text = prompt.second_text
         if settings.prompt_logprobs >= 0 or (len(samples) > 1 and group.forks() and len(prompt.ids) > 1):
             group.prefill = Sequence(index, 0, SHARED_PREFILL, len(prompt.ids), 1 + settings.prompt_logprobs)
         self.prompts.append(group)

@@ -95,14 +95,18 @@ class SlotAllocator:
         return self._free_prefill_slots if sequence.traits.ends_with_prefill else self._free_slots
 
     def _lease_arena(self, request: Request, sequences: list[Sequence]) -> tuple[Lease, ...] | None:
-        """The request's words, which its sequences share, and for a search its own as well. All or none."""
-        own: tuple[Lease, ...] = ()
+        """The request's words, which its sequences share, and those of a search or a vector. All or none."""
+        own_words = request.settings.vector_size
         if sequences[0].traits.in_beam_search:
-            words = request.settings.beam_search_words(len(sequences), sequences[0].capacity)
-            search = self.arena.lease(sum(words.values()))
-            if search is None:
+            own_words = sum(
+                request.settings.beam_search_words(len(sequences), sequences[0].capacity).values()
+            )
+        own: tuple[Lease, ...] = ()
+        if own_words:
+            own_lease = self.arena.lease(own_words)
+            if own_lease is None:
                 return None
-            own = (search,)
+            own = (own_lease,)
         if request.lease is None:
             request.lease = self.arena.lease(request.settings.arena_words)
             if request.lease is None:
@@ -148,6 +152,9 @@ class SlotAllocator:
         # After a crash, the front needs to see at once whether the request is getting anywhere.
         row["streaming"] = request.streaming or request.crashes > 0
         row["arrived_at"] = request.arrived_at
+        if sequence.traits.pools:
+            row["second_text"] = group.second_text
+            row["vector"] = sequence.leases[-1].start, sequence.leases[-1].end
         prefill = group.prefill
         if sequence is prefill:
             write_traits(row, sequence.traits)

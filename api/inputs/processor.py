@@ -28,6 +28,7 @@ class CheckedPrompt(NamedTuple):
     seed: int
     max_tokens: int  # cut to what the context can hold
     echo: str  # the text that its outputs start with
+    second_text: int = 0  # for a pair of texts that is pooled; see SETTINGS
 
 
 class CheckedRequest(NamedTuple):
@@ -83,6 +84,7 @@ class InputProcessor:
 
     def check_arguments(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         """The checks that take no memory."""
+        self._model.check_task("generate")
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}.")
         if not prompts:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import trio
@@ -15,6 +15,7 @@ from ringmill.params import are_all, check_text, whole_numbers
 from ringmill.shm.arrays import Array, Ints
 
 Prompt: TypeAlias = str | Sequence[int] | Array
+Value = TypeVar("Value")
 
 # Less text than this is tokenized sooner than a thread could be handed it.
 _CHARACTERS_WORTH_A_THREAD = 2000
@@ -29,15 +30,16 @@ async def encode(
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
     for text in texts:
         check_text(text, "prompt")
-    size = sum(map(len, texts))
-    if size > _CHARACTERS_WORTH_A_THREAD:
-        limiter = long_texts() if size > _SLICE_CHARACTERS // 4 else None
-        encoded = iter(
-            await trio.to_thread.run_sync(tokenize, texts, limiter=limiter, abandon_on_cancel=True)
-        )
-    else:
-        encoded = iter(tokenize(texts) if texts else ())
+    encoded = iter(await without_stalling(sum(map(len, texts)), tokenize, texts) if texts else ())
     return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+
+async def without_stalling(characters: int, tokenize: Callable[..., Value], *arguments: Any) -> Value:
+    """Call a function that tokenizes this much text, in a thread unless that is very little."""
+    if characters <= _CHARACTERS_WORTH_A_THREAD:
+        return tokenize(*arguments)
+    limiter = long_texts() if characters > _SLICE_CHARACTERS // 4 else None
+    return await trio.to_thread.run_sync(tokenize, *arguments, limiter=limiter, abandon_on_cancel=True)
 
 
 async def prompt_ids(

@@ -34,6 +34,7 @@ class EncodedSettings(NamedTuple):
     grammar: str  # a GrammarSource, as JSON; empty for none
     logprobs: int  # how many top tokens to report; -1 for no logprobs at all
     prompt_logprobs: int  # likewise
+    vector_size: int = 0  # for texts that are pooled
 
     @property
     def arena_words(self) -> int:

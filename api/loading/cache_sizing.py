@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.errors import StartupError
 from ringmill.options import EngineOptions, format_size, parse_size
+from ringmill.shm.layout import STEPS_IN_FLIGHT
 
 logger = logging.getLogger("ringmill")
 
@@ -33,7 +34,9 @@ def with_caches(
         return _with_blocks(config, options, size)
     sequence_bytes = _context_blocks(config) * config.block_size * config.kv_bytes_per_token
     size = min(max(0, by_default - for_states), sequence_bytes * config.max_num_seqs)
-    if to_take is None:
+    if config.model.pooler:
+        size = min(size, _pooling_bytes(config))
+    elif to_take is None:
         size = min(size, max(_USUAL_BYTES, sequence_bytes))
     return _with_blocks(config, options, size)
 
@@ -86,6 +89,14 @@ def _count_states(config: EngineConfig, options: EngineOptions, spare: int, usua
 
 def _context_blocks(config: EngineConfig) -> int:
     return math.ceil(config.max_model_len / config.block_size)
+
+
+def _pooling_bytes(config: EngineConfig) -> int:
+    """A model that pools keeps nothing of a finished text. It needs room for a longest one and two steps."""
+    step_blocks = math.ceil(config.max_num_batched_tokens / config.block_size)
+    # Each text begins a block of its own, which for short texts can take as much again.
+    blocks = _context_blocks(config) + 2 * STEPS_IN_FLIGHT * step_blocks
+    return blocks * config.block_size * config.kv_bytes_per_token
 
 
 def _with_blocks(config: EngineConfig, options: EngineOptions, size: int) -> EngineConfig:

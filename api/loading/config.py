@@ -15,9 +15,9 @@ from ringmill.loading.overrides import Overrides, overridden
 from ringmill.loading.rope import read_rope, unsupported
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+_EXACT_GELU = {"gelu": "exact_gelu"}  # Only the encoders have it.
 # Settings that change the arithmetic, with the only values that are implemented.
 _FIXED: dict[str, tuple[Any, ...]] = {
-    "hidden_act": tuple(_ACTIVATIONS),
     "add_cross_attention": (False,),
     "attn_logit_softcapping": (),
     "clip_qkv": (),
@@ -75,7 +75,7 @@ def text_settings(given: Settings) -> Settings:
 def _family_of(given: Settings) -> Family:
     family = FAMILIES.get(str(given.get("model_type")))
     named = given.get("architectures") or [family.architecture if family else given.get("model_type")]
-    if family is None or family.architecture not in named:
+    if family is None or not any(family.runs(str(name)) for name in named):
         supported = ", ".join(known.architecture for known in FAMILIES.values())
         remote = ", and never a model's own code" if "auto_map" in given else ""
         raise StartupError(
@@ -88,6 +88,9 @@ def _interpret(config: Settings, family: Family) -> ModelConfig:
     for name, allowed in _FIXED.items():
         if name in config and config[name] not in allowed and name not in family.implements:
             raise unsupported(name, config[name])
+    activations = _ACTIVATIONS | (_EXACT_GELU if "exact_gelu" in family.implements else {})
+    if config.get("hidden_act", "silu") not in tuple(activations):
+        raise unsupported("hidden_act", config["hidden_act"])
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
     config = {"intermediate_size": 4 * hidden} | config
@@ -106,7 +109,7 @@ def _interpret(config: Settings, family: Family) -> ModelConfig:
         "norm_epsilon": config.get("rms_norm_eps", 1e-6),
         "tied_embeddings": config.get("tie_word_embeddings", False),
         "query_scale": config["head_dim"] ** -0.5,
-        "activation": _ACTIVATIONS[config.get("hidden_act", "silu")],
+        "activation": activations[config.get("hidden_act", "silu")],
     }
     differences = family.differences(config)
     by_layer = {name: differences.pop(name) for name in LayerConfig.__struct_fields__ if name in differences}

@@ -24,6 +24,7 @@ def missing_from_triton(model: ModelConfig) -> list[str]:
     """What the model needs that the triton backend has no kernels for."""
     layers = model.layers
     needs = {
+        "pooling": model.pooler,
         "short convolutions": any(layer.mixer == "convolution" for layer in layers),
         "the gated delta rule": any(layer.mixer == "delta_rule" for layer in layers),
         "gated attention": model.gated_attention,

@@ -9,12 +9,16 @@ from typing import NamedTuple
 
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.gguf.tensors import split_paths
+from ringmill.actors.model.pooler import MODULES_FILE
 from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, chosen_weights, shard_names
 from ringmill.loading.adapters.folders import ADAPTER_FILE, ADAPTER_WEIGHTS, refuse_a_lone_adapter
 from ringmill.loading.chat_templates import TEMPLATE_FILES
 from ringmill.loading.config import read_model_config
+from ringmill.loading.families.family import head_of
+from ringmill.loading.files import read_json
 from ringmill.loading.gguf.choice import USUAL_QUANTIZATION, choose, models_among, with_quantization
 from ringmill.loading.overrides import Overrides
+from ringmill.loading.pooling.saved import SAVED_FILES, module_configs
 
 Progress = Callable[[str], None]
 
@@ -25,7 +29,7 @@ _TOKENIZER_FILES = [
     "added_tokens.json",
     *TEMPLATE_FILES,
 ]
-_SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_FILE, *_TOKENIZER_FILES]
+_SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_FILE, *_TOKENIZER_FILES, *SAVED_FILES]
 
 
 class _Repository(NamedTuple):
@@ -198,15 +202,19 @@ def _downloaded_safetensors(repository: _Repository, files: list[str]) -> Path:
     shards = shard_names(folder)
     if missing := set(shards) - set(files):
         raise StartupError(
-            f"{repository.name} lacks {min(missing)!r:.200}, which its index or its config.json names. "
+            f"{repository.name} lacks {min(missing)!r:.200}, which one of its JSON files names. "
             "Its upload may be unfinished: try another --revision."
         )
-    return download(shards, commit)
+    return download([*shards, *module_configs(folder)], commit)
 
 
 def _has_whole_safetensors(folder: Path) -> bool:
     try:
         needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *shard_names(folder)]
+        needed += module_configs(folder)
+        # transformers leaves this file on the hub, and without it an embedder would pool in the wrong way.
+        if head_of(read_json(folder / "config.json")) in ("Model", "ForMaskedLM"):
+            needed.append(MODULES_FILE)
     except StartupError:
         return False
     return all((folder / name).exists() for name in needed)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
+from ringmill.actors.model.dense_weights import find_dense_layers
 from ringmill.actors.model.int4_plan import int4_layouts
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.parameters import Parameters
@@ -30,6 +31,7 @@ class Inventory:
         self._shares_read: list[float] = []  # of each of them, by a step of one position
         self._experts = model.experts
         self._dequantized = Parameters(model, checkpoint, self).dequantized
+        find_dense_layers(model, checkpoint)
         self.tensors = checkpoint.used
         self._quantized = [tensor for tensor in self.tensors.values() if isinstance(tensor, QuantizedTensor)]
 

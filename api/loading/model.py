@@ -1,5 +1,6 @@
 """All that the front knows of a model, read once at start-up."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from ringmill.loading.finding import find_model, find_tokenizer
 from ringmill.loading.finite import check_file
 from ringmill.loading.held_files import HeldFiles
 from ringmill.loading.inventory import Inventory
-from ringmill.loading.sizing import fit_config
+from ringmill.loading.pooling.choice import pools, read_recipe
+from ringmill.loading.pooling.recipe import PoolingRecipe
+from ringmill.loading.sizing import fit_config, host_bytes
 from ringmill.loading.source import open_source
 from ringmill.loading.tokenizer import Tokenizer, TokenizerFiles
 from ringmill.options import EngineOptions
@@ -27,6 +30,8 @@ from ringmill.params import SamplingParams
 
 # The sampling settings whose defaults generation_config.json may give, and the values that change nothing.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+# The tasks that a model may have, as a message names them.
+TASK_WORDS = {"generate": "generate text", "embed": "embed", "rerank": "rerank", "classify": "classify"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,24 @@ class Model:
     max_new_tokens: int | None  # a limit on every reply
     adapter_reader: AdapterReader
     adapters: dict[str, Adapter]  # by name: those of --lora-modules, until the front changes them
+    pooling: PoolingRecipe | None  # None if it generates
+    weight_bytes: int  # in the host's memory, with any draft model's
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What it can be asked to do: see TASK_WORDS."""
+        return self.pooling.tasks if self.pooling else ("generate",)
+
+    def why_not(self, task: str, name: str) -> str | None:
+        """Why the model, under that name, cannot do a task. None if it can."""
+        if task in self.tasks:
+            return None
+        own = " and ".join(TASK_WORDS[each] for each in self.tasks)
+        return f"The model {name:.200} cannot {TASK_WORDS[task]}. It can only {own}."
+
+    def check_task(self, task: str) -> None:
+        if refusal := self.why_not(task, self.config.model_name):
+            raise RequestError(refusal, "model")
 
     @classmethod
     def load(cls, name: str, options: EngineOptions, progress: Callable[[str], None]) -> Self:
@@ -54,17 +77,24 @@ class Model:
         path = find_model(name, options.revision, progress, options.download_dir, options.hf_overrides)
         progress("Reading the tokenizer")
         source = open_source(path, options.hf_overrides)
-        shape = source.model
+
+        @functools.cache
+        def tokenizer_files() -> TokenizerFiles:
+            if not options.tokenizer:
+                return source.tokenizer_files()
+            return TokenizerFiles.read(
+                find_tokenizer(os.fspath(options.tokenizer), progress, options.download_dir)
+            )
+
+        pooling = None
+        if pools(path, source, options):
+            pooling = read_recipe(path, source, tokenizer_files().config, options)
+        shape = replace(source.model, pooler=pooling.pooler if pooling else None)
         checkpoint = source.checkpoint
         inventory = Inventory(shape, checkpoint)
         unused_tensors = checkpoint.tensors.keys() - checkpoint.used.keys()
         source.check_unused(unused_tensors)
-        if options.tokenizer:
-            folder = find_tokenizer(os.fspath(options.tokenizer), progress, options.download_dir)
-            tokenizer_files = TokenizerFiles.read(folder)
-        else:
-            tokenizer_files = source.tokenizer_files()
-        tokenizer = Tokenizer(tokenizer_files, shape.vocab_size)
+        tokenizer = Tokenizer(tokenizer_files(), shape.vocab_size, generates=not pooling)
         generation = source.generation()
         overrides = _checked_overrides(dict(options.override_generation_config or {}))
         eos_ids = _eos_ids(source.settings, generation | overrides, tokenizer, shape.vocab_size)
@@ -96,6 +126,9 @@ class Model:
             max_new_tokens=overrides.get("max_new_tokens"),
             adapter_reader=adapter_reader,
             adapters=adapters,
+            pooling=pooling,
+            weight_bytes=host_bytes(config, inventory)
+            + (draft.inventory.size(config.draft) if draft and config.draft else 0),
         )
 
 

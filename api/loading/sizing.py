@@ -1,6 +1,7 @@
 """Fits the options to the model and the machine."""
 
 import logging
+import math
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +23,7 @@ from ringmill.options import EngineOptions, format_size
 
 logger = logging.getLogger("ringmill")
 
-_PROCESSES_BYTES = 512 << 20  # four interpreters, and a step's activations
+PROCESSES_BYTES = 512 << 20  # four interpreters, and a step's activations
 _GPU_SLACK_BYTES = 512 << 20
 _MOST_SEQUENCES = 1 << 16
 _MOST_STEP_TOKENS = 1 << 20
@@ -31,6 +32,8 @@ _DEEPEST = 400  # well inside the recursion limit
 # The default token budget keeps a step near this many multiplications, so that prefill stalls no stream long.
 _STEP_MULTIPLICATIONS = 10**11
 _GPU_STEP_TOKENS = 4096
+# A short query waits for the steps that are under way, and longer ones than this pool no faster.
+_POOLING_STEP_TOKENS_A_THREAD = 256
 
 
 def fit_config(
@@ -46,6 +49,8 @@ def fit_config(
 ) -> EngineConfig:
     """Choose the device, the backend and the sizes of the caches."""
     _check_bounds(model, options)
+    threads = options.threads or machine.usable_cores()
+    context = _context(model, options)
     max_logprobs = model.vocab_size
     if options.max_logprobs >= 0:
         max_logprobs = min(options.max_logprobs, model.vocab_size)
@@ -61,16 +66,18 @@ def fit_config(
             device=device,
             **arithmetic,
             enforce_eager=bool(options.enforce_eager),
-            threads=options.threads or machine.usable_cores(),
-            max_model_len=options.max_model_len or model.max_positions,
+            threads=threads,
+            max_model_len=context,
             max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=options.max_num_batched_tokens or _default_token_budget(model, device),
+            max_num_batched_tokens=_token_budget(model, options, device, threads, context),
             block_size=options.block_size,
             blocks=1,
-            prefix_caching=bool(options.enable_prefix_caching),
+            prefix_caching=bool(options.enable_prefix_caching) and not model.pooler,
             max_logprobs=max_logprobs,
             logits_processors=processors,
-            speculation=options.speculation == "auto" and arithmetic["backend"] != "triton",
+            speculation=options.speculation == "auto"
+            and arithmetic["backend"] != "triton"
+            and not model.pooler,
             max_loras=options.max_loras if options.has_adapters else 0,
         )
 
@@ -142,6 +149,30 @@ def _with_all_caches(
     return with_caches(config, options, spare - taken, None if to_take is None else to_take - taken)
 
 
+def host_bytes(config: EngineConfig, inventory: Inventory) -> int:
+    """What the weights and the rotary tables take in the host's memory."""
+    return inventory.size(config) + rotary_bytes(config.model, config.max_model_len)
+
+
+def _context(model: ModelConfig, options: EngineOptions) -> int:
+    if not model.pooler:
+        return options.max_model_len or model.max_positions
+    # It may be a flag that was meant for the chat model of the same server.
+    if (options.max_model_len or 0) > model.max_positions:
+        logger.warning(
+            "The model has %s positions, so the context is cut to that.", f"{model.max_positions:,}"
+        )
+    return min(options.max_model_len or model.pooler.max_length, model.max_positions)
+
+
+def _token_budget(model: ModelConfig, options: EngineOptions, device: str, threads: int, context: int) -> int:
+    usual = _default_token_budget(model, device)
+    if model.pooler and device == "cpu":
+        usual = min(usual, threads * _POOLING_STEP_TOKENS_A_THREAD)
+    # An encoder computes a text in one step.
+    return max(options.max_num_batched_tokens or usual, context if model.is_encoder else 1)
+
+
 def _default_token_budget(model: ModelConfig, device: str) -> int:
     if device == "cuda":
         return _GPU_STEP_TOKENS
@@ -164,7 +195,7 @@ def _refuse_what_needs_torch(options: EngineOptions, processors: list[str]) -> N
 
 def _check_bounds(model: ModelConfig, options: EngineOptions) -> None:
     for option, most in (
-        ("max_model_len", model.max_positions),
+        ("max_model_len", math.inf if model.pooler else model.max_positions),
         ("block_size", model.max_positions),
         ("max_num_seqs", _MOST_SEQUENCES),
         ("max_num_batched_tokens", _MOST_STEP_TOKENS),
@@ -229,13 +260,13 @@ def _arithmetic(
 
 def _room_on_host(config: EngineConfig, inventory: Inventory) -> int:
     """The most memory that the caches could take."""
-    weights = inventory.size(config) + rotary_bytes(config.model, config.max_model_len)
+    weights = host_bytes(config, inventory)
     memory = machine.usable_memory()
-    spare = memory - weights - _PROCESSES_BYTES
+    spare = memory - weights - PROCESSES_BYTES
     if spare <= 0:
         raise StartupError(
             f"Too little memory: the weights take {format_size(weights)} and the engine "
-            f"{format_size(_PROCESSES_BYTES)}, but {format_size(memory)} is available. Use a smaller model."
+            f"{format_size(PROCESSES_BYTES)}, but {format_size(memory)} is available. Use a smaller model."
         )
     return spare
 

@@ -27,6 +27,7 @@ _GGUF_SAMPLING = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
+_GGUF_POOLING = {1: "mean", 2: "cls", 3: "last"}
 
 
 class Source(Protocol):
@@ -35,6 +36,7 @@ class Source(Protocol):
     settings: Settings  # config.json, or what it would have said
     model: ModelConfig
     checkpoint: Checkpoint
+    pooling: str | None  # the value of --pooling that a GGUF file asks for
 
     def generation(self) -> Settings:
         """generation_config.json, or what it would have said."""
@@ -55,6 +57,7 @@ class _Folder:
 
     def __init__(self, folder: Path, overrides: Overrides) -> None:
         self._folder = folder
+        self.pooling: str | None = None
         refuse_a_lone_adapter(folder, str(folder))
         warn_of_an_adapter(folder)
         declared = read_model_config(folder, overrides)
@@ -85,6 +88,8 @@ class _Gguf:
         self._metadata = Metadata(path, read_gguf_header(path).metadata)
         self.settings = overridden(gguf_settings(self._metadata, self.checkpoint.tensors), overrides)
         self.model = gguf_model_config(self.settings, self._metadata, self.checkpoint.tensors)
+        own = self._metadata.of(self._metadata.require("general.architecture", str))
+        self.pooling = _GGUF_POOLING.get(own.get("pooling_type", int) or 0)
 
     def generation(self) -> Settings:
         settings: Settings = {name: self._metadata.number(key) for name, key in _GGUF_SAMPLING.items()}
@@ -96,7 +101,7 @@ class _Gguf:
 
     def check_unused(self, names: set[str]) -> None:
         """Here a tensor's presence is all that tells of a feature."""
-        if unknown := names - set(ROPE_TENSORS):
+        if unknown := names - {*ROPE_TENSORS, f"{self.model.names.head}.weight"}:
             raise StartupError(
                 f"{self._metadata.path} has the tensor {min(unknown)!r:.100}, which is no part of its "
                 "architecture as ringmill runs it. If the file is one of Ollama's, with the vision tower "

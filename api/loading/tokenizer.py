@@ -52,8 +52,11 @@ class TokenizerFiles(NamedTuple):
 class Tokenizer:
     """Encodes with the `tokenizers` library, and knows the bytes of each token, which decoding only joins."""
 
-    def __init__(self, files: TokenizerFiles, vocab_size: int) -> None:
-        """`vocab_size` is the model's, which may be more or less than the tokenizer's."""
+    def __init__(self, files: TokenizerFiles, vocab_size: int, *, generates: bool = True) -> None:
+        """`vocab_size` is the model's, which may be more or less than the tokenizer's.
+
+        Only a model that `generates` needs every token's exact bytes, which WordPiece does not have.
+        """
         self.files = files
         self.config = files.config
         try:
@@ -77,7 +80,9 @@ class Tokenizer:
         own_eos_id = self._inner.token_to_id(files.own_eos)
         self.end_ids: list[int] = [id for id in (self.eos_id, own_eos_id) if id is not None]
         decoders = _decoder_steps(self._inner)
-        self._drops_first_space = "Strip" in decoders or "Metaspace" in decoders
+        if generates and not decoders & {"ByteLevel", "ByteFallback", "Metaspace"}:
+            raise StartupError(f"{files.path} is neither byte-level nor SentencePiece-like.")
+        self._drops_first_space = bool(decoders & {"Strip", "Metaspace", "WordPiece"})
         self.spellings, special = self._spell_all(vocab_size, decoders)
         offsets = np.fromiter(itertools.accumulate(map(len, self.spellings), initial=0), np.int64)
         self.vocabulary = Vocabulary(
@@ -107,6 +112,10 @@ class Tokenizer:
         skipped, *encoded = self.encode([lead + text for text in ("", *texts)], add_special_tokens=False)
         return [ids[len(skipped) :] for ids in encoded]
 
+    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
+        """With tokenizer.json's special tokens, and each token's type and text."""
+        return self._inner.encode(first, second)
+
     def decode(self, ids: Ints, *, skip_special_tokens: bool = False) -> str:
         """The text of these ids, taken as the start of a text."""
         shown = ids[~self.vocabulary.special[ids]] if skip_special_tokens else ids
@@ -127,8 +136,6 @@ class Tokenizer:
 
     def _spell_all(self, vocab_size: int, decoders: set[str]) -> tuple[list[bytes], Any]:
         """The bytes of every token, and whether each is special."""
-        if not decoders & {"ByteLevel", "ByteFallback", "Metaspace"}:
-            raise StartupError(f"{self.files.path} is neither byte-level nor SentencePiece-like.")
         byte_of = _byte_level_alphabet()
 
         def spell(piece: str) -> bytes:
@@ -137,6 +144,8 @@ class Tokenizer:
                     return codecs.charmap_encode(piece, "strict", byte_of)[0]
                 except UnicodeEncodeError:
                     return piece.encode()  # It is an added token, which is written as it reads.
+            if "WordPiece" in decoders:
+                return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
             if "ByteFallback" in decoders and (found := _BYTE_TOKEN.fullmatch(piece)):
                 return bytes.fromhex(found[1])
             return piece.replace(SPACE_MARK, " ").encode()

@@ -38,8 +38,8 @@ logger = logging.getLogger("ringmill")
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 # By name, the dtype and shape of each tensor, and a function that reads it.
 _Named = dict[str, tuple[AnyTensor, Callable[[], Array]]]
-# The fields of ModelConfig that `with_saved_head` may have changed. The tensors are checked in their place.
-_SETTLED_BY_TENSORS = ("tied_embeddings", "names")
+# The fields of ModelConfig that config.json does not settle. The tensors are checked in their place.
+_SETTLED_BY_TENSORS = ("tied_embeddings", "names", "pooler")
 
 
 def stage(model: Model, source: Source, current: BinaryIO | None) -> BinaryIO:

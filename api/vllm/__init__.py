@@ -9,6 +9,7 @@ from ringmill.vllm.llm import LLM
 from ringmill.vllm.llm_engine import LLMEngine
 from ringmill.vllm.lora.request import LoRARequest
 from ringmill.vllm.outputs import CompletionOutput, RequestOutput
+from ringmill.vllm.pooling import PoolingParams
 from ringmill.vllm.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "EngineArgs",
     "LLMEngine",
     "LoRARequest",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

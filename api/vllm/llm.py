@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from ringmill import blocking
 from ringmill.actors.errors import RequestError
 from ringmill.chat.template import ChatTemplate
 from ringmill.front.controls import Mode
+from ringmill.inputs.pooling.forms import paired
 from ringmill.outputs import Output, Result
 from ringmill.vllm.engine_args import EngineArgs
 from ringmill.vllm.inputs import ReadPrompt, read_prompts
 from ringmill.vllm.lora.loaded import LoadedAdapters
 from ringmill.vllm.lora.request import LoRARequest
 from ringmill.vllm.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput, logprobs_as_dicts
+from ringmill.vllm.pooling import PoolingParams, PoolingRequestOutput, pooling_output
 from ringmill.vllm.sampling_params import BeamSearchParams, SamplingParams
 
 Value = TypeVar("Value")
@@ -124,8 +126,15 @@ class LLM:
             for result, lora in zip(results, loras, strict=True)
         ]
 
-    def embed(self, prompts: Any, **options: Any) -> NoReturn:
-        raise RequestError("ringmill does not support embeddings.")
+    def embed(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput]:
+        """This and the next two take `use_tqdm`, `pooling_params`, and how to tokenize."""
+        return self._pool("embed", [each.prompt for each in read_prompts(prompts)], "prompts", **options)
+
+    def classify(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput]:
+        return self._pool("classify", [each.prompt for each in read_prompts(prompts)], "prompts", **options)
+
+    def score(self, queries: Any, documents: Any, /, **options: Any) -> list[PoolingRequestOutput]:
+        return self._pool("rerank", paired(queries, documents), "documents", **options)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json."""
@@ -165,11 +174,7 @@ class LLM:
         tokenization: Mapping[str, Any],
         use_tqdm: object,
     ) -> list[Result]:
-        if unknown := tokenization.keys() - set(_TOKENIZATION_FIELDS):
-            raise RequestError(
-                f"tokenization_kwargs cannot have {min(unknown)}. "
-                f"It can have {', '.join(_TOKENIZATION_FIELDS)}."
-            )
+        _check_tokenization(tokenization)
         if not all(isinstance(each, SamplingParams | BeamSearchParams) for each in params):
             raise RequestError("sampling_params must be a ringmill.vllm.SamplingParams, or a list of them.")
         with self._adapters.using(loras) as adapters:
@@ -193,6 +198,29 @@ class LLM:
                 [each.prompt for each in prompts], native_params, progress=bool(use_tqdm)
             )
 
+    def _pool(
+        self,
+        task: str,
+        texts: Sequence[Any],
+        param: str,
+        *,
+        use_tqdm: object = True,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput]:
+        if not isinstance(pooling_params, PoolingParams | None):
+            raise RequestError("pooling_params must be one ringmill.vllm.PoolingParams, for all the prompts.")
+        _check_tokenization(tokenization_kwargs or {})
+        options = (pooling_params or PoolingParams()).to_native(task) | dict(tokenization_kwargs or {})
+        if truncate_prompt_tokens is not None:
+            options["truncate_prompt_tokens"] = truncate_prompt_tokens
+        request = self.native.pool(task, texts, param, options, bool(use_tqdm))
+        return [
+            PoolingRequestOutput(next(self._request_ids), pooling_output(task, vector), text.ids.tolist())
+            for text, vector in zip(request.prompts, request.vectors(), strict=True)
+        ]
+
     def _beam(
         self, result: Result, output: Output, params: BeamSearchParams, lora: LoRARequest | None
     ) -> BeamSearchSequence:
@@ -209,6 +237,13 @@ class LLM:
             finish_reason=output.finish_reason,
             stop_reason=output.stop_reason,
             lora_request=lora,
+        )
+
+
+def _check_tokenization(tokenization: Mapping[str, Any]) -> None:
+    if unknown := tokenization.keys() - set(_TOKENIZATION_FIELDS):
+        raise RequestError(
+            f"tokenization_kwargs cannot have {min(unknown)}. It can have {', '.join(_TOKENIZATION_FIELDS)}."
         )
 
 

@@ -15,7 +15,8 @@ from ringmill.web.anthropic.service import create_message
 from ringmill.web.bodies import read_body
 from ringmill.web.openai.errors import error_body
 from ringmill.web.openai.service import Service
-from ringmill.web.replies import Reply
+from ringmill.web.pooling.service import ROUTES as POOLING_ROUTES
+from ringmill.web.replies import Reply, WholeReply
 
 logger = logging.getLogger("ringmill")
 
@@ -58,18 +59,28 @@ def _read_request(line: InputLine, limits: EngineOptions) -> _BatchRequest:
 
 
 async def _run(service: Service, settings: RouteSettings, request: _BatchRequest) -> dict[str, Any]:
-    routes: dict[str, tuple[Callable[..., Awaitable[Reply]], Settings]] = {
+    if not isinstance(request.custom_id, str | int):
+        raise RequestError("It needs a custom_id, as a string.", "custom_id")
+    generating: dict[str, tuple[Callable[..., Awaitable[Reply]], Settings]] = {
         "/v1/completions": (service.completions, settings.completions),
         "/v1/chat/completions": (service.chat, settings.chat),
         "/v1/responses": (service.responses, settings.chat),
         "/v1/messages": (functools.partial(create_message, service.served), settings.chat),
     }
-    if not isinstance(request.custom_id, str | int):
-        raise RequestError("It needs a custom_id, as a string.", "custom_id")
-    if not isinstance(request.url, str) or request.url not in routes:
-        raise RequestError(f"Its url must be one of {', '.join(routes)}.", "url")
-    route, route_settings = routes[request.url]
-    reply = await route(bytes(request.body), may_stream=False)
+    model = service.engine.model
+    reply: WholeReply
+    if isinstance(request.url, str) and request.url in generating:
+        model.check_task("generate")
+        route, route_settings = generating[request.url]
+        reply = await route(bytes(request.body), may_stream=False)
+    elif isinstance(request.url, str) and request.url in POOLING_ROUTES:
+        task, pool = POOLING_ROUTES[request.url]
+        model.check_task(task)
+        route_settings = settings.chat  # A text or a conversation may go through the template.
+        reply = await pool(service.served, bytes(request.body))
+    else:
+        urls = [url for url, each in POOLING_ROUTES.items() if each.task in model.tasks] or list(generating)
+        raise RequestError(f"Its url must be one of {', '.join(urls)}.", "url")
     with service.engine.running(reply.request):
         await reply.request.wait_until_done()
     body = b"".join(reply.whole_body()).removesuffix(b"}")

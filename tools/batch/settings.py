@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import xxhash
 
 from ringmill.actors.model.rotary import takes_long_factors
@@ -65,6 +66,8 @@ RESOLVED_OPTIONS = (
     "generation_config",
     "chat_template",
     "lora_modules",
+    "runner",
+    "pooling",
 )
 CHAT_TEMPLATE = "the chat template"  # Only the settings of chat replies have this name.
 
@@ -136,6 +139,8 @@ def _option_values(model: Model) -> dict[str, str]:
         modules = [Path(inspect.getfile(processor)) for processor in model.processors]
         sources = [_digest_of_file(path) for path in modules if path.is_file()]  # One may be in a zip.
         values["the logits processors"] = _digest_of([model.config.logits_processors, sources])
+    if model.pooling:
+        values["the pooling"] = _digest_of(msgspec.to_builtins(model.pooling))
     if model.adapters:
         values["the adapters"] = _digest_of(
             {name: each.digest.hex() for name, each in model.adapters.items()}

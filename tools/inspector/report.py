@@ -51,6 +51,8 @@ def ring_lines(figures: Figures) -> list[str]:
 
 def memory_lines(figures: Figures) -> list[str]:
     """A line for each kind of memory that the model has. A snapshot of an earlier release has only one."""
+    if figures.get("pools"):
+        return []  # It keeps nothing of a text once that is done.
     kv = figures["kv"]
     counters = figures["counters"]
     hits = counters["prefix_cache_hits"] / max(1, counters["prefix_cache_queries"])
@@ -109,8 +111,9 @@ def sequence_lines(figures: Figures, most: int) -> list[str]:
 
 def full_report(figures: Figures, most_sequences: int = 20) -> str:
     counters = figures["counters"]
+    made = "computed" if figures.get("pools") else "generated"
     totals = (
-        f"{counters['steps']:,} steps, {counters['tokens_generated']:,} tokens generated; "
+        f"{counters['steps']:,} steps, {counters[f'tokens_{made}']:,} tokens {made}; "
         f"{len(figures['sequences']):,} sequences live, {counters['requests_queued']:,} requests queued"
     )
     summary = [heading(figures), totals, *memory_lines(figures), *draft_lines(figures)]

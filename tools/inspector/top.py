@@ -17,10 +17,9 @@ from rich.text import Text
 
 from ringmill.actors.errors import RingmillError
 from ringmill.shm.arrays import Array
-from ringmill.shm.segment import Segment
 from ringmill.shm.snapshot import Figures, recent_steps
 from ringmill.tools.inspector import report
-from ringmill.tools.inspector.finder import attach
+from ringmill.tools.inspector.finder import attach_to_all
 from ringmill.tools.inspector.verdict import observe
 from ringmill.tools.printable import printable
 
@@ -29,10 +28,13 @@ _POLLS_PER_REFRESH = 10
 _REFRESHES_KEPT = 30
 _LATENCIES = {"first_token": "TTFT", "between_tokens": "gap", "end_to_end": "total"}
 _TITLES = ("ACTOR", "RING", "SLOT")
+_QUIT = b"q"
+_NEXT_MODEL = b"\t"
 
 
-def run_top(pid: int | None) -> None:
-    segment: Segment | None = attach(pid)
+def run_top(pid: int | None, model: str | None) -> None:
+    segments = attach_to_all(pid, model)
+    shown = 0  # which of a server's several models
     console = Console()
     if not console.is_terminal:
         raise RingmillError("top needs a terminal. For a pipe or a file, use `ringmill inspect`.")
@@ -42,23 +44,29 @@ def run_top(pid: int | None) -> None:
         Live(console=console, screen=True, auto_refresh=False) as live,
         suppress(KeyboardInterrupt),
     ):
-        while not _asked_to_quit():
-            if segment is None:
+        while _QUIT not in (keys := _keys_pressed()):
+            if not segments:
                 time.sleep(_REFRESH_SECONDS)
                 with suppress(RingmillError):
-                    segment = attach(None)
+                    segments = attach_to_all(None, model)
                 continue
-            figures = observe(segment, _REFRESH_SECONDS if history else 0.1, _POLLS_PER_REFRESH)
+            if _NEXT_MODEL in keys:
+                shown += keys.count(_NEXT_MODEL)
+                history.clear()
+            shown %= len(segments)
+            figures = observe(segments[shown], _REFRESH_SECONDS if history else 0.1, _POLLS_PER_REFRESH)
             front = figures["actors"]["front"]
             if front["state"] == "gone" or not front["pid"]:
-                segment = None
+                segments = []
                 history.clear()
                 live.update(Text("The engine has exited. Waiting for another; q quits."), refresh=True)
                 continue
             history.append((time.monotonic(), figures))
-            live.update(
-                _styled(_screen(history, recent_steps(segment), console.height), figures), refresh=True
+            choice = (
+                [f"Model {shown + 1} of {len(segments)}; Tab shows the next"] if len(segments) > 1 else []
             )
+            heading, *rest = _screen(history, recent_steps(segments[shown]), console.height - len(choice))
+            live.update(_styled([heading, *choice, *rest], figures), refresh=True)
 
 
 def _screen(history: deque[tuple[float, Figures]], steps: Array, height: int) -> list[str]:
@@ -67,7 +75,8 @@ def _screen(history: deque[tuple[float, Figures]], steps: Array, height: int) ->
     now, figures = history[-1]
     gained = {name: count - before["counters"][name] for name, count in figures["counters"].items()}
     steps = steps[len(steps) - min(len(steps), gained["steps"]) :]
-    pace = f"{gained['tokens_generated'] / max(now - then, 1e-9):,.0f} tokens/s"
+    counted = gained["tokens_computed" if figures.get("pools") else "tokens_generated"]
+    pace = f"{counted / max(now - then, 1e-9):,.0f} tokens/s"
     if len(steps):
         sampled = steps["sampled"].mean()
         tokens = steps["tokens"].mean()
@@ -129,11 +138,10 @@ def _single_keys() -> Iterator[None]:
         termios.tcsetattr(0, termios.TCSAFLUSH, before)
 
 
-def _asked_to_quit() -> bool:
+def _keys_pressed() -> bytes:
     if not sys.stdin.isatty():
-        return False
+        return b""
     readable, _, _ = select.select([0], [], [], 0)
     if not readable:
-        return False
-    keys = os.read(0, 1024)
-    return b"q" in keys or not keys  # Nothing is read once the terminal has closed.
+        return b""
+    return os.read(0, 1024) or _QUIT  # Nothing is read once the terminal has closed.

@@ -2,7 +2,7 @@
 
 A streamed completion passes through these files, in this order:
 
-1. routes.py takes the body's bytes from the socket.
+1. routes.py takes the body's bytes from the socket, and has ../router.py choose its model.
 2. service.py decodes them (protocol.py), has the engine prepare a Request, and returns a Reply.
 3. ../responding.py starts the request, and gives Quart `Reply.events` as the response's body.
 4. ../replies.py waits for the request's new tokens, and replies.py wraps each chunk in a server-sent event.

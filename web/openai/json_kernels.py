@@ -1,4 +1,4 @@
-"""Writes logprobs as JSON, straight from their arrays.
+"""Writes logprobs and vectors as JSON, straight from their arrays.
 
 A helper writes into the byte buffer `out` at the offset `at`, and returns the offset after what it wrote.
 A kernel writes from the buffer's start, and returns the size. The caller makes sure that there is room.
@@ -17,6 +17,7 @@ from ringmill.shm.compiled import compiled, helper, inlined, intrinsic
 MIN_LOGPROB = -9999.0
 # For one logprob, the most bytes that a kernel writes beside what it copies from the tables.
 ENTRY_OVERHEAD = 128
+BYTES_PER_FLOAT = 20  # at most, with its sign, its exponent and a comma
 
 # This is "000001002...999", so that digits can be copied three at a time.
 _THREE_DIGITS = np.frombuffer("".join(f"{number:03}" for number in range(1000)).encode(), np.uint8)
@@ -147,6 +148,23 @@ def write_integers(out: Bytes, values: Ints) -> int:
     at = _put(out, 0, "[")
     for value in values:
         at = _put_integer(out, at, value)
+        at = _put(out, at, ",")
+    return int(_put(out, _drop_comma(out, at), "]"))
+
+
+@compiled
+def write_floats(out: Bytes, values: Floats) -> int:
+    """A list of finite values of any size."""
+    at = _put(out, 0, "[")
+    for value in values:
+        size = np.float64(value)
+        exponent = 0
+        while abs(size) >= 1000:  # `_put_float` is for the range of logprobs.
+            size /= 1000
+            exponent += 3
+        at = _put_float(out, at, size)
+        if exponent:
+            at = _put_integer(out, _put(out, at, "e"), exponent)
         at = _put(out, at, ",")
     return int(_put(out, _drop_comma(out, at), "]"))
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from ringmill.actors.errors import RequestError
 from ringmill.engine import Engine
 from ringmill.inputs.prompts import vocabulary_ids
@@ -14,6 +16,7 @@ from ringmill.web.openai.responses.reply import ResponsesReply
 from ringmill.web.openai.responses.request import ResponsesBody
 from ringmill.web.openai.token_ids import Generate, GenerateReply
 from ringmill.web.openai.token_writer import TokenWriter
+from ringmill.web.pooling.replies import floats_as_json
 from ringmill.web.replies import Json, Reply
 from ringmill.web.served import ServedModel
 
@@ -45,7 +48,12 @@ class Service:
         self.served = ServedModel(engine, names, tool_call_parser, waits_for_memory)
         self.names = self.served.names
         self._model = engine.model
-        self._writer = TokenWriter(engine.model.tokenizer)
+        if engine.model.pooling:
+            floats_as_json(np.zeros(1, np.float32))
+        else:
+            self._writer = TokenWriter(
+                engine.model.tokenizer
+            )  # Its tables take seconds for a large vocabulary.
         self._started_at = int(time.time())
 
     async def completions(self, data: bytes, *, may_stream: bool = True) -> Reply:
@@ -139,8 +147,8 @@ class Service:
         }
         return public | tokenizer.special_tokens | {"chat_template": self.engine.chat_template.source}
 
-    def models(self, name: str | None = None) -> Json:
-        """The list of models and adapters, or the one with this name."""
+    def model_cards(self) -> dict[str, Json]:
+        """By each name of the model and of its adapters."""
         card: Json = {
             "object": "model",
             "created": self._started_at,
@@ -148,15 +156,14 @@ class Service:
             "parent": None,
             "root": self._model.config.model_name,
             "max_model_len": self.engine.max_model_len,
+            "tasks": self._model.tasks,
         }
         cards = {served: {"id": served} | card for served in self.names}
         for adapter, place in self.engine.adapters.items():
             cards.setdefault(
                 adapter, {"id": adapter} | card | {"parent": self.names[0], "root": place or adapter}
             )
-        if name is not None:
-            return cards[self.served.check_name(name)]
-        return {"object": "list", "data": list(cards.values())}
+        return cards
 
     def _with_defaults(self, body: Body) -> Body:
         if body.return_tokens_as_token_ids is None:

@@ -22,6 +22,7 @@ from ringmill.actors.executor.parallel.strips import ceil_div
 from ringmill.shm.arrays import Bytes, Longs
 from ringmill.shm.atomics import compare_and_swap, fetch_add, load_acquire, store_release
 from ringmill.shm.compiled import callback, compiled, helper, intrinsic, precompile
+from ringmill.shm.counters import IDLED_THREADS
 
 Arguments = TypeVar("Arguments", bound=tuple[Any, ...])
 # A kernel is called as kernel(job, piece, thread), and finds its arguments at job[0]. None may be a bool,
@@ -43,11 +44,14 @@ STAGES = 34  # the address of the program's stages
 PULSE = 35  # counts progress that is made outside any program
 CLOSED = 36
 REST = 37  # the microseconds for which one worker should leave its core to another process
+# The word after REST is IDLED_THREADS, which the front writes.
 SLEEPERS = 48  # how many workers are asleep
 
 # A waiting thread spins this many times, then yields this many times, and then sleeps.
 _SPINS = 4000
 _YIELDS = 600
+# An idled thread looks this often at whether it has its core back.
+_IDLED_MICROSECONDS = 2000
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -102,14 +106,20 @@ def _wait_until_done(shared: Longs, count: int) -> None:
 
 
 @helper
+def _is_idled(shared: Longs, thread: int) -> bool:
+    """Thread 0, which runs the program, never is."""
+    return bool(0 < thread <= load_acquire(shared, IDLED_THREADS))
+
+
+@helper
 def _run_pieces(shared: Longs, thread: int) -> None:
-    """Take pieces and run them until none is left to take."""
+    """Take pieces and run them until none is left to take, or the thread is idled."""
     stage = 0  # its address
     program = -1  # known by the number of its first piece
     begin = 0  # the number of the stage's first piece
     while True:
         number = load_acquire(shared, NEXT)
-        if number >= load_acquire(shared, LIMIT):
+        if number >= load_acquire(shared, LIMIT) or _is_idled(shared, thread):
             return
         if not compare_and_swap(shared, NEXT, number, number + 1):
             continue
@@ -142,6 +152,9 @@ def _worker_loop(shared: Longs, thread: int, bell: int, sink: Longs) -> None:
         _run_pieces(shared, thread)
         # The next program is usually moments away, and waking a sleeping core takes longer than that.
         yields = 0
+        if _is_idled(shared, thread):
+            _sleep(_IDLED_MICROSECONDS)
+            yields = _YIELDS
         while yields < _YIELDS and not _has_work(shared):
             _yield()
             yields += 1

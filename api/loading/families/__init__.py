@@ -1,12 +1,13 @@
 """The model families, each as its differences from Llama."""
 
-from ringmill.loading.families import gemma, gpt, lfm2, llama, olmo, qwen
+from ringmill.loading.families import bert, gemma, gpt, lfm2, llama, olmo, qwen
 from ringmill.loading.families.family import Family, Settings
 
 __all__ = ["FAMILIES", "MULTIMODAL", "TOWERS", "Family", "Settings"]
 
 # By config.json's model_type.
 FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | lfm2.FAMILIES | olmo.FAMILIES | gpt.FAMILIES
+FAMILIES |= bert.FAMILIES
 
 # Models that also see or hear, with the model_type of their `text_config` where that does not name its own.
 MULTIMODAL = {

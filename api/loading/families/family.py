@@ -1,5 +1,6 @@
 """What a family is, and the differences that several have in common."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,10 @@ Settings = dict[str, Any]
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+CLASSIFIER = "ForSequenceClassification"
+# An architecture's name is its family's, and then its head's. `Model` is no head.
+_HEAD = re.compile(r"(?:Text)?(LMHeadModel|Model|For[A-Z]\w*)$")
+_POOLED_HEADS = ("Model", CLASSIFIER, "ForMaskedLM", "ForPreTraining")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,19 @@ class Family:
     differences: Callable[[Settings], Settings]
     aliases: dict[str, str] = field(default_factory=dict)  # its own names for the usual settings
     implements: tuple[str, ...] = ()  # settings that other families refuse
+
+    def runs(self, architecture: str) -> bool:
+        """Whether it is the family's own, or the same with a head that pools or that pooling leaves out."""
+        head = head_of({"architectures": [architecture]})
+        is_ours = _HEAD.sub("", architecture) == _HEAD.sub("", self.architecture)
+        return architecture == self.architecture or (is_ours and head in _POOLED_HEADS)
+
+
+def head_of(config: Settings) -> str:
+    """How the name of its architecture ends, such as ForCausalLM. It is empty if it names none."""
+    named = config.get("architectures")
+    found = _HEAD.search(str(named[0])) if isinstance(named, list) and named else None
+    return found[1] if found else ""
 
 
 def layers_of(config: Settings) -> range:

@@ -19,6 +19,11 @@ PEERS = {
     "openvino": "openvino_genai",
     "llama.cpp": "llama_cpp",
 }
+EMBEDDING_PEERS = {
+    "sentence-transformers": "sentence_transformers",
+    "onnxruntime": "onnxruntime",
+    "openvino": "openvino_genai",
+}
 # Those that can be raced on each kind of weights. For int4, llama.cpp runs its own Q4_K_M.
 PEERS_BY_PRECISION = {
     "16-bit": tuple(PEERS),
@@ -27,7 +32,7 @@ PEERS_BY_PRECISION = {
     "gguf": ("llama.cpp",),
 }
 # CI is what turns OpenVINO's telemetry off.
-_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "NNCF_CI": "1", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _EXPORTER_NEEDS = ["transformers<5.6", "huggingface-hub<1.22", "optimum~=2.3.0", "nncf", "requests"]
 
 
@@ -42,9 +47,10 @@ def variables() -> dict[str, str]:
 
 def python_with(peer: str) -> str | None:
     """An interpreter that has the peer: ours if it does, and else the environment's."""
-    if find_spec(PEERS[peer]):
+    package = (PEERS | EMBEDDING_PEERS)[peer]
+    if find_spec(package):
         return sys.executable
-    return str(home() / "bin" / "python") if any(home().glob(f"lib/*/site-packages/{PEERS[peer]}")) else None
+    return str(home() / "bin" / "python") if any(home().glob(f"lib/*/site-packages/{package}")) else None
 
 
 def set_up() -> None:
@@ -52,6 +58,7 @@ def set_up() -> None:
     torch = f"torch=={version('torch').partition('+')[0]}"
     for packages in (
         [torch, *_EXPORTER_NEEDS, "openvino-genai", "ctranslate2", "gguf", "accelerate"],
+        ["sentence-transformers", "onnx", "onnxruntime", *_EXPORTER_NEEDS],
         ["--no-deps", "optimum-intel"],  # Its own list brings torchvision, and minutes of backtracking.
         ["llama-cpp-python"],  # It is compiled here, for this CPU.
     ):

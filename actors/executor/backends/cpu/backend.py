@@ -18,6 +18,7 @@ from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.model.adapters import TargetNumbering
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.encoder import Encoder
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.parameters import Parameters
 from ringmill.shm.arrays import Floats, Ints
@@ -76,8 +77,9 @@ class CpuBackend:
         storage = CpuStorage(self._config, checkpoint)
         numbering = TargetNumbering(storage)
         parameters = Parameters(model, checkpoint, numbering, progress)
-        # The padding of the logits must never be sampled.
-        parameters.head.bias[0, model.vocab_size :] = -np.inf
+        if parameters.head:
+            # The padding of the logits must never be sampled.
+            parameters.head.bias[0, model.vocab_size :] = -np.inf
         storage.packed.save()
 
         progress("Preparing kernels")
@@ -94,6 +96,10 @@ class CpuBackend:
         self.ops.adapters.begin(self._batch.slots, entries)
         self._team.run(self._head_program)
 
+    def hidden_states(self, entries: Ints) -> Floats:
+        self.logits(entries)  # With no head, that program ends at the hidden states.
+        return self._hidden_states.values
+
     def accept(self) -> None:
         self._team.run(self.ops.recurrent.accept_program)
 
@@ -107,10 +113,14 @@ class CpuBackend:
     def _record(self, parameters: Parameters[Tensor, AnyMatrix]) -> None:
         """Record both programs, which loads or compiles every kernel that a step needs."""
         ops = self.ops
-        decoder = Decoder(parameters, ops)
+        network = Encoder(parameters, ops) if parameters.model.is_encoder else Decoder(parameters, ops)
         self._layers_program = ops.record()
         ops.copy_memory()
-        self._hidden = decoder.forward()
-        self._head_program = ops.record([(parameters.head, self._logits)])
-        decoder.logits(*(ops.pick(part, self._entries) for part in self._hidden))
+        self._hidden = network.forward()
+        self._head_program = ops.record([(parameters.head, self._logits)] if parameters.head else [])
+        picked = [ops.pick(part, self._entries) for part in self._hidden]
+        if isinstance(network, Decoder) and parameters.head:
+            network.logits(*picked)
+        else:
+            self._hidden_states = network.hidden_states(*picked)
         self.begin(self._entries[:0], self._entries[:0])

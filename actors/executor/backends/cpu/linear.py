@@ -49,6 +49,7 @@ class Epilogue(IntEnum):
     SILU = 2
     GELU = 3
     CLAMPED_SILU = 4
+    EXACT_GELU = 5
 
 
 class Addend(NamedTuple):
@@ -132,11 +133,26 @@ def _tile(job: Linear, x: Rows, height: int, panel: int, out: Rows, ahead: Rows)
 
 
 @inlined
+def _logit_of_normal(x: Strip) -> Strip:
+    """The z whose sigmoid is the normal distribution's share below x.
+
+    The polynomial is a minimax fit up to |x| = 5.5, past which the share is 0 or 1. GELU is within 2e-7.
+    """
+    square = minimum(30.25, x * x)
+    series = fma(
+        fma(fma(square, 3.27239079e-09, -2.53271751e-07), square, 7.74222169e-06), square, -1.09228669e-04
+    )
+    return x * fma(fma(fma(series, square, -6.98072961e-05), square, 0.072672348), square, 1.59576766)
+
+
+@inlined
 def _activate(job: Any, x: Strip) -> Strip:
     """x * sigmoid(z). For SiLU z is x, and for GELU's tanh form it is a cubic in x."""
     z = x
     if job.epilogue == Epilogue.GELU:
         z = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308)
+    elif job.epilogue == Epilogue.EXACT_GELU:
+        z = _logit_of_normal(x)
     elif job.epilogue == Epilogue.CLAMPED_SILU:
         x = minimum(job.limit, x)
         z = x * job.slope

@@ -1,12 +1,20 @@
 """The model's operations, which compute nothing: each adds its stages to a program."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.adapters import MappedAdapters
-from ringmill.actors.executor.backends.cpu import elementwise, embedding, experts, linear, rowwise
+from ringmill.actors.executor.backends.cpu import (
+    elementwise,
+    embedding,
+    encoder_attention,
+    experts,
+    linear,
+    rowwise,
+)
 from ringmill.actors.executor.backends.cpu.adapter_stages import AdapterStages
 from ringmill.actors.executor.backends.cpu.attention_stages import AttentionStages
 from ringmill.actors.executor.backends.cpu.linear import Epilogue
@@ -30,10 +38,11 @@ from ringmill.shm.arrays import Floats, Ints
 
 
 class CpuOperations:
-    """Records the decoder's operations as stages."""
+    """Records the model's operations as stages."""
 
     def __init__(self, config: EngineConfig, batch: Batch, adapters: MappedAdapters | None) -> None:
         model = self._model = config.model
+        self._config = config
         self._batch = batch
         self._recorder = Recorder(config)
         self._linear = LinearStages(config, self._recorder)
@@ -89,6 +98,10 @@ class CpuOperations:
             self._look_up(self._batch.positions, positions, 1.0, out, add=True)
         return out
 
+    def add_token_types(self, residual: Tensor, table: AnyMatrix) -> Tensor:
+        self._look_up(self._batch.token_types, table, 1.0, residual, add=True)
+        return residual
+
     def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return self._norm(x, norm, self._recorder.tensor(x.width), add=False)
 
@@ -143,6 +156,17 @@ class CpuOperations:
     def attend(self, queries: Tensor, layer: int, sinks: Tensor | None) -> Tensor:
         return self.attention.attend(queries, layer, sinks)
 
+    def attend_both_ways(self, qkv: Tensor) -> Tensor:
+        out = self._recorder.tensor(qkv.width // 3)
+        heads = self._model.heads
+        job = encoder_attention.AttendBothWays(
+            qkv.values, self._batch.chunks, heads, self._model.query_scale, out.values, self._encoder_scratch
+        )
+        self._recorder.program.add(
+            encoder_attention.attend_both_ways, job, self._batch.chunk_count, across=heads
+        )
+        return out
+
     def gate_heads(self, attended: Tensor, qkv: Tensor, layer: int) -> Tensor:
         return self.attention.gate_heads(attended, qkv, layer)
 
@@ -176,6 +200,13 @@ class CpuOperations:
         job = elementwise.SoftCap(logits.values, logits.width, cap)
         self._recorder.program.add(elementwise.soft_cap, job, self._extent.rows)
         return logits
+
+    @functools.cached_property
+    def _encoder_scratch(self) -> encoder_attention.Scratch:
+        config = self._config
+        return encoder_attention.Scratch.create(
+            config.threads, self._model.layers[0].head_dim, config.max_model_len
+        )
 
     def _multiply(self, x: Tensor, matrix: AnyMatrix, epilogue: Epilogue, out: Tensor) -> Tensor:
         return self._linear.multiply(x, matrix, self.adapters.addend(x, matrix), epilogue, out)

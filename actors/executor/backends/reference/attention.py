@@ -108,6 +108,16 @@ class PagedAttention:
             outputs.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
+    def attend_both_ways(self, qkv: Tensor) -> Tensor:
+        model = self._model
+        outputs = []
+        for chunk in self._batch.chunks[: self._batch.chunk_count[0]]:
+            own = qkv[chunk["first"] : chunk["end"]]
+            queries, keys, values = own.view(1, len(own), 3, model.heads, -1).permute(2, 0, 3, 1, 4)
+            attended = functional.scaled_dot_product_attention(queries, keys, values, scale=model.query_scale)
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
     def _places(self, number: int, slots: Array, positions: Array) -> tuple[Tensor, Tensor]:
         """The block of each position, and its offset there."""
         index, offset = np.divmod(positions, self._config.block_size)

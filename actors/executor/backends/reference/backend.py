@@ -1,4 +1,4 @@
-"""Runs the decoder's operations in torch, each as it is called."""
+"""Runs the model's operations in torch, each as it is called."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.model.adapters import TargetNumbering
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.encoder import Encoder
 from ringmill.actors.model.operations import SIGMOID_TOTAL_EPSILON
 from ringmill.actors.model.parameters import Parameters
 from ringmill.actors.model.parts import Delta, Filter, Mixture, Norm
@@ -49,21 +50,26 @@ class TorchBackend:
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None]) -> None:
         self.storage.rewind()  # There may be no room for two sets of weights.
         numbering = TargetNumbering(self.storage)
-        self._decoder = Decoder(Parameters(self._model, checkpoint, numbering, progress), self)
+        parameters = Parameters(self._model, checkpoint, numbering, progress)
+        self._network = Encoder(parameters, self) if self._model.is_encoder else Decoder(parameters, self)
         self._targets = numbering.by_matrix
 
     def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
         self.begin()
         self._find_adapters(slice(self._batch.size[0]))
-        self._hidden = self._decoder.forward()
+        self._hidden = self._network.forward()
 
     def logits(self, entries: Ints) -> None:
         self._find_adapters(entries)
         rows = self._logits[: len(entries)]
         vocabulary = self._model.vocab_size
-        logits = self._decoder.logits(*(part[self.storage.indices(entries)] for part in self._hidden))
+        assert isinstance(self._network, Decoder)
+        logits = self._network.logits(*self._pick(entries))
         rows[:, :vocabulary] = logits.float().cpu().numpy()
         rows[:, vocabulary:] = -math.inf
+
+    def hidden_states(self, entries: Ints) -> Floats:
+        return self._network.hidden_states(*self._pick(entries)).float().cpu().contiguous().numpy()
 
     def accept(self) -> None:
         self._recurrence.accept()
@@ -78,6 +84,9 @@ class TorchBackend:
         if positions:
             x += positions.weight[self.storage.indices(self._batch.positions[: len(x)])]
         return x
+
+    def add_token_types(self, residual: Tensor, table: Matrix) -> Tensor:
+        return residual + table.weight[self.storage.indices(self._batch.token_types[: len(residual)])]
 
     def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         shape = norm.weight.shape
@@ -117,6 +126,10 @@ class TorchBackend:
         self._team.pulse()
         return self._attention.attend(queries, layer, sinks)
 
+    def attend_both_ways(self, qkv: Tensor) -> Tensor:
+        self._team.pulse()
+        return self._attention.attend_both_ways(qkv)
+
     def gate_heads(self, attended: Tensor, qkv: Tensor, layer: int) -> Tensor:
         queries_and_gates = qkv[:, : 2 * attended.shape[1]].reshape(len(qkv), self._model.heads, 2, -1)
         return attended * torch.sigmoid(queries_and_gates[:, :, 1].flatten(1))
@@ -148,6 +161,10 @@ class TorchBackend:
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return cap * torch.tanh(logits / cap)
+
+    def _pick(self, entries: Ints) -> list[Tensor]:
+        """These entries' rows of what the forward pass returned."""
+        return [part[self.storage.indices(entries)] for part in self._hidden]
 
     def _find_adapters(self, entries: Ints | slice) -> None:
         adapters = self._adapters
@@ -192,6 +209,8 @@ class TorchBackend:
                 return functional.silu(x)
             case "gelu":
                 return functional.gelu(x, approximate="tanh")
+            case "exact_gelu":
+                return functional.gelu(x)
             case "clamped_silu":
                 x = x.clamp(max=self._model.activation_limit)
                 return x * torch.sigmoid(self._model.activation_slope * x)

@@ -1,0 +1,1 @@
+"""Finds whether a model pools, and how, from its architecture and the files of sentence-transformers."""
