@@ -18,7 +18,7 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ringmill
-from support import checkpoints, interpreter, plugins
+from support import checkpoints, interpreter, plugins, poolers
 from support.live import Server, open_server
 
 settings.register_profile(
@@ -55,6 +55,15 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def build(variant):
         return checkpoints.save_checkpoint(tmp_path_factory.mktemp(variant), variant)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def pooler(tmp_path_factory):
+    @functools.cache
+    def build(variant):
+        return poolers.save_pooler(tmp_path_factory.mktemp(variant), variant)
 
     return build
 

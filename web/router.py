@@ -1,9 +1,7 @@
 """Finds which of a server's models a request is for."""
 
-import codecs
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 
 import msgspec
 
@@ -57,10 +55,7 @@ class Router:
         data = await request_body(self.default.engine)
         if len(self.services) == 1 and (task is None or task in self.default.engine.model.tasks):
             return self.default, data  # It checks the name itself, so the body need not be decoded twice.
-        with suppress(msgspec.MsgspecError, UnicodeError):
-            name = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Addressed).model
-            return self.choose(name, task), data
-        return self.default, data  # It will say what is wrong with the body.
+        return self.choose(self.default.served.read_body(data, _Addressed).model, task), data
 
     def models(self, name: str | None = None) -> Json:
         """The list of models and adapters, or the one with this name."""

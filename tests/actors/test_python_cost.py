@@ -356,3 +356,17 @@ def test_under_load_a_full_pass_comes_only_if_the_heap_has_grown(policy, monkeyp
     ballast = [float(number) for number in range(sys.getallocatedblocks() // 2)]
     assert full_passes_in_a_while() == 1
     del ballast
+
+
+def test_the_executors_work_for_a_step_that_pools_does_not_grow_with_its_texts(pooler):
+    def lines_for(texts):
+        rig.submit_pooling("embed", texts)
+        rig.turns["scheduler"]()
+        lines = count_lines(rig.turns["executor"])
+        steps = rig.totals["steps"]
+        rig.run_dry()
+        assert rig.totals["steps"] == steps + 1
+        return lines
+
+    with open_rig(pooler("bert-every-mode")) as rig:
+        assert lines_for([[5, 6]] * 100) <= lines_for([[5, 6]])

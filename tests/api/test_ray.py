@@ -15,6 +15,7 @@ import pytest
 from ringmill import SamplingParams
 from ringmill.shm.cache import cache_root
 from support.live import RINGMILL, run_command, wait_for
+from support.poolers import TEXTS, their_embedder, their_reranker
 
 pytestmark = pytest.mark.slow
 
@@ -102,6 +103,24 @@ def test_two_data_workers_give_one_engines_rows_though_one_is_killed(ray, tiny, 
         assert (row["sample"], row["generated_text"]) == (output.index, output.text)
         np.testing.assert_array_equal(row["token_ids"], output.token_ids, strict=True)
         np.testing.assert_array_equal(row["top_logprobs"], output.logprobs.top_logprobs, strict=True)
+
+
+def test_the_stages_that_pool(ray, pooler):
+    import ringmill.ray
+
+    texts = [*TEXTS, "a " * 500]
+    dataset = ray.data.from_items([{"text": text} for text in texts], override_num_blocks=1)
+    *rows, refused = ringmill.ray.embed(dataset, pooler("bert"), prompt_name="query", threads=1).take_all()
+    expected = their_embedder(pooler("bert")).encode(TEXTS, prompt_name="query")
+    np.testing.assert_allclose([row["embedding"] for row in rows], expected, atol=1e-5)
+    assert [(row["text"], row["error"]) for row in rows] == [(text, "") for text in TEXTS]
+    assert "truncate_prompt_tokens" in refused["error"]
+    assert np.isnan(refused["embedding"]).all()
+
+    stage = ringmill.ray.Pool(pooler("bert-reranker"), "rerank", ["query", "document"])
+    scores = stage({"query": np.array(TEXTS[::-1], object), "document": np.array(TEXTS, object)})["score"]
+    pairs = list(zip(TEXTS[::-1], TEXTS, strict=True))
+    np.testing.assert_allclose(scores, their_reranker(pooler("bert-reranker")).predict(pairs), atol=1e-5)
 
 
 def test_a_batch_file_loses_and_doubles_no_row_when_a_worker_is_killed(ray, tiny, server, tmp_path):

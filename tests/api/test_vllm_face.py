@@ -135,7 +135,7 @@ def test_what_it_lacks_is_refused_by_name(face):
         (lambda: face.generate({}), "needs prompt"),
         (lambda: face.generate(["a", "b"], [SamplingParams()]), "sampling_params has 1"),
         (lambda: face.generate("a", tokenization_kwargs={"padding": True}), "padding"),
-        (lambda: face.embed(["a"]), "embeddings"),
+        (lambda: face.embed(["a"]), "cannot embed"),
     ]:
         with pytest.raises(RequestError, match=name):
             call()

@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import binding
 from msgspec.structs import replace
 
+from ringmill.actors.executor.backends.cpu import encoder_attention
 from ringmill.actors.executor.backends.cpu.backend import CpuBackend
 from ringmill.actors.executor.backends.cpu.quantized import activations, dots, products
 from ringmill.actors.executor.batch import Batch
@@ -59,6 +60,9 @@ def compile_for(triple, cpu, folder):
         space.logits, 0, batch.slots, np.zeros(0, np.uint8), batch.size, space.logits
     )
     compile_only(None, activations.round_activations, rounding)
+    scratch = encoder_attention.Scratch.create(1, 1, 1)
+    attending = encoder_attention.AttendBothWays(space.logits, batch.chunks, 1, 1.0, space.logits, scratch)
+    compile_only(None, encoder_attention.attend_both_ways, attending)
     return list(assembly.values())
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -107,6 +108,9 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), 120)
+
     def figures(self):
         return snapshot(self.segment)
 
@@ -125,7 +129,9 @@ class Server:
 
 @contextmanager
 def open_server(model, *flags, wait=True, environment=None):
-    command = [*RINGMILL, "serve", str(model), "--port", "0", "--served-model-name", "tiny", *map(str, flags)]
+    """`model` may be a list of several."""
+    models = model if isinstance(model, list) else [model]
+    command = [*RINGMILL, "serve", *map(str, [*models, "--port", 0, "--served-model-name", "tiny", *flags])]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stderr=log, env=ENVIRONMENT | (environment or {}))
         try:

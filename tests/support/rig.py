@@ -56,6 +56,17 @@ class Rig:
         self.front.submit(request)
         return request
 
+    def submit_pooling(self, task, texts, **options):
+        request = trio.run(self.engine.prepare_pooling, task, texts, "texts", options)
+        self.front.submit(request)
+        return request
+
+    def pool(self, task, texts, **options):
+        request = self.submit_pooling(task, texts, **options)
+        self.run_dry()
+        assert request.done
+        return request.vectors()
+
     def step(self, count=1):
         for _ in range(count):
             busy = [turn() for turn in self.turns.values()]

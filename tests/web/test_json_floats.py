@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringmill.web.openai.json_kernels import JsonTable, TokenLogprobs, write_completion
+from ringmill.web.pooling.replies import floats_as_json
 
 
 @settings(max_examples=300)
@@ -27,3 +28,10 @@ def test_any_float32_is_written_as_json_that_reads_back_the_same(values):
         == np.clip(np.nan_to_num(values, nan=-9999), -9999, 9999).tolist()
     )
     assert list(itertools.chain(*map(dict.values, written["top_logprobs"]))) == written["token_logprobs"]
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False)))
+def test_a_vector_of_any_finite_values_reads_back_the_same(values):
+    values = np.float32([*values, *(sign * 10.0**power for power in range(-45, 39) for sign in (1, -1))])
+    values = np.concatenate([values, np.nextafter(values, np.float32(0))])
+    assert np.float32(json.loads(floats_as_json(values))).tolist() == values.tolist()

@@ -5,22 +5,16 @@ import math
 import re
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support import plugins
-from support.live import need, open_server, wait_for
+from support.browser import open_browser
+from support.live import open_server, wait_for
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)> 🦩 </div>"
 PHONE = {"width": 360, "height": 640}
-CHROMIUM_FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 MARKDOWN = [
     ("# A\nb\nc\n\nD\n---\n***", "<h2>A</h2><p>b\nc</p><h3>D</h3><hr>"),
     ("***a** b* ~~c~~ `*d*` \\*e", "<p><em><strong>a</strong> b</em> <del>c</del> <code>*d*</code> *e</p>"),
@@ -57,9 +51,8 @@ RENDER = """async ([source, step]) => {
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=60_000)
-        yield playwright.chromium.launch(executable_path=need("chromium"), args=CHROMIUM_FLAGS)
+    with open_browser() as browser:
+        yield browser
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,21 @@ from ringmill.tools.flags import as_flags
 
 
 @asynccontextmanager
-async def open_server(model: str, options: dict[str, Any]) -> AsyncIterator[tuple[str, int]]:
+async def open_server(
+    model: str, options: dict[str, Any], others: Sequence[str] = ()
+) -> AsyncIterator[tuple[str, int]]:
     """Gives its address and its process id."""
-    command = [sys.executable, "-m", "ringmill.tools", "serve", model, "--port", "0", *as_flags(options)]
+    command = [
+        sys.executable,
+        "-m",
+        "ringmill.tools",
+        "serve",
+        model,
+        *others,
+        "--port",
+        "0",
+        *as_flags(options),
+    ]
     with tempfile.NamedTemporaryFile() as log:
         process = await trio.lowlevel.open_process(command, stdin=subprocess.DEVNULL, stderr=log.fileno())
         try:

@@ -24,12 +24,18 @@ export function setKey(text) {
   key = text.trim();
 }
 
-export async function modelName() {
+export async function listModels() {
   const response = await call("v1/models");
   const models = await response.json().catch(() => null);
-  const name = models?.data?.[0]?.id;
-  if (!name) throw new Error(UNREADABLE);
-  return name;
+  if (!models?.data?.[0]?.id) throw new Error(UNREADABLE);
+  return models.data;
+}
+
+export async function post(path, body, signal) {
+  const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
+  return response.json().catch((cause) => {
+    throw new Error(UNREADABLE, { cause });
+  });
 }
 
 // Yields the events of a streamed reply. It returns only if the server said that the stream was whole.

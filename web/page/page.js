@@ -1,9 +1,11 @@
 // The page's two forms: the key, and the prompt with its buttons.
 
 import { watchTokens } from "./alternatives.js";
-import { KeyError, modelName, setKey, streamEvents } from "./client.js";
+import { KeyError, setKey, streamEvents } from "./client.js";
 import { $ } from "./dom.js";
 import { watchFigures } from "./figures.js";
+import { chosenModel, loadModels, showChoice } from "./models.js";
+import { showScores } from "./scores.js";
 import { Turn } from "./turn.js";
 
 const ALTERNATIVES = 5;
@@ -39,7 +41,7 @@ function hideUnlock() {
 async function connect() {
   hideError();
   try {
-    $("model").textContent = await modelName();
+    await loadModels();
     hideUnlock();
   } catch (error) {
     showError(error);
@@ -70,11 +72,20 @@ function readQuestion() {
 }
 
 function eventsFor({ text, isChat, beams, maxTokens, temperature }, signal) {
-  const body = { stream: true, n: beams, use_beam_search: beams > 1, temperature, max_tokens: maxTokens };
+  const model = chosenModel().name;
+  const body = { model, stream: true, n: beams, use_beam_search: beams > 1, temperature, max_tokens: maxTokens };
   if (!isChat) return streamEvents("v1/completions", { ...body, prompt: text, logprobs: ALTERNATIVES }, signal);
   const asked = [...messages, { role: "user", content: text }];
   const chatBody = { ...body, messages: asked, logprobs: true, top_logprobs: ALTERNATIVES };
   return streamEvents("v1/chat/completions", chatBody, signal);
+}
+
+async function score(signal) {
+  try {
+    await showScores(chosenModel(), $("prompt").value, signal);
+  } catch (error) {
+    if (!signal.aborted) showError(error);
+  }
 }
 
 async function send(signal) {
@@ -130,8 +141,10 @@ $("ask").onsubmit = (event) => {
   if (running) return;
   hideError();
   setRunning(new AbortController());
-  send(running.signal).finally(() => setRunning(null));
+  const act = chosenModel().task === "generate" ? send : score;
+  act(running.signal).finally(() => setRunning(null));
 };
+$("choice").onchange = showChoice;
 $("ask").oninput = showDefaultMaxTokens;
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

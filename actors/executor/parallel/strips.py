@@ -322,6 +322,17 @@ def exp(x: Strip) -> Strip:
 
 
 @inlined
+def power_of_two(x: Strip) -> Strip:
+    """2**x to within 2e-7 of itself, for x from -100 to 100. It takes about half as long as `exp`."""
+    rounded = x + _ROUNDER
+    rest = x - (rounded - _ROUNDER)
+    square = rest * rest
+    # The terms are paired, so that fewer of them wait for one another.
+    series = fma(fma(rest, 1.32646517e-03, 9.67151902e-03), square, fma(rest, 0.0555073399, 0.24022242))
+    return fma(series, square, fma(rest, 0.693146977, 1.0)) * _low_bits_as_exponent(rounded)
+
+
+@inlined
 def times_sigmoid(x: Strip, logits: Strip) -> Strip:
     """x * sigmoid(logits)."""
     return x / (1.0 + exp(0.0 - maximum(-80.0, logits)))

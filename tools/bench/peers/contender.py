@@ -1,22 +1,18 @@
 """Runs another engine, a peer, in a worker process that times itself."""
 
-import json
 import math
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from ringmill.actors.errors import RingmillError
 from ringmill.shm.arrays import Floats
-from ringmill.shm.cache import key_of
 from ringmill.tools.bench.contenders import Contender
-from ringmill.tools.bench.peers import environment
+from ringmill.tools.bench.peers.process import Worker, open_worker
 from ringmill.tools.bench.peers.worker import LOOK_UP
 from ringmill.tools.bench.workloads import Prompts, Timing, Workload
 
@@ -26,12 +22,8 @@ _SECOND_TRIAL_RATIO = 1.4
 class Peer(Contender):
     """Another engine. Of its variants, such as precisions, each workload runs on the fastest."""
 
-    def __init__(
-        self, name: str, process: "subprocess.Popen[str]", log: IO[bytes], eos_ids: Sequence[int]
-    ) -> None:
-        self._name = name
-        self._process = process
-        self._log = log
+    def __init__(self, worker: Worker, eos_ids: Sequence[int]) -> None:
+        self._ask = worker.ask
         self._eos_ids = eos_ids
         self.variants: list[str] = self._ask(keep=[])
         self.chosen: dict[Workload, str] = {}
@@ -94,38 +86,8 @@ class Peer(Contender):
         }
         return self._ask(variant=variant, prompts=prompts, **fields)
 
-    def _ask(self, **command: object) -> Any:
-        assert self._process.stdin and self._process.stdout
-        try:
-            print(json.dumps(command), file=self._process.stdin, flush=True)
-            return json.loads(self._process.stdout.readline())
-        except (OSError, ValueError):
-            self._log.seek(0)
-            raise RingmillError(
-                f"{self._name} failed:\n{self._log.read()[-2000:].decode(errors='replace')}"
-            ) from None
-
 
 @contextmanager
 def open_peer(name: str, model: Path, precision: str, eos_ids: Sequence[int] = ()) -> Iterator[Peer]:
-    if not (python := environment.python_with(name)):
-        raise RingmillError(f"{name} is not installed. Run `ringmill bench setup`.")
-    files = sorted(model.iterdir()) if model.is_dir() else [model]
-    modified = [(path.name, path.stat().st_mtime_ns) for path in files]
-    converted = environment.home() / "models" / key_of(model.resolve(), modified)
-    arguments = [name.replace(".", "_"), str(model), str(converted), precision]
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            [python, "-P", "-m", "peers.worker", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            env=environment.variables(),
-        ) as process,
-    ):
-        try:
-            yield Peer(name, process, log, eos_ids)
-        finally:
-            process.kill()
+    with open_worker("worker", name, model, precision) as worker:
+        yield Peer(worker, eos_ids)

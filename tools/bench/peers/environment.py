@@ -32,7 +32,13 @@ PEERS_BY_PRECISION = {
     "gguf": ("llama.cpp",),
 }
 # CI is what turns OpenVINO's telemetry off.
-_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "NNCF_CI": "1", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "CI": "true",
+    "NNCF_CI": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 _EXPORTER_NEEDS = ["transformers<5.6", "huggingface-hub<1.22", "optimum~=2.3.0", "nncf", "requests"]
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TextIO
 
 import numpy as np
 
@@ -45,9 +45,15 @@ def threads() -> int:
     return int(os.environ["PEER_THREADS"])
 
 
-def serve(variants: Variants) -> None:
+def take_standard_output() -> TextIO:
+    """What libraries print must not get among the answers, so it goes to standard error from here on."""
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # What libraries print must not get among the answers.
+    os.dup2(2, 1)
+    return answers
+
+
+def serve(variants: Variants) -> None:
+    answers = take_standard_output()
     running: dict[str, Any] = {}
     for line in sys.stdin:
         command = json.loads(line)

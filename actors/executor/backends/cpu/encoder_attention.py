@@ -4,6 +4,7 @@ Keys and values come straight from the projections, so there is no KV memory and
 Each sum runs in the order of its text's positions, whatever other texts are in the step.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,11 +14,12 @@ from ringmill.actors.executor.parallel.memory import zeros
 from ringmill.actors.executor.parallel.strips import (
     STRIP,
     ceil_div,
-    exp,
     largest,
     load,
     maximum,
     padded,
+    power_of_two,
+    prefetch,
     splat,
     store,
     store_first,
@@ -25,7 +27,12 @@ from ringmill.actors.executor.parallel.strips import (
 )
 from ringmill.actors.executor.parallel.team import Job
 from ringmill.shm.arrays import Floats, Records
-from ringmill.shm.compiled import helper, inlined
+from ringmill.shm.compiled import inlined
+
+# Beside the peak's weight of 1, this one adds nothing to a float32. A far smaller one could be denormal.
+_LEAST_LOGIT = -60.0
+_ROWS_AHEAD = 8
+_VALUES_IN_A_LINE = 16  # of the cache
 
 
 class Scratch(NamedTuple):
@@ -59,10 +66,18 @@ class AttendBothWays(NamedTuple):
 
 @inlined
 def _lay_out(job: AttendBothWays, rows: range, head: int, keys: Floats, values: Floats) -> None:
-    """Copy one head's keys and values into panels. The keys take the scale, which saves a pass."""
+    """Copy one head's keys and values into panels. The keys take the scale, and make the logits' base 2."""
     head_dim = keys.shape[1]
-    scale = np.float32(job.query_scale)
+    scale = np.float32(job.query_scale / math.log(2))
+    width = job.qkv.shape[1]
     for position in range(len(rows)):
+        # Rows are too far apart for the CPU to foresee, and another core may have written them.
+        for at in range(head * head_dim, (head + 1) * head_dim, _VALUES_IN_A_LINE):
+            for part in range(3):
+                prefetch(
+                    job.qkv, (rows.start + position + _ROWS_AHEAD) * width + part * job.heads * head_dim + at
+                )
+            prefetch(job.out, (rows.start + position) * job.out.shape[1] + at)
         key = job.qkv[rows.start + position, (job.heads + head) * head_dim :]
         panel = keys[position // STRIP]
         for index in range(head_dim):
@@ -71,20 +86,27 @@ def _lay_out(job: AttendBothWays, rows: range, head: int, keys: Floats, values: 
             store(values[strip], position * STRIP, load(key, job.heads * head_dim + strip * STRIP))
 
 
-@helper
-def _softmax_weights(logits: Floats, length: int) -> float:
-    """Turn one query's logits[length] into weights in place, and return their total."""
-    store(logits, length, splat(-np.inf))
-    peaks = splat(-np.inf)
-    for at in range(0, length, STRIP):
-        peaks = maximum(load(logits, at), peaks)
-    peak = largest(peaks)
-    sums = splat(0.0)
-    for at in range(0, length, STRIP):
-        weights = exp(load(logits, at) - peak)
-        store(logits, at, weights)
-        sums = sums + weights
-    return total(sums)  # type: ignore[no-any-return]
+@inlined
+def _softmax_weights(logits: Rows, height: int, length: int, totals: Floats) -> None:
+    """Turn logits[height, length] into weights in place, and put each row's total in totals[height].
+
+    Each pass goes through all the rows, so that the CPU has other work while one row's result is under way.
+    """
+    for row in range(height):
+        store(logits.array, row * logits.stride + length, splat(-np.inf))
+    for row in range(height):
+        peaks = splat(-np.inf)
+        for at in range(0, length, STRIP):
+            peaks = maximum(load(logits.array, row * logits.stride + at), peaks)
+        totals[row] = largest(peaks)
+    for row in range(height):
+        sums = splat(0.0)
+        peak = totals[row]
+        for at in range(row * logits.stride, row * logits.stride + length, STRIP):
+            weights = power_of_two(maximum(_LEAST_LOGIT, load(logits.array, at) - peak))
+            store(logits.array, at, weights)
+            sums = sums + weights
+        totals[row] = total(sums)
 
 
 def attend_both_ways(jobs: Job[AttendBothWays], piece: int, thread: int) -> None:
@@ -110,8 +132,7 @@ def attend_both_ways(jobs: Job[AttendBothWays], piece: int, thread: int) -> None
         for at in range(0, length, STRIP):
             panel = Rows(keys, at * head_dim, STRIP)
             multiply(height, Rows(weights, at, stride), (queries, panel, head_dim, panel))
-        for row in range(height):
-            sums[TILE_ROWS, row] = _softmax_weights(weights[row * stride :], length)
+        _softmax_weights(Rows(weights, 0, stride), height, length, sums[TILE_ROWS])
         for at in range(0, head_dim, STRIP):
             panel = Rows(values, at * values.shape[1], STRIP)
             multiply(height, Rows(sums, 0, STRIP), (Rows(weights, 0, stride), panel, length, panel))

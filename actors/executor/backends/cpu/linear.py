@@ -133,26 +133,28 @@ def _tile(job: Linear, x: Rows, height: int, panel: int, out: Rows, ahead: Rows)
 
 
 @inlined
-def _logit_of_normal(x: Strip) -> Strip:
-    """The z whose sigmoid is the normal distribution's share below x.
+def _normal_share_below(x: Strip) -> Strip:
+    """The normal distribution's cumulative function, to within 3e-7. Past 5.2 it is 0 or 1.
 
-    The polynomial is a minimax fit up to |x| = 5.5, past which the share is 0 or 1. GELU is within 2e-7.
+    It is a minimax ratio of two polynomials. Those run side by side, which takes half as long as with `exp`.
     """
-    square = minimum(30.25, x * x)
-    series = fma(
-        fma(fma(square, 3.27239079e-09, -2.53271751e-07), square, 7.74222169e-06), square, -1.09228669e-04
-    )
-    return x * fma(fma(fma(series, square, -6.98072961e-05), square, 0.072672348), square, 1.59576766)
+    x = minimum(5.2, maximum(-5.2, x))
+    square = x * x
+    above = fma(fma(square, 5.47454011e-06, 2.9982541e-04), square, 5.45293984e-03)
+    above = fma(fma(above, square, 0.0485278029), square, 0.398942676)
+    below = fma(fma(square, 4.68625129e-07, 1.062441e-04), square, 2.63668866e-03)
+    below = fma(fma(fma(below, square, 0.0367215021), square, 0.288309606), square, 1.0)
+    return fma(x, above / below, 0.5)
 
 
 @inlined
 def _activate(job: Any, x: Strip) -> Strip:
-    """x * sigmoid(z). For SiLU z is x, and for GELU's tanh form it is a cubic in x."""
+    """All but the exact GELU are x * sigmoid(z). For SiLU z is x, and for GELU's tanh form a cubic in x."""
+    if job.epilogue == Epilogue.EXACT_GELU:
+        return x * _normal_share_below(x)
     z = x
     if job.epilogue == Epilogue.GELU:
         z = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308)
-    elif job.epilogue == Epilogue.EXACT_GELU:
-        z = _logit_of_normal(x)
     elif job.epilogue == Epilogue.CLAMPED_SILU:
         x = minimum(job.limit, x)
         z = x * job.slope
