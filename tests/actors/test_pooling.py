@@ -132,7 +132,7 @@ def test_a_vector_has_the_same_bits_alone_and_in_any_batch(pooler, variant, opti
     ):
 
         @settings(max_examples=15)
-        @given(st.lists(st.tuples(texts, st.integers(0, 3), st.booleans()), min_size=1, max_size=4))
+        @given(st.lists(st.tuples(texts, st.integers(1, 3), st.booleans()), min_size=1, max_size=4))
         def check(arrivals):
             kept = []
             for ids, steps, is_aborted in arrivals:

@@ -118,7 +118,7 @@ def test_a_model_is_not_asked_for_what_it_cannot_do(pooler, llm):
 
 
 def test_a_folder_as_older_releases_saved_it(copy_of):
-    """With a switch for each mode, a norm's gamma and beta, and lower case asked for in the library's file."""
+    """With a switch for each mode, a norm's gamma and beta, and a setting for lower case."""
     folder = copy_of("xlm-roberta")
     switches = {
         "pooling_mode_mean_tokens": True,
