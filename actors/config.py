@@ -86,7 +86,12 @@ class EngineConfig(msgspec.Struct, frozen=True):
 
     @property
     def max_step_tokens(self) -> int:
-        """A search's beams always run in the same step, so they may overrun the token budget."""
+        """A search's beams always run in the same step, so they may overrun the token budget.
+
+        So may an encoder's text, which then has a step to itself.
+        """
+        if self.model.is_encoder:
+            return max(self.max_num_batched_tokens, self.max_model_len)
         return self.max_num_batched_tokens + min(self.max_num_seqs, MAX_BEAM_WIDTH)
 
     @property

@@ -98,9 +98,10 @@ _CHECKPOINT_FORMATS = ("awq", "awq_marlin", "compressed-tensors", "fp8", "gguf",
 TRANSLATED_VALUES = ("speculative_config", "task", "convert")
 SWITCHES = (*HARMLESS_SWITCHES, *REFUSED_SWITCHES)
 ALL = (*SWITCHES, *TRANSLATED_VALUES, *HARMLESS_VALUES, *REFUSED_VALUES)
-# The runner that each value of `task` or `convert` asks for. The model's own files say which way it pools.
+# The runner that each value of `task` or `convert` asks for.
 _RUNNERS = {"auto": None, "none": None, "generate": "generate"}
-_RUNNERS |= dict.fromkeys(("embed", "embedding", "classify", "score", "reward"), "pooling")
+_RUNNERS |= dict.fromkeys(("embed", "embedding"), "pooling")
+_RUNNERS |= dict.fromkeys(("classify", "score", "reward"), "classify")
 _LOOK_UP_METHODS = ("ngram", "ngram_gpu", "[ngram]", "suffix")
 
 
@@ -132,7 +133,7 @@ def without_vllm_options(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("task", "convert"):
         if (value := str(options.get(name) or "auto")) not in _RUNNERS:
             raise StartupError(f"--{name} cannot be {value!r:.60}. It can be {', '.join(_RUNNERS)}.")
-        if _RUNNERS[value] and ours.get("runner") in (None, "auto"):
+        if _RUNNERS[value] and ours.get("runner") in (None, "auto", "pooling"):
             ours["runner"] = _RUNNERS[value]
     return ours
 

@@ -82,13 +82,16 @@ def serve(
     enable_admin_api: Annotated[bool, Option("--enable-admin-api", help="Routes for trainers.")] = False,
 ) -> None:
     """Serve models over OpenAI's and Anthropic's HTTP APIs."""
-    from ringmill.tools.served_models import read_entry, serve_models, wanted_models
+    from ringmill.tools.served_models import read_entry, refuse_a_key_as_a_model, serve_models, wanted_models
 
     named = models or ([model_flag] if model_flag else [])
+    if model_flag and model_flag not in named:
+        logging.getLogger("ringmill").warning("Ignoring --model, since the command line has a MODEL.")
     if not (named or entries):
         raise StartupError(f"Give MODEL. {_WHICH_MODEL}")
     in_the_file = [read_entry(json.loads(entry)) for entry in entries or ()]
     wanted = wanted_models(named, in_the_file, context.obj, names or (), tool_call_parser)
+    refuse_a_key_as_a_model(sys.argv, api_key or (), wanted)
     if reasoning_parser not in _REASONING_PARSERS:
         raise StartupError(
             f"--reasoning-parser {reasoning_parser} is not supported. Leave it out: the model's own is found."

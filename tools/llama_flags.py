@@ -38,7 +38,6 @@ _AUTOMATIC = {
     "--threads": "-1",
     "--max-num-seqs": "-1",
     "--seed": "-1",
-    "--pooling": "rank",
     "max_new_tokens": "-1",
 }
 # By the setting of --override-generation-config that each stands for.
@@ -55,7 +54,7 @@ _SAMPLING_DEFAULTS = _by_flag(
 _KV_TYPE_FLAGS = ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v")
 _KV_TYPES = {"f16": "float16", "f32": "float32"}
 _GPU_LAYER_FLAGS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
-_POOLING_SWITCHES = ("--embedding", "--embeddings", "--rerank", "--reranking")
+_RUNNERS = _by_flag({"--embedding --embeddings": "pooling", "--rerank --reranking": "classify"})
 _FLASH_ATTENTION_FLAGS = ("-fa", "--flash-attn")
 
 _HARMLESS_SWITCHES = """
@@ -107,8 +106,8 @@ def without_llama_flags(words: list[str]) -> list[str]:
         flag, has_value, value = word.partition("=")
         if flag in _REFUSED:
             raise StartupError(f"{flag} cannot be honoured: ringmill does not support {_REFUSED[flag]}.")
-        if flag in _POOLING_SWITCHES:
-            ours.append("--runner=pooling")
+        if flag in _RUNNERS:
+            ours.append(f"--runner={_RUNNERS[flag]}")
             continue
         if flag in _HARMLESS_SWITCHES or flag in _FLASH_ATTENTION_FLAGS:
             ignored.append(flag)
@@ -149,6 +148,8 @@ def _translated(flag: str, value: str) -> Iterator[str]:
         if value not in _KV_TYPES:
             raise StartupError(f"{flag} cannot be {value!r:.60}. It can be {', '.join(_KV_TYPES)}.")
         yield f"--kv-cache-dtype={_KV_TYPES[value]}"
+    elif (flag, value) == ("--pooling", "rank"):
+        yield "--runner=classify"
     elif value != _AUTOMATIC.get(_RENAMED[flag]):
         yield f"{_RENAMED[flag]}={value}"
 

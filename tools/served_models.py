@@ -1,5 +1,6 @@
 """The models of `ringmill serve`, from its command line and its --config file, each with its own options."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -51,7 +52,10 @@ class WantedModel:
 
 def read_entry(words: list[str]) -> WantedModel:
     """One of the file's `models`, from its keys as flags."""
-    options, rest = split_engine_flags(words)
+    try:
+        options, rest = split_engine_flags(words)
+    except StartupError as error:
+        raise StartupError(f"In the `models` of --config: {error}") from None
     wanted = WantedModel("", options)
     for word in rest:
         name, _, value = word.partition("=")
@@ -96,9 +100,18 @@ def wanted_models(
     if len(models) > 1 and (own := [flag(name) for name in options if name not in shared]):
         logger.warning("Only %s gets %s. Give the others theirs in --config.", first.model, ", ".join(own))
     first.tool_call_parser = first.tool_call_parser or tool_call_parser
-    _give_names(models, names)
+    _give_names(models if len(named) > 1 else [first], names)
     check_distinct([each.names or [each.model] for each in models])
     return models
+
+
+def refuse_a_key_as_a_model(words: Sequence[str], keys: Sequence[str], models: Sequence[WantedModel]) -> None:
+    """vLLM takes several keys after one --api-key. Taken for a model, the second would be sent to the hub."""
+    followers = {after for word, after in itertools.pairwise(words) if word in keys}
+    if len(models) > 1 and any(each.model in followers for each in models):
+        raise StartupError(
+            "A word follows --api-key's key. Repeat the flag for each key, and put models first."
+        )
 
 
 def serve_models(models: Sequence[WantedModel], settings: ServerSettings) -> None:
@@ -119,6 +132,11 @@ def _give_names(models: list[WantedModel], names: Sequence[str]) -> None:
     """A lone model takes them all. Several take one each, in order."""
     if len(models) == 1:
         models[0].names += names
+        for name in names[1:]:
+            if "/" in name and name != models[0].model:
+                logger.warning(
+                    "%s is taken as a name. To serve it as a model, put it before the flags.", name
+                )
     elif len(names) > len(models):
         raise StartupError(
             f"--served-model-name has {len(names)} names for {len(models)} models. "

@@ -52,7 +52,9 @@ def add_admin_routes(app: QuartTrio, router: Router) -> None:
     @app.post("/abort_requests")
     async def abort_requests() -> Response:
         engine, body = await read_request()
-        aborted = await engine.abort_all(body.request_ids or ())
+        ids = body.request_ids or ()
+        # An id says which request is meant, whatever its model.
+        aborted = sum([await each.abort_all(ids) for each in (router.engines if ids else [engine])])
         return json_response({"status": "aborted", "aborted": aborted})
 
     @app.post("/reset_prefix_cache")

@@ -45,7 +45,8 @@ class Router:
                 404, f"The model {name:.200} is not served here. This server has {served}.", "model"
             )
         if task and (refusal := service.engine.model.why_not(task, name or service.names[0])):
-            able = [each.names[0] for each in self.services if task in each.engine.model.tasks]
+            working = [each for each in self.services if not each.engine.failure]
+            able = [each.names[0] for each in working if task in each.engine.model.tasks]
             cure = f"Set model to {' or '.join(able)}." if able else f"No model here can {TASK_WORDS[task]}."
             raise RequestError(f"{refusal} {cure}", "model")
         return service

@@ -247,7 +247,7 @@ class Policy:
         too_early = []
         while step.has_room and self._waiting:
             slot = self._waiting[0].slot
-            if self._config.model.is_encoder and self._positions_left(slot) > step.positions:
+            if self._config.model.is_encoder and step.rows and self._positions_left(slot) > step.positions:
                 break  # It cannot be cut into chunks, so it opens the next step.
             if self._awaits_its_prefill(slot):
                 too_early.append(heapq.heappop(self._waiting))

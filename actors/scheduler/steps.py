@@ -158,7 +158,7 @@ def plan_chunk(
     if state.window:
         count = min(count, positions_with_room(state, slot))
     if state.table.settings[slot].is_one_chunk:
-        count = _positions_wanted(state, slot)  # It was admitted only because the budget holds it.
+        count = _positions_wanted(state, slot)  # The budget holds it, or it has the step to itself.
     if count == 0:
         return 0, 0.0
     row = plan[index]

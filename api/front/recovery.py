@@ -64,7 +64,7 @@ async def keep_running(
                 gave_up = f"The engine gave up after {deaths - 1} restarts (--max-restarts)."
                 front.fail(EngineError(f"{gave_up} {cause}"))
                 return
-            logger.error("Starting the actors again. %s", cause)
+            logger.error("%s: Starting the actors again. %s", ports.config.model_name, cause)
             ports.counters.totals["restarts"] += 1
             change = await trio.to_thread.run_sync(front.held_files.find_change)
             # If it was put to sleep meanwhile, an update may yet come, and `wake_up` checks for itself.

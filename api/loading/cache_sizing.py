@@ -121,7 +121,11 @@ def _with_blocks(config: EngineConfig, options: EngineOptions, size: int) -> Eng
             f"{format_size(size)}. Raise --kv-cache-memory-bytes or lower --max-model-len."
         )
     if (length := blocks * config.block_size) < config.max_model_len:
-        logger.warning("The KV memory holds %s tokens, so the context is cut to that.", f"{length:,}")
+        logger.warning(
+            "The KV memory holds %s tokens, so the context is cut to that for %s.",
+            f"{length:,}",
+            config.model_name,
+        )
     return replace(config, blocks=blocks, max_model_len=min(length, config.max_model_len))
 
 

@@ -14,11 +14,12 @@ from ringmill.actors.model.safetensors import INDEX_FILE, SINGLE_FILE, chosen_we
 from ringmill.loading.adapters.folders import ADAPTER_FILE, ADAPTER_WEIGHTS, refuse_a_lone_adapter
 from ringmill.loading.chat_templates import TEMPLATE_FILES
 from ringmill.loading.config import read_model_config
-from ringmill.loading.families.family import head_of
+from ringmill.loading.families.family import POOLED_HEADS, head_of
 from ringmill.loading.files import read_json
 from ringmill.loading.gguf.choice import USUAL_QUANTIZATION, choose, models_among, with_quantization
 from ringmill.loading.overrides import Overrides
 from ringmill.loading.pooling.saved import SAVED_FILES, module_configs
+from ringmill.shm.cache import cache_root, key_of, prune, read_entry, write_entry
 
 Progress = Callable[[str], None]
 
@@ -30,6 +31,7 @@ _TOKENIZER_FILES = [
     *TEMPLATE_FILES,
 ]
 _SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_FILE, *_TOKENIZER_FILES, *SAVED_FILES]
+_DOWNLOADS_KEPT = 1000
 
 
 class _Repository(NamedTuple):
@@ -202,22 +204,39 @@ def _downloaded_safetensors(repository: _Repository, files: list[str]) -> Path:
     shards = shard_names(folder)
     if missing := set(shards) - set(files):
         raise StartupError(
-            f"{repository.name} lacks {min(missing)!r:.200}, which one of its JSON files names. "
-            "Its upload may be unfinished: try another --revision."
+            f"{repository.name} lacks {min(missing)!r:.200}, which its index or a config names. "
+            "Only safetensors are loaded. Its upload may be unfinished: try another --revision."
         )
-    return download([*shards, *module_configs(folder)], commit)
+    download([*shards, *module_configs(folder)], commit)
+    record = _record_of_download(folder)
+    write_entry(record, [b"whole"])
+    prune(record.parent, _DOWNLOADS_KEPT)
+    return folder
 
 
 def _has_whole_safetensors(folder: Path) -> bool:
     try:
         needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *shard_names(folder)]
         needed += module_configs(folder)
-        # transformers leaves this file on the hub, and without it an embedder would pool in the wrong way.
-        if head_of(read_json(folder / "config.json")) in ("Model", "ForMaskedLM"):
+        if _may_pool(folder) and not read_entry(_record_of_download(folder)):
             needed.append(MODULES_FILE)
     except StartupError:
         return False
     return all((folder / name).exists() for name in needed)
+
+
+def _may_pool(folder: Path) -> bool:
+    """If transformers fetched such a model, it left the files that say how it pools on the hub.
+
+    An embedder may name a language model's architecture, but then no generation config was fetched.
+    """
+    has_pooled_head = head_of(read_json(folder / "config.json")) in POOLED_HEADS
+    return has_pooled_head or not (folder / "generation_config.json").exists()
+
+
+def _record_of_download(snapshot: Path) -> Path:
+    """An entry in our own cache, which says that a file that the snapshot lacks is not on the hub either."""
+    return cache_root() / "downloads" / key_of(snapshot)
 
 
 @contextmanager

@@ -95,6 +95,8 @@ class Model:
         unused_tensors = checkpoint.tensors.keys() - checkpoint.used.keys()
         source.check_unused(unused_tensors)
         tokenizer = Tokenizer(tokenizer_files(), shape.vocab_size, generates=not pooling)
+        if pooling and pooling.text.lower_case:
+            tokenizer.lower_all_text()
         generation = source.generation()
         overrides = _checked_overrides(dict(options.override_generation_config or {}))
         eos_ids = _eos_ids(source.settings, generation | overrides, tokenizer, shape.vocab_size)

@@ -50,7 +50,7 @@ def fit_config(
     """Choose the device, the backend and the sizes of the caches."""
     _check_bounds(model, options)
     threads = options.threads or machine.usable_cores()
-    context = _context(model, options)
+    context = _context(name, model, options)
     max_logprobs = model.vocab_size
     if options.max_logprobs >= 0:
         max_logprobs = min(options.max_logprobs, model.vocab_size)
@@ -69,7 +69,8 @@ def fit_config(
             threads=threads,
             max_model_len=context,
             max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=_token_budget(model, options, device, threads, context),
+            max_num_batched_tokens=options.max_num_batched_tokens
+            or _default_token_budget(model, device, threads),
             block_size=options.block_size,
             blocks=1,
             prefix_caching=bool(options.enable_prefix_caching) and not model.pooler,
@@ -154,31 +155,24 @@ def host_bytes(config: EngineConfig, inventory: Inventory) -> int:
     return inventory.size(config) + rotary_bytes(config.model, config.max_model_len)
 
 
-def _context(model: ModelConfig, options: EngineOptions) -> int:
+def _context(name: str, model: ModelConfig, options: EngineOptions) -> int:
     if not model.pooler:
         return options.max_model_len or model.max_positions
     # It may be a flag that was meant for the chat model of the same server.
     if (options.max_model_len or 0) > model.max_positions:
         logger.warning(
-            "The model has %s positions, so the context is cut to that.", f"{model.max_positions:,}"
+            "%s has %s positions, so the context is cut to that.", name, f"{model.max_positions:,}"
         )
     return min(options.max_model_len or model.pooler.max_length, model.max_positions)
 
 
-def _token_budget(model: ModelConfig, options: EngineOptions, device: str, threads: int, context: int) -> int:
-    usual = _default_token_budget(model, device)
-    if model.pooler and device == "cpu":
-        usual = min(usual, threads * _POOLING_STEP_TOKENS_A_THREAD)
-    # An encoder computes a text in one step.
-    return max(options.max_num_batched_tokens or usual, context if model.is_encoder else 1)
-
-
-def _default_token_budget(model: ModelConfig, device: str) -> int:
+def _default_token_budget(model: ModelConfig, device: str, threads: int) -> int:
     if device == "cuda":
         return _GPU_STEP_TOKENS
     affordable = max(1, _STEP_MULTIPLICATIONS // model.active_parameters)
     power_of_two = 1 << (affordable.bit_length() - 1)
-    return min(max(power_of_two, 256), 2048)
+    budget = min(max(power_of_two, 256), 2048)
+    return min(budget, threads * _POOLING_STEP_TOKENS_A_THREAD) if model.pooler else budget
 
 
 def _refuse_what_needs_torch(options: EngineOptions, processors: list[str]) -> None:

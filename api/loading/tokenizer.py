@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
+from tokenizers import normalizers
 
 from ringmill.actors.errors import StartupError
 from ringmill.loading.added_tokens import ListedTokens, named_tokens, text_of
@@ -19,6 +20,12 @@ from ringmill.shm.table import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+# As in transformers, these settings of tokenizer_config.json override the fields of BERT's normalizer.
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 class TokenizerFiles(NamedTuple):
@@ -68,6 +75,10 @@ class Tokenizer:
         if getattr(self._inner.model, "dropout", None):  # It is for training, and makes ids random.
             self._inner.model.dropout = None
         self._inner.encode_special_tokens = self.config.get("split_special_tokens") is True
+        if isinstance(self._inner.normalizer, normalizers.BertNormalizer):
+            for setting, field in _BERT_SETTINGS.items():
+                if isinstance(self.config.get(setting), bool):
+                    setattr(self._inner.normalizer, field, self.config[setting])
         has_changed = files.listed.add_to(self._inner, vocab_size)
         # tokenizer.json with the tokens that the other files add, so that grammars know of them too.
         self.definition: bytes = self._inner.to_str().encode() if has_changed else files.definition
@@ -112,9 +123,14 @@ class Tokenizer:
         skipped, *encoded = self.encode([lead + text for text in ("", *texts)], add_special_tokens=False)
         return [ids[len(skipped) :] for ids in encoded]
 
-    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
-        """With tokenizer.json's special tokens, and each token's type and text."""
+    def encode_by_template(self, first: str, second: str | None = None) -> tokenizers.Encoding:
+        """A text or a pair, with the special tokens of tokenizer.json alone, and with each token's type."""
         return self._inner.encode(first, second)
+
+    def lower_all_text(self) -> None:
+        """Special tokens are found before this applies, so they are still recognised."""
+        own = [self._inner.normalizer] if self._inner.normalizer else []
+        self._inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
 
     def decode(self, ids: Ints, *, skip_special_tokens: bool = False) -> str:
         """The text of these ids, taken as the start of a text."""

@@ -161,8 +161,8 @@ def test_texts_are_packed_with_no_padding_and_an_encoder_has_no_kv_memory(pooler
 
 
 def test_a_query_does_not_wait_for_all_of_an_earlier_requests_documents(pooler):
-    with open_rig(pooler("bert"), max_num_batched_tokens=CONTEXT) as rig:
-        documents = rig.submit_pooling("embed", [[7] * 48] * 100)
+    with open_rig(pooler("bert"), max_num_batched_tokens=16) as rig:
+        documents = rig.submit_pooling("embed", [[7] * 8] * 100)
         rig.step(2)
         query = rig.submit_pooling("embed", [QUERY])
         rig.step(6)

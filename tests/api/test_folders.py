@@ -252,3 +252,30 @@ for name in {list(repositories)}:
     assert f"lacks '{names[1]}', which its index" in refusal
     expected = [*small, *sharded, *small, *whole, *(small | chosen), *small, INDEX]
     assert sorted(filter(None, hub.fetched)) == sorted(expected)
+
+
+@pytest.mark.slow
+def test_an_embedder_that_transformers_cached_gets_the_files_that_say_how_it_pools(pooler, tmp_path):
+    def files_of(folder):
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+
+    repositories = {
+        "owner/dense": files_of(pooler("bert-every-mode")),
+        "owner/bare": files_of(pooler("roberta")),
+    }
+    as_transformers_does = f"""
+from huggingface_hub import snapshot_download
+for name in {list(repositories)}:
+    snapshot_download(name, allow_patterns=["config.json", "model.safetensors", "tokenizer*"])
+"""
+    script = f"""
+from ringmill import EngineOptions
+from ringmill.loading.model import Model
+for name in {list(repositories)}:
+    print(Model.load(name, EngineOptions(), lambda _: None).pooling.size)
+"""
+    with open_hub(repositories, tmp_path) as hub:
+        assert hub.run(as_transformers_does + script) == ["30", "60"]
+        hub.fetched.clear()
+        assert hub.run(script) == ["30", "60"]
+        assert hub.fetched == []

@@ -72,10 +72,12 @@ def test_texts_and_pairs_are_cut_as_transformers_cuts_them(pooler, variant):
         ([[5, 10**6]], {}, r"texts\[0\] has the token id 1000000"),
         (["\ud800"], {}, r"texts\[0\] is not valid Unicode"),
         (paired("a", ["b", 3]), {}, r"texts\[1\] must be a string"),
-        (["a b c"], {"truncate_prompt_tokens": 2}, "cannot be cut to 2 tokens"),
+        (["a b c"], {"truncate_prompt_tokens": 2}, "2 special tokens, so it cannot be cut to 2"),
         (["a"], {"truncate_prompt_tokens": 0}, "must be -1, or at least 1"),
         (["a"], {"dimensions": 61}, "the model has only 60"),
         (["a"], {"dimensions": 0}, "dimensions must be at least 1"),
+        (["a"], {"normalize": "false"}, "normalize must be true or false"),
+        ([[{"role": "user", "content": "a"}]], {}, "needs a chat template"),
         (["a"], {"prompt_name": "qeury"}, "no prompt named 'qeury'. It has .*query"),
     ],
 )
@@ -126,7 +128,8 @@ def test_a_folder_as_older_releases_saved_it(copy_of):
         "pooling_mode_cls_token": False,
     }
     (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 60} | switches))
-    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": true}')
+    (folder / "sentence_bert_config.json").unlink()
+    (folder / "sentence_xlm-roberta_config.json").write_text('{"max_seq_length": 20, "do_lower_case": true}')
     modules = json.loads((folder / "modules.json").read_text())
     for module in modules:
         module["type"] = "sentence_transformers.models." + module["type"].rpartition(".")[2]
@@ -142,6 +145,30 @@ def test_a_folder_as_older_releases_saved_it(copy_of):
     save_file({older(name): tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     with open_rig(folder) as rig:
         np.testing.assert_allclose(rig.pool("embed", TEXTS, truncate_prompt_tokens=-1), theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "name", "changes"),
+    [
+        ("xlm-roberta", "tokenizer_config.json", {"add_bos_token": True, "bos_token": "<s>"}),
+        ("qwen3", "tokenizer_config.json", {"add_bos_token": False}),
+        ("bert", "tokenizer_config.json", {"do_lower_case": False}),
+        ("bert", "sentence_bert_config.json", {"do_lower_case": True}),
+        (
+            "bert",
+            "sentence_bert_config.json",
+            {"max_seq_length": 50, "tokenizer_args": {"model_max_length": 12}},
+        ),
+    ],
+)
+def test_settings_for_the_tokenizer_give_the_ids_of_sentence_transformers(copy_of, variant, name, changes):
+    folder = copy_of(variant)
+    edit_json(folder / name, **changes)
+    theirs = their_embedder(folder)
+    ours = tokenized(load(folder), TEXTS, truncate_prompt_tokens=-1)
+    assert [each.ids.tolist() for each in ours] == [
+        theirs.preprocess([text])["input_ids"][0].tolist() for text in TEXTS
+    ]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +221,7 @@ def test_modules_that_cannot_be_run_are_refused(copy_of, edit, message):
         ("bert", {"enable_lora": True}, "--enable-lora is for one that generates"),
         ("qwen3", {"draft_model": "x"}, "--draft-model is for one that generates"),
         ("bert", {"backend": "triton", "dtype": "float32"}, "lacks what this model needs: pooling"),
+        ("qwen3", {"task": "score"}, "no head that classifies or reranks"),
         ("bert-reranker", {"pooling": "mean"}, "Leave out --pooling"),
     ],
 )

@@ -142,7 +142,7 @@ def test_rerank_and_score(several, pooler):
         (
             "/v1/score",
             {"model": "reranker", "text_1": ["a", "b"], "text_2": "c"},
-            "2 queries and 1 documents",
+            "There are 2 for 1",
         ),
         ("/v1/rerank", {"model": "reranker", "query": "a", "documents": [], "top_n": -1}, "top_n must be"),
     ],
@@ -268,6 +268,8 @@ def test_one_models_failure_leaves_the_others_serving(tiny, pooler):
         (["a", "b", "--served-model-name", "x", "y", "z"], {}, "3 names for 2 models"),
         ([], {"models": [{"model": "a", "port": 1}]}, "port is no option of a model"),
         ([], {"models": [{"threads": 1}]}, "needs its `model`"),
+        ([], {"models": [{"model": "a", "threads": "x"}]}, "In the `models` of --config: Argument --threads"),
+        (["a", "--api-key", "secret", "second"], {}, "A word follows --api-key's key"),
         ([], {"models": {"a": {}}}, "must be a list"),
         (["--port", 0], {"models": ["a", {"model": "b", "threads": 0}]}, "b: threads must be an integer"),
     ],

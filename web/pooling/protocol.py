@@ -16,6 +16,10 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "max_tokens_per_doc": (None, 0),
     "max_tokens_per_query": (None, 0),
     "instruction": (None, ""),
+    "activation": (None, True),
+    "softmax": (None, True),
+    "add_generation_prompt": (None, False),
+    "continue_final_message": (None, False),
     "chat_template": (None,),
     "chat_template_kwargs": (None, {}),
 }
@@ -43,6 +47,10 @@ class PoolingBody(Struct, kw_only=True):
     max_tokens_per_doc: Any = None
     max_tokens_per_query: Any = None
     instruction: Any = None
+    activation: Any = None
+    softmax: Any = None
+    add_generation_prompt: Any = None
+    continue_final_message: Any = None
     chat_template: Any = None
     chat_template_kwargs: Any = None
 

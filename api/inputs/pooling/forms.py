@@ -35,8 +35,7 @@ def paired(query: str | Iterable[str], documents: str | Iterable[str]) -> list[P
         queries *= len(texts)
     if len(queries) != len(texts):
         raise RequestError(
-            f"There are {len(queries):,} queries and {len(texts):,} documents. "
-            "Give one query, or one for each.",
+            f"Give one query, or one for each document. There are {len(queries):,} for {len(texts):,}.",
             "query",
         )
     return list(map(Pair, queries, texts))
@@ -49,7 +48,12 @@ def is_pair(text: Any) -> bool:
 
 
 def is_conversation(text: Any) -> bool:
-    return isinstance(text, list | tuple) and len(text) > 0 and isinstance(text[0], Mapping)
+    return (
+        isinstance(text, list | tuple)
+        and len(text) > 0
+        and isinstance(text[0], Mapping)
+        and "role" in text[0]
+    )
 
 
 def characters_in(text: Any) -> int:

@@ -26,6 +26,9 @@ class PoolingOptions:
         for name, least in (("dimensions", 1), ("truncate_prompt_tokens", -1), ("priority", -_LARGEST)):
             if getattr(self, name) is not None or name == "priority":
                 check_range(name, getattr(self, name), least, _LARGEST, whole=True)
+        for name in ("normalize", "use_activation", "add_special_tokens"):
+            if getattr(self, name) not in (True, False, None):
+                raise RequestError(f"{name} must be true or false.", name)
         if self.prompt_name is not None:
             check_text(self.prompt_name, "prompt_name")
         if self.truncation_side not in (None, "left", "right"):

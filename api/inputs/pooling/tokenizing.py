@@ -104,13 +104,17 @@ class TextTokenizer:
         if is_conversation(text):
             return self._rendered(plain_messages(text), name)
         if not isinstance(text, list | tuple) and not getattr(text, "ndim", 0):
-            raise RequestError(f"{name} must be text or token ids, not a {type(text).__name__}.", self._param)
+            raise RequestError(f"{name} must be text or token ids, not {text!r:.40}.", self._param)
         try:
             return _Parts(vocabulary_ids(self._model, text, name))
         except RequestError as error:
             raise RequestError(str(error), self._param) from None
 
     def _rendered(self, messages: list[PlainMessage], name: str) -> _Parts:
+        if self._model.chat_template.source is None:
+            raise RequestError(
+                f"{name} needs a chat template, and this model has none. Give it as text.", self._param
+            )
         if self._prompt:
             messages = [{"role": "system", "content": self._prompt}, *messages]
         text = self._render(messages)
@@ -140,7 +144,7 @@ class TextTokenizer:
                 wrapping = Wrapping(after=self._template_ending(parts.messages))
             if wrapping.length >= self._limit:
                 raise RequestError(
-                    f"{name} cannot be cut to {self._limit:,} tokens: {wrapping.length} are special.",
+                    f"{name} has {wrapping.length} special tokens, so it cannot be cut to {self._limit}.",
                     "truncate_prompt_tokens",
                 )
             first, second = cut_to_fit(
@@ -168,7 +172,6 @@ class TextTokenizer:
         return one[len(one) - len(list(alike)) :]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        texts = [text.lower() for text in texts] if self._recipe.lower_case else texts
         return self._model.tokenizer.encode(texts, add_special_tokens=False)
 
     def _clipped(self, text: str, name: str) -> str:

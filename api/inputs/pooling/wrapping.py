@@ -19,14 +19,16 @@ class Wrapping(NamedTuple):
     @classmethod
     def of_one_text(cls, tokenizer: Tokenizer) -> Self:
         (plain,) = tokenizer.encode(_PROBES[:1], add_special_tokens=False)
-        (wrapped,) = tokenizer.encode(_PROBES[:1], add_special_tokens=True)
+        wrapped = tokenizer.encode_by_template(_PROBES[0]).ids
+        if wrapped == plain:  # A GGUF file, for one, asks for BOS and EOS only in its settings.
+            (wrapped,) = tokenizer.encode(_PROBES[:1], add_special_tokens=True)
         before, after = _split_at(wrapped, plain)
         return cls(before, (), after)
 
     @classmethod
     def of_a_pair(cls, tokenizer: Tokenizer) -> Self:
         first, second = tokenizer.encode(_PROBES, add_special_tokens=False)
-        pair = tokenizer.encode_pair(*_PROBES)
+        pair = tokenizer.encode_by_template(*_PROBES)
         before, rest = _split_at(pair.ids, first)
         between, after = _split_at(rest, second)
         later_types = pair.type_ids[len(before) + len(first) :]

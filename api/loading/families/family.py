@@ -13,7 +13,7 @@ HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 CLASSIFIER = "ForSequenceClassification"
 # An architecture's name is its family's, and then its head's. `Model` is no head.
 _HEAD = re.compile(r"(?:Text)?(LMHeadModel|Model|For[A-Z]\w*)$")
-_POOLED_HEADS = ("Model", CLASSIFIER, "ForMaskedLM", "ForPreTraining")
+POOLED_HEADS = ("Model", CLASSIFIER, "ForMaskedLM", "ForPreTraining")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Family:
         """Whether it is the family's own, or the same with a head that pools or that pooling leaves out."""
         head = head_of({"architectures": [architecture]})
         is_ours = _HEAD.sub("", architecture) == _HEAD.sub("", self.architecture)
-        return architecture == self.architecture or (is_ours and head in _POOLED_HEADS)
+        return architecture == self.architecture or (is_ours and head in POOLED_HEADS)
 
 
 def head_of(config: Settings) -> str:

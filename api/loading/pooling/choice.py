@@ -1,5 +1,6 @@
 """Decides whether a model generates or pools, and puts together the recipe of one that pools."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from ringmill.loading.source import Source
 from ringmill.options import EngineOptions
 from ringmill.shm.table import Activation
 
+logger = logging.getLogger("ringmill")
+
 _MODES: dict[str, PoolingMode] = {"cls": "cls", "mean": "mean", "max": "max", "last": "lasttoken"}
 _OPTIONS_FOR_GENERATING = ("draft_model", "lora_modules", "enable_lora", "logits_processors")
 
@@ -29,7 +32,7 @@ def pools(path: Path, source: Source, options: EngineOptions) -> bool:
             raise StartupError(f"--runner generate cannot be honoured: {why}.")
         return False
     was_saved_to_pool = head == "Model" or bool(source.pooling or read_modules(path))
-    return cannot_generate or was_saved_to_pool or options.runner == "pooling" or bool(options.pooling)
+    return cannot_generate or was_saved_to_pool or options.runner != "auto" or bool(options.pooling)
 
 
 def read_recipe(
@@ -46,6 +49,11 @@ def read_recipe(
                 "This model is a classifier, whose head sets its pooling. Leave out --pooling."
             )
         return _classifier(source, saved, max_length)
+    if options.runner == "classify" and not saved.gives_scores:
+        raise StartupError(
+            "This model has no head that classifies or reranks. Use one whose architecture ends in "
+            f"{CLASSIFIER}, or one that sentence-transformers has saved as a CrossEncoder."
+        )
     return _embedder(source, saved, max_length, options.pooling or source.pooling)
 
 
@@ -54,6 +62,13 @@ def _embedder(source: Source, saved: Saved, max_length: int, chosen_mode: str | 
     is_language_model = not source.model.is_encoder and head_of(source.settings) != "Model"
     usual: PoolingMode = "lasttoken" if is_language_model else "mean"
     modes = (_MODES[chosen_mode],) if chosen_mode else saved.modes() or (usual,)
+    if not (chosen_mode or saved.modes()):
+        logger.warning(
+            "%s has no modules.json to say how it pools. So it takes the %s, and is not normalised. "
+            "If that is wrong, fetch the whole model or give --pooling.",
+            source.checkpoint.place,
+            "last position" if is_language_model else "mean",
+        )
     layers = saved.dense_layers(len(modes) * source.model.hidden_size)
     width = layers[-1].columns if layers else len(modes) * source.model.hidden_size
     pooler = Pooler(modes, tuple(layers), max_length)

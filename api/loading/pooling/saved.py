@@ -14,9 +14,10 @@ from ringmill.shm.table import Activation
 
 Config = TypeVar("Config")
 
-_TRANSFORMER_FILE = "sentence_bert_config.json"
+# The first of these that a folder has counts. Early releases named the file after the family.
+_TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "xlm-roberta")]
 _MODEL_FILE = "config_sentence_transformers.json"
-SAVED_FILES = [MODULES_FILE, _TRANSFORMER_FILE, _MODEL_FILE]
+SAVED_FILES = [MODULES_FILE, _MODEL_FILE, *_TRANSFORMER_FILES]
 
 # The modules that are run, in the only order in which they may come. Dropout does nothing at inference.
 _ORDER = ("Transformer", "LogitScore", "Pooling", "Dense", "Normalize")
@@ -40,11 +41,19 @@ _ACTIVATIONS = {
 }
 
 
+class _TokenizerArguments(Struct, frozen=True):
+    """What the library passes to the tokenizer."""
+
+    model_max_length: int | None = None
+
+
 class _TransformerConfig(Struct):
     """sentence_bert_config.json."""
 
     max_seq_length: int | None = None
     do_lower_case: bool = False
+    tokenizer_args: _TokenizerArguments = _TokenizerArguments()
+    processor_kwargs: _TokenizerArguments = _TokenizerArguments()  # its newer name
     modality_config: dict[str, dict[str, Any]] = {}
     processing_kwargs: dict[str, dict[str, Any]] | None = None
 
@@ -106,9 +115,15 @@ class Saved:
         self._folder = folder
         self._modules = [each for each in read_modules(folder) if each.kind != "Dropout"]
         self._check_modules()
-        self._transformer = _read(folder / _TRANSFORMER_FILE, _TransformerConfig)
+        paths = [folder / name for name in _TRANSFORMER_FILES]
+        self._transformer_path = next(filter(Path.exists, paths), paths[0])
+        self._transformer = _read(self._transformer_path, _TransformerConfig)
         self._model = _read(folder / _MODEL_FILE, _ModelConfig)
-        self.max_length = self._transformer.max_seq_length
+        self.max_length = (
+            self._transformer.processor_kwargs.model_max_length
+            or self._transformer.tokenizer_args.model_max_length
+            or self._transformer.max_seq_length
+        )
         self.size = self._model.truncate_dim
         if any(number is not None and number < 1 for number in (self.max_length, self.size)):
             raise StartupError(f"In {folder}, max_seq_length and truncate_dim must be positive.")
@@ -177,9 +192,7 @@ class Saved:
         processing = self._transformer.processing_kwargs or {}
         for name in ("text", "common"):
             if processing.get(name):
-                raise StartupError(
-                    f"{self._folder / _TRANSFORMER_FILE}: processing_kwargs.{name} is not supported."
-                )
+                raise StartupError(f"{self._transformer_path}: processing_kwargs.{name} is not supported.")
         message = self._transformer.modality_config.get("message")
         if message is None:
             return None
