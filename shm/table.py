@@ -42,18 +42,6 @@ class EarlyStopping(IntEnum):
     NEVER = 2
 
 
-class Activation(IntEnum):
-    """What is done to a pooled vector, or to the result of a dense layer after the pooling."""
-
-    NONE = 0
-    TANH = 1
-    RELU = 2
-    GELU = 3
-    SIGMOID = 4
-    SOFTMAX = 5
-    UNIT_LENGTH = 6
-
-
 ARENA_RANGE = ("i4", (2,))  # [start, end) in the arena
 
 # All that the actors know of a sequence's request. api/inputs/settings.py fills in what comes from
@@ -103,7 +91,7 @@ SETTINGS = record(
     beam_paths=ARENA_RANGE,  # room for the CANDIDATE behind each token of each finished beam
     logprobs_mode="u1",
     early_stopping="u1",
-    activation="u1",
+    activation="u1",  # see actors/model/pooler.py
     adjusts_logits="?",  # a penalty, bias, mask or processor changes its logits, or it is a beam
     detokenize="?",
     skip_special_tokens="?",

@@ -4,18 +4,30 @@ hidden states [positions, hidden] ─▶ pooling ─▶ dense layers ─▶ acti
 """
 
 import json
+from enum import IntEnum
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 import msgspec
 
 from ringmill.actors.errors import StartupError
-from ringmill.shm.table import Activation
 
 MODULES_FILE = "modules.json"
 
 # These are the names that sentence-transformers has. A weighted mean weighs position p by p + 1.
 PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+class Activation(IntEnum):
+    """What is done to a pooled vector, or to the result of a dense layer after the pooling."""
+
+    NONE = 0
+    TANH = 1
+    RELU = 2
+    GELU = 3
+    SIGMOID = 4
+    SOFTMAX = 5
+    UNIT_LENGTH = 6
 
 
 class Dense(msgspec.Struct, frozen=True):

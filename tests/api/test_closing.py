@@ -26,6 +26,11 @@ ARGUMENTS = {
     "chat": [HELLO],
     "stream_chat": [HELLO],
     "score": ["the", []],
+    "embed": [[]],
+    "rerank": ["the", []],
+    "classify": [[]],
+    "prepare_pooling": ["embed", [], "texts", {}],
+    "pool": ["embed", [], "texts", {}, False],
     "update_weights": [{}],
     "load_adapter": ["name", {}],
     "unload_adapter": ["name"],
@@ -63,8 +68,9 @@ def users_files_stay_empty(folder):
 async def test_every_call_on_a_closed_trio_engine_raises_and_writes_nothing(tiny, tmp_path):
     async with ringmill.open_engine(tiny) as engine:
         request = await engine.prepare(["the"], SamplingParams())
+    taking_it = {name: [request] for name in ("running", "complete", "pool")}
     with users_files_stay_empty(tmp_path):
-        for method, arguments in calls_of(engine, ARGUMENTS | {"running": [request], "complete": [request]}):
+        for method, arguments in calls_of(engine, ARGUMENTS | taking_it):
             with pytest.raises(EngineError, match="closed"):
                 await make_call(method, arguments)
 

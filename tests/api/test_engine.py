@@ -90,6 +90,7 @@ def test_ctrl_c_aborts_a_blocking_call_and_leaves_the_engine_usable(llm):
         wait_for(lambda: figures(llm)["sequences"])
         os.kill(os.getpid(), signal.SIGINT)
 
+    wait_for(lambda: not figures(llm)["sequences"])  # One that an earlier test aborted may still be there.
     aborted = figures(llm)["counters"]["finished_abort"]
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):

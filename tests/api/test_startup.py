@@ -22,10 +22,10 @@ def load(folder, **options):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel is not supported"),
+        ({"model_type": "mpnet", "architectures": ["MPNetModel"]}, "MPNetModel is not supported"),
         (
-            {"architectures": ["LlamaForSequenceClassification"]},
-            "LlamaForSequenceClassification is not supported",
+            {"architectures": ["LlamaForTokenClassification"]},
+            "LlamaForTokenClassification is not supported",
         ),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic is not supported"),
         ({"rope_parameters": {"rope_type": "yarn", "alpha": 2}}, "alpha = 2 is not supported"),

@@ -4,7 +4,7 @@ import { watchTokens } from "./alternatives.js";
 import { KeyError, setKey, streamEvents } from "./client.js";
 import { $ } from "./dom.js";
 import { watchFigures } from "./figures.js";
-import { chosenModel, loadModels, showChoice } from "./models.js";
+import { chosenModel, loadModels } from "./models.js";
 import { showScores } from "./scores.js";
 import { Turn } from "./turn.js";
 
@@ -144,7 +144,6 @@ $("ask").onsubmit = (event) => {
   const act = chosenModel().task === "generate" ? send : score;
   act(running.signal).finally(() => setRunning(null));
 };
-$("choice").onchange = showChoice;
 $("ask").oninput = showDefaultMaxTokens;
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

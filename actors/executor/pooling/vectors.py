@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
+from ringmill.actors.model.pooler import Activation
 from ringmill.shm.arrays import Floats, Ints, Records
 from ringmill.shm.compiled import compiled, helper
-from ringmill.shm.table import Activation
 
 _SHORTEST_LENGTH = 1e-12  # As in torch, a shorter vector is divided by this.
 

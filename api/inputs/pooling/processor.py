@@ -7,6 +7,7 @@ import numpy as np
 import trio
 
 from ringmill.actors.errors import RequestError
+from ringmill.actors.model.pooler import Activation
 from ringmill.chat.model import ChatModel
 from ringmill.inputs.pooling.forms import characters_in
 from ringmill.inputs.pooling.options import PoolingOptions
@@ -16,7 +17,7 @@ from ringmill.inputs.processor import CheckedPrompt, CheckedRequest
 from ringmill.inputs.prompts import without_stalling
 from ringmill.inputs.settings import EncodedSettings
 from ringmill.params import SamplingParams
-from ringmill.shm.table import SETTINGS, Activation
+from ringmill.shm.table import SETTINGS
 from ringmill.shm.traits import ENCODED, POOLED, write_traits
 
 # This much text is tokenized at a time, so that a refusal comes early and other tasks get their turns.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.pooler import Pooler, PoolingMode, read_modules
+from ringmill.actors.model.pooler import Activation, Pooler, PoolingMode, read_modules
 from ringmill.loading.config import text_settings
 from ringmill.loading.families import Settings
 from ringmill.loading.families.family import CLASSIFIER, head_of
@@ -15,7 +15,6 @@ from ringmill.loading.pooling.recipe import PoolingRecipe
 from ringmill.loading.pooling.saved import Saved
 from ringmill.loading.source import Source
 from ringmill.options import EngineOptions
-from ringmill.shm.table import Activation
 
 logger = logging.getLogger("ringmill")
 

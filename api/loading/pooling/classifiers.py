@@ -2,10 +2,9 @@
 
 from ringmill.actors.errors import StartupError
 from ringmill.actors.model.config import ModelConfig
-from ringmill.actors.model.pooler import Dense
+from ringmill.actors.model.pooler import Activation, Dense
 from ringmill.loading.families import Settings
 from ringmill.loading.pooling.saved import activation_named
-from ringmill.shm.table import Activation
 
 _MOST_LABELS = 1 << 16
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ringmill.actors.model.pooler import Pooler
-from ringmill.shm.table import Activation
+from ringmill.actors.model.pooler import Activation, Pooler
 
 
 class Templating(NamedTuple):

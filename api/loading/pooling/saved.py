@@ -7,10 +7,9 @@ import msgspec
 from msgspec import Struct
 
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.pooler import MODULES_FILE, Dense, Module, PoolingMode, read_modules
+from ringmill.actors.model.pooler import MODULES_FILE, Activation, Dense, Module, PoolingMode, read_modules
 from ringmill.loading.files import read_json
 from ringmill.loading.pooling.recipe import Templating, TextRecipe
-from ringmill.shm.table import Activation
 
 Config = TypeVar("Config")
 
