@@ -107,7 +107,9 @@ def wanted_models(
 
 def refuse_a_key_as_a_model(words: Sequence[str], keys: Sequence[str], models: Sequence[WantedModel]) -> None:
     """vLLM takes several keys after one --api-key. Taken for a model, the second would be sent to the hub."""
-    followers = {after for word, after in itertools.pairwise(words) if word in keys}
+    followers = {
+        after for word, after in itertools.pairwise(words) if word.removeprefix("--api-key=") in keys
+    }
     if len(models) > 1 and any(each.model in followers for each in models):
         raise StartupError(
             "A word follows --api-key's key. Repeat the flag for each key, and put models first."

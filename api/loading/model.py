@@ -1,6 +1,5 @@
 """All that the front knows of a model, read once at start-up."""
 
-import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from ringmill.loading.inventory import Inventory
 from ringmill.loading.pooling.choice import pools, read_recipe
 from ringmill.loading.pooling.recipe import PoolingRecipe
 from ringmill.loading.sizing import fit_config, host_bytes
-from ringmill.loading.source import open_source
+from ringmill.loading.source import Source, open_source
 from ringmill.loading.tokenizer import Tokenizer, TokenizerFiles
 from ringmill.options import EngineOptions
 from ringmill.params import SamplingParams
@@ -77,24 +76,16 @@ class Model:
         path = find_model(name, options.revision, progress, options.download_dir, options.hf_overrides)
         progress("Reading the tokenizer")
         source = open_source(path, options.hf_overrides)
-
-        @functools.cache
-        def tokenizer_files() -> TokenizerFiles:
-            if not options.tokenizer:
-                return source.tokenizer_files()
-            return TokenizerFiles.read(
-                find_tokenizer(os.fspath(options.tokenizer), progress, options.download_dir)
-            )
-
+        tokenizer_files = _tokenizer_files(source, options, progress)
         pooling = None
         if pools(path, source, options):
-            pooling = read_recipe(path, source, tokenizer_files().config, options)
+            pooling = read_recipe(path, source, tokenizer_files.config, options)
         shape = replace(source.model, pooler=pooling.pooler if pooling else None)
         checkpoint = source.checkpoint
         inventory = Inventory(shape, checkpoint)
         unused_tensors = checkpoint.tensors.keys() - checkpoint.used.keys()
         source.check_unused(unused_tensors)
-        tokenizer = Tokenizer(tokenizer_files(), shape.vocab_size, generates=not pooling)
+        tokenizer = Tokenizer(tokenizer_files, shape.vocab_size, generates=not pooling)
         if pooling and pooling.text.lower_case:
             tokenizer.lower_all_text()
         generation = source.generation()
@@ -111,7 +102,9 @@ class Model:
         for file in checkpoint.paths:
             # On a first start both calls read the whole file, and the second finds it in memory.
             check_file(held_files.hold(file), checkpoint.used, config)
+        weight_bytes = host_bytes(config, inventory)
         if draft and config.draft:
+            weight_bytes += draft.inventory.size(config.draft)
             config = replace(config, draft=draft.hold(config.draft, held_files))
         return cls(
             options=options,
@@ -129,9 +122,16 @@ class Model:
             adapter_reader=adapter_reader,
             adapters=adapters,
             pooling=pooling,
-            weight_bytes=host_bytes(config, inventory)
-            + (draft.inventory.size(config.draft) if draft and config.draft else 0),
+            weight_bytes=weight_bytes,
         )
+
+
+def _tokenizer_files(
+    source: Source, options: EngineOptions, progress: Callable[[str], None]
+) -> TokenizerFiles:
+    if not options.tokenizer:
+        return source.tokenizer_files()
+    return TokenizerFiles.read(find_tokenizer(os.fspath(options.tokenizer), progress, options.download_dir))
 
 
 def _eos_ids(settings: Settings, generation: Settings, tokenizer: Tokenizer, vocab_size: int) -> list[int]:
