@@ -61,7 +61,7 @@ def ringmill_command(
 @app.command(epilog=flag_summary())
 def serve(
     context: Context,
-    models: Annotated[list[str] | None, Argument(metavar="MODEL...", help=_WHICH_MODEL)] = None,
+    models: Annotated[list[str] | None, Argument(metavar="MODEL", help=_WHICH_MODEL)] = None,
     model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
     entries: Annotated[list[str] | None, Option(ENTRY_FLAG, hidden=True)] = None,
     host: Annotated[str, Option(metavar="HOST")] = _SERVER_DEFAULTS.host,
