@@ -1,7 +1,7 @@
 """Divides the machine's cores among the busy engines of one process.
 
 An engine's threads wait for one another at every stage of a step. If two engines each ran a thread on every
-core, both would mostly wait for threads that the system had put aside, and a stream would slow to a crawl.
+core, each stage would wait for whichever of its threads the operating system had taken off its core.
 """
 
 from collections.abc import Callable

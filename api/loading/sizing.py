@@ -32,7 +32,7 @@ _DEEPEST = 400  # well inside the recursion limit
 # The default token budget keeps a step near this many multiplications, so that prefill stalls no stream long.
 _STEP_MULTIPLICATIONS = 10**11
 _GPU_STEP_TOKENS = 4096
-# A short query waits for the steps that are under way, and longer ones than this pool no faster.
+# A query waits for the steps that are under way, so steps are short. Longer steps add little throughput.
 _POOLING_STEP_TOKENS_A_THREAD = 256
 
 

@@ -323,7 +323,7 @@ def exp(x: Strip) -> Strip:
 
 @inlined
 def power_of_two(x: Strip) -> Strip:
-    """2**x to within 2e-7 of itself, for x from -100 to 100. It takes about half as long as `exp`."""
+    """2**x to within 2e-7 of itself, for x from -100 to 100."""
     rounded = x + _ROUNDER
     rest = x - (rounded - _ROUNDER)
     square = rest * rest

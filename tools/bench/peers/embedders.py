@@ -99,7 +99,7 @@ def _onnxruntime(model: Path, folder: Path, is_int8: bool, _: list[str]) -> dict
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    runtime = _Runtime(model, "eager")  # Its optimizer knows this form of attention.
+    runtime = _Runtime(model, "eager")
     names = list(runtime.padded([[0]]))
 
     def export(path: Path) -> None:

@@ -133,25 +133,25 @@ def _tile(job: Linear, x: Rows, height: int, panel: int, out: Rows, ahead: Rows)
 
 
 @inlined
-def _normal_share_below(x: Strip) -> Strip:
+def _normal_cdf(x: Strip) -> Strip:
     """The normal distribution's cumulative function, to within 3e-7. Past 5.2 it is 0 or 1.
 
-    It is a minimax ratio of two polynomials. Those run side by side, which takes half as long as with `exp`.
+    It is a minimax ratio of two polynomials. Neither waits for the other, so the CPU can overlap them.
     """
     x = minimum(5.2, maximum(-5.2, x))
     square = x * x
-    above = fma(fma(square, 5.47454011e-06, 2.9982541e-04), square, 5.45293984e-03)
-    above = fma(fma(above, square, 0.0485278029), square, 0.398942676)
-    below = fma(fma(square, 4.68625129e-07, 1.062441e-04), square, 2.63668866e-03)
-    below = fma(fma(fma(below, square, 0.0367215021), square, 0.288309606), square, 1.0)
-    return fma(x, above / below, 0.5)
+    numerator = fma(fma(square, 5.47454011e-06, 2.9982541e-04), square, 5.45293984e-03)
+    numerator = fma(fma(numerator, square, 0.0485278029), square, 0.398942676)
+    denominator = fma(fma(square, 4.68625129e-07, 1.062441e-04), square, 2.63668866e-03)
+    denominator = fma(fma(fma(denominator, square, 0.0367215021), square, 0.288309606), square, 1.0)
+    return fma(x, numerator / denominator, 0.5)
 
 
 @inlined
 def _activate(job: Any, x: Strip) -> Strip:
     """All but the exact GELU are x * sigmoid(z). For SiLU z is x, and for GELU's tanh form a cubic in x."""
     if job.epilogue == Epilogue.EXACT_GELU:
-        return x * _normal_share_below(x)
+        return x * _normal_cdf(x)
     z = x
     if job.epilogue == Epilogue.GELU:
         z = x * fma(x * x, 0.044715 * 1.5957691216057308, 1.5957691216057308)
