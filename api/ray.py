@@ -149,10 +149,8 @@ class Pool:
         except RequestError as error:
             if (half := len(texts) // 2) == 0:
                 return np.full((1, self._pool([]).shape[1]), np.nan, np.float32), [str(error)]
-        (first, first_errors), (second, second_errors) = (
-            self._answer(texts[:half]),
-            self._answer(texts[half:]),
-        )
+        first, first_errors = self._answer(texts[:half])
+        second, second_errors = self._answer(texts[half:])
         return np.concatenate([first, second]), first_errors + second_errors
 
     def _pool(self, texts: list[Any]) -> Floats:

@@ -43,7 +43,7 @@ class Dense(msgspec.Struct, frozen=True):
 
 
 class Pooler(msgspec.Struct, frozen=True):
-    """The steps in the picture above."""
+    """How a model makes its vector: the ways in which it pools, and then its dense layers."""
 
     modes: tuple[PoolingMode, ...]  # The results of several lie side by side.
     layers: tuple[Dense, ...]

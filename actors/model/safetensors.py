@@ -48,13 +48,14 @@ def chosen_weights(folder: Path) -> str | None:
 
 def shard_names(folder: Path) -> list[str]:
     """The files that hold a folder's weights, by their paths within it."""
-    for name in dense_folders(folder):
+    dense_names = dense_folders(folder)
+    for name in dense_names:
         if (folder / name / "pytorch_model.bin").exists() and not (folder / name / SINGLE_FILE).exists():
             raise StartupError(
                 f"{folder / name} has its weights as a pickle, which is never loaded. "
                 "Load and save the model with sentence-transformers, which now writes safetensors."
             )
-    dense_files = [f"{name}/{SINGLE_FILE}" for name in dense_folders(folder)]
+    dense_files = [f"{name}/{SINGLE_FILE}" for name in dense_names]
     return _transformer_files(folder) + [
         _inside_the_folder(name, folder / MODULES_FILE) for name in dense_files
     ]

@@ -247,7 +247,8 @@ class Policy:
         too_early = []
         while step.has_room and self._waiting:
             slot = self._waiting[0].slot
-            if self._config.model.is_encoder and step.rows and self._positions_left(slot) > step.positions:
+            is_one_chunk = self._table.settings["is_one_chunk"][slot]
+            if is_one_chunk and step.rows and self._positions_left(slot) > step.positions:
                 break  # It cannot be cut into chunks, so it opens the next step.
             if self._awaits_its_prefill(slot):
                 too_early.append(heapq.heappop(self._waiting))

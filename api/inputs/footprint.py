@@ -16,7 +16,7 @@ _BYTES_PER_TREE_NODE = 4 * NODE_WORDS
 def request_bytes(prompts: Sequence[Prompt], params: SamplingParams) -> int:
     """The prompts have not been checked yet, so one that is malformed counts for nothing."""
     sequences = len(prompts) * (1 + params.n)  # A prompt costs about as much as one more.
-    ids = sum(map(_length, prompts))
+    ids = sum(map(length_or_zero, prompts))
     return _BYTES_PER_SEQUENCE * sequences + _BYTES_PER_ID * ids + settings_bytes(params)
 
 
@@ -37,7 +37,7 @@ def settings_bytes(params: SamplingParams) -> int:
     return _BYTES_PER_LIST_ITEM * items + _BYTES_PER_TREE_NODE * nodes
 
 
-def _length(prompt: Any) -> int:
+def length_or_zero(prompt: Any) -> int:
     try:
         return len(prompt)
     except TypeError:

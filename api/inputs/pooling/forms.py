@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ringmill.actors.errors import RequestError
 from ringmill.chat.messages import Message
+from ringmill.inputs.footprint import length_or_zero
 from ringmill.inputs.prompts import Prompt
 
 # A string, token ids, a pair of strings, or a conversation.
@@ -62,7 +63,4 @@ def characters_in(text: Any) -> int:
         return sum(len(each) for each in text if isinstance(each, str))
     if is_conversation(text):
         return len(str(text))
-    try:
-        return len(text)
-    except TypeError:
-        return 0
+    return length_or_zero(text)

@@ -56,9 +56,8 @@ class TextTokenizer:
         self._prompt = self._find_prompt(options.prompt_name)
         self._truncates = options.truncate_prompt_tokens is not None
         self._limit = self._find_limit(options.truncate_prompt_tokens)
-        self._keeps_ends = (
-            options.truncation_side or model.tokenizer.config.get("truncation_side")
-        ) == "left"
+        truncation_side = options.truncation_side or model.tokenizer.config.get("truncation_side")
+        self._truncates_left = truncation_side == "left"
         # The same query usually comes with every document.
         self._encode_query = functools.lru_cache(1)(lambda query: self._encode([query])[0])
 
@@ -140,16 +139,15 @@ class TextTokenizer:
         if length > self._limit:
             if not self._truncates:
                 raise self._too_long(name, f"{length:,} tokens", length, is_pair=parts.second is not None)
-            if parts.messages and not self._keeps_ends:
+            if parts.messages and not self._truncates_left:
                 wrapping = Wrapping(after=self._template_ending(parts.messages))
             if wrapping.length >= self._limit:
                 raise RequestError(
                     f"{name} has {wrapping.length} special tokens, so it cannot be cut to {self._limit}.",
                     "truncate_prompt_tokens",
                 )
-            first, second = cut_to_fit(
-                first, second, self._limit - wrapping.length, keep_ends=self._keeps_ends
-            )
+            room = self._limit - wrapping.length
+            first, second = cut_to_fit(first, second, room, from_left=self._truncates_left)
         ids = wrapping.around(first, second)
         while len(ids) > 1 and ids[-1] == self._recipe.padding_id:
             ids.pop()
@@ -178,7 +176,7 @@ class TextTokenizer:
         most = _MOST_CHARACTERS_A_TOKEN * self._model.config.max_model_len
         if len(text) > most and not self._truncates:
             raise self._too_long(name, f"{len(text):,} characters", len(text) // _MOST_CHARACTERS_A_TOKEN)
-        return text[-most:] if self._keeps_ends else text[:most]
+        return text[-most:] if self._truncates_left else text[:most]
 
     def _check(self, text: object, name: str) -> None:
         try:

@@ -9,7 +9,7 @@ _PROBES = ("a", "b")
 
 
 class Wrapping(NamedTuple):
-    """before, the first text, between, any second text, after."""
+    """The special tokens that go before the first text, between the two of a pair, and after the last."""
 
     before: Sequence[int] = ()
     between: Sequence[int] = ()
@@ -43,14 +43,14 @@ class Wrapping(NamedTuple):
 
 
 def cut_to_fit(
-    first: Sequence[int], second: Sequence[int], room: int, *, keep_ends: bool
+    first: Sequence[int], second: Sequence[int], room: int, *, from_left: bool
 ) -> tuple[Sequence[int], Sequence[int]]:
     """As transformers does, it shortens the longer text, and both only if each is over half of the room."""
     for_shorter = min(len(first), len(second), room // 2)
     for_longer = room - for_shorter
 
     def cut(ids: Sequence[int], length: int) -> Sequence[int]:
-        return ids[max(0, len(ids) - length) :] if keep_ends else ids[:length]
+        return ids[max(0, len(ids) - length) :] if from_left else ids[:length]
 
     if len(first) > len(second):
         return cut(first, for_longer), cut(second, for_shorter)

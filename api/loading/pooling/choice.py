@@ -59,9 +59,9 @@ def read_recipe(
 def _embedder(source: Source, saved: Saved, max_length: int, chosen_mode: str | None) -> PoolingRecipe:
     # As in sentence-transformers, a language model pools its last position unless it is told otherwise.
     is_language_model = not source.model.is_encoder and head_of(source.settings) != "Model"
-    usual: PoolingMode = "lasttoken" if is_language_model else "mean"
-    modes = (_MODES[chosen_mode],) if chosen_mode else saved.modes() or (usual,)
-    if not (chosen_mode or saved.modes()):
+    modes = (_MODES[chosen_mode],) if chosen_mode else saved.modes()
+    if not modes:
+        modes = ("lasttoken" if is_language_model else "mean",)
         logger.warning(
             "%s has no modules.json to say how it pools. So it takes the %s, and is not normalised. "
             "If that is wrong, fetch the whole model or give --pooling.",
