@@ -49,11 +49,10 @@ class Service:
         self.names = self.served.names
         self._model = engine.model
         if engine.model.pooling:
-            floats_as_json(np.zeros(1, np.float32))
+            floats_as_json(np.zeros(1, np.float32))  # Compiled here, so that no request waits for it.
         else:
-            self._writer = TokenWriter(
-                engine.model.tokenizer
-            )  # Its tables take seconds for a large vocabulary.
+            # Its tables take seconds for a large vocabulary, and a model that pools has no use for them.
+            self._writer = TokenWriter(engine.model.tokenizer)
         self._started_at = int(time.time())
 
     async def completions(self, data: bytes, *, may_stream: bool = True) -> Reply:
