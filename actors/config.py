@@ -20,6 +20,10 @@ MAX_DRAFTED_STEP = 64
 MAX_POSITIONS_BESIDE_DRAFTS = 24
 
 
+def value_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
 class EngineConfig(msgspec.Struct, frozen=True):
     """The engine's options, once they have been fitted to the model and the machine."""
 
@@ -50,6 +54,8 @@ class EngineConfig(msgspec.Struct, frozen=True):
     states: int = 0  # of recurrent layers: one for each running sequence, and the rest for snapshots
     speculation: bool = False
     max_loras: int = 0  # how many adapters can be in use at once
+    max_lora_rank: int = 0
+    adapter_room: int = 0  # On the `triton` backend, how many values each of their places has.
     draft: "EngineConfig | None" = None  # the draft model's, which has KV memory and states of its own
 
     @property
@@ -59,7 +65,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
 
     @property
     def kv_value_bytes(self) -> int:
-        return 4 if self.kv_cache_dtype == "float32" else 2
+        return value_bytes(self.kv_cache_dtype)
 
     @property
     def block_bytes(self) -> int:

@@ -107,7 +107,7 @@ def _read_option(name: str, value: Any) -> Any:
     if name == "logits_processors":
         return _read_plugins(name, value)
     text = as_text(name, value)
-    if name in ("kv_cache_memory_bytes", "state_memory_bytes", "max_queued_bytes"):
+    if name in ("kv_cache_memory_bytes", "state_memory_bytes", "adapter_memory_bytes", "max_queued_bytes"):
         parse_size(text, name)
         return value
     reader = text_reader(name)

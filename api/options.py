@@ -49,6 +49,7 @@ class EngineOptions:
     lora_modules: Mapping[str, Any] | None = _option(None, "Adapters to start with, as NAME=PATH.")
     max_loras: int = _option(16, "The most adapters in use at once; others wait their turn.")
     max_lora_rank: int = _option(512, "The highest rank that an adapter may have.")
+    adapter_memory_bytes: int | str | None = _option(None, "GPU memory for the adapters in use.")
     runner: str = _option("auto", "What the model is to do.", "auto", "generate", "pooling", "classify")
     pooling: str | None = _option(None, "Overrides how an embedder pools.", "cls", "mean", "max", "last")
     download_dir: str | None = _option(None, "Where downloads are kept, in place of the hub's cache.")

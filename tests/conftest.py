@@ -31,7 +31,12 @@ providers._get_local_constants = providers.Constants
 # A shell starts background jobs with Ctrl-C ignored, which every child would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if find_spec("triton"):
+    from ringmill.actors.executor.backends.gpu.cuda import Graphs
+    from support import graphs
+
     interpreter.spare_needless_work()
+    if not torch.cuda.is_available():
+        Graphs.add = staticmethod(graphs.capture)
 
 
 def pytest_collection_modifyitems(items):

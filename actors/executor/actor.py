@@ -10,7 +10,6 @@ import numpy as np
 
 from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.batch import Batch, fill
-from ringmill.actors.executor.host_runner import HostRunner
 from ringmill.actors.executor.matchers import Matchers
 from ringmill.actors.executor.parallel.team import Program, Team
 from ringmill.actors.executor.runner import open_runner
@@ -60,8 +59,7 @@ class Executor:
         self._load(progress)
         self.speculator: Speculator | None = None
         if config.speculation:
-            assert isinstance(self.runner, HostRunner)
-            self.speculator = Speculator(ports, self._batch, self.runner.backend, self._matchers)
+            self.speculator = Speculator(ports, self._batch, self.runner, self._matchers)
             self.speculator.load_draft_model(self.team, progress)
         # Compile the remaining kernels, the last two by running them on nothing.
         precompile_shared_kernels(self._space, self._batch)
@@ -90,6 +88,8 @@ class Executor:
         return True
 
     def _can_launch(self) -> bool:
+        if self._launched and self.speculator and self.speculator.waits_for_tokens:
+            return False
         return len(self._launched) < self.runner.depth and self._plans.pending() > 0
 
     def _launch(self) -> None:

@@ -50,6 +50,7 @@ class Batch(NamedTuple):
     The buffers are fixed, and refilled at every step. A count is an array of one, so kernels can watch it.
     """
 
+    settings: Records  # the table's own: [slots]
     size: Longs
     token_ids: Ints  # [size]
     positions: Ints  # [size]
@@ -72,6 +73,7 @@ class Batch(NamedTuple):
             return np.zeros(1, np.int64)
 
         return cls(
+            settings=table.settings,
             size=count(),
             token_ids=column(),
             positions=column(),
@@ -85,6 +87,12 @@ class Batch(NamedTuple):
             sampled_entries=column(),
             prompt_entries=column(),
         )
+
+    def clear(self) -> None:
+        """Make it a step of no entries."""
+        for count in (self.size, self.chunk_count, self.blocks.copy_count, self.window_blocks.copy_count):
+            count[0] = 0
+        self.tentative.accepted_count[0] = 0
 
 
 @helper

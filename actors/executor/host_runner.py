@@ -16,7 +16,7 @@ from ringmill.actors.executor.sampling.host_beams import choose_candidates
 from ringmill.actors.executor.sampling.host_logprobs import compute_prompt_logprobs
 from ringmill.actors.executor.sampling.logprobs import cached_prompt_logprobs
 from ringmill.actors.executor.sampling.rows import fail_rows, list_rows
-from ringmill.actors.executor.sampling.verification import drop_void_logprobs, end_round
+from ringmill.actors.executor.sampling.verification import MOST_ROUND_SECONDS, drop_void_logprobs, end_round
 from ringmill.actors.executor.sampling.workspace import Workspace, prompt_chunk_rows
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.shm.arrays import Array, Floats, Ints
@@ -25,12 +25,9 @@ from ringmill.shm.compiled import precompile
 # Writes the grammar masks of a plan's rows. Returns the rows that failed, and why.
 FillMasks = Callable[[Array], dict[int, str]]
 
-# Slow grammars or processors cut their drafts short, so that they do not hold up a step many times over.
-_MOST_ROUND_SECONDS = 0.05
-
 
 class HostBackend(Protocol):
-    """A model that puts its logits in the workspace, as the `cpu` and `torch` backends do."""
+    """A model that gives its results in the host's memory."""
 
     def load(self, checkpoint: Checkpoint, progress: Callable[[str], None], /) -> None:
         """Load these weights in place of any others."""
@@ -103,6 +100,9 @@ class HostRunner:
         if len(self._sampled_entries):
             yield self._sample(failures)
 
+    def accept(self) -> None:
+        self.backend.accept()
+
     def _prompt_logprobs(self, entries: Ints) -> Array:
         self.backend.logits(entries)
         record_count, _ = list_rows(self._space, self._batch, entries, True)
@@ -114,7 +114,7 @@ class HostRunner:
         self.backend.logits(self._sampled_entries)
         record_count, any_adjusted = list_rows(space, self._batch, self._sampled_entries, False)
         list_searches(space, self._plan)
-        deadline = time.monotonic() + _MOST_ROUND_SECONDS
+        deadline = time.monotonic() + MOST_ROUND_SECONDS
         self._draw_round(any_adjusted, failures)
         if self._batch.tentative.size[0]:
             space.search_count[0] = 0  # Beams have had their one round.

@@ -1,4 +1,4 @@
-"""Where each layer's keys and values lie in the KV memory, which is one flat array on the host backends."""
+"""Where each layer's keys and values lie in the KV memory, which is one flat array."""
 
 import math
 from typing import NamedTuple

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import torch
 
 from ringmill.actors.config import EngineConfig, MemoryProfile
 from ringmill.actors.errors import StartupError
+from ringmill.actors.executor.backends.gpu.requirements import check_bfloat16, check_c_compiler
 from ringmill.actors.executor.backends.tensors import TorchStorage
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.team import Team
@@ -29,30 +31,36 @@ _REFERENCE_STEP_BYTES = 4 << 30  # an allowance for a step of the `torch` backen
 def allocate_all_but_kv(config: EngineConfig) -> object:
     """Take all the memory that the engine will, but for its KV blocks. Returns what holds it."""
     checkpoint = Checkpoint.open(Path(config.folder))
-    storage = TorchStorage(config, blank=True)
     if config.backend == "torch":
+        storage = TorchStorage(config, blank=True)
         weights = Parameters(config.model, checkpoint, storage)
         activations = storage.vector(np.zeros(_REFERENCE_STEP_BYTES // 4, np.float32))
         return weights, activations
-    prepare_triton(config)
+    from ringmill.actors.executor.backends.gpu.host_backend import TritonBackend
     from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
+    from ringmill.actors.executor.backends.gpu.storage import DeviceStorage
 
     table = Table.private(config.slots, config.max_model_len, config.block_size)
     batch = Batch.create(config, table)
     space = Workspace.create(config, table)
-    runner = DeviceRunner(config, batch, space, Team(1, np.zeros(64, np.int64)), lambda _: {})
-    runner.storage = storage
-    runner.load(checkpoint, lambda _: None)
-    return runner
+    team = Team(1, np.zeros(64, np.int64))
+    holder: TritonBackend | DeviceRunner
+    if config.model.pooler:
+        holder = TritonBackend(config, batch, space.logits, team)
+    else:
+        holder = DeviceRunner(config, batch, space, team, lambda _: {})
+    holder.model.storage = DeviceStorage(config, blank=True)
+    holder.load(checkpoint, lambda _: None)
+    return holder
 
 
 def profile_memory(config: EngineConfig) -> MemoryProfile:
-    import torch
-
     if not torch.cuda.is_available():
         return MemoryProfile(found=False)
-    if config.dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
-        raise StartupError(f"The {torch.cuda.get_device_name()} has no bfloat16. Use --dtype float16.")
+    check_bfloat16(config)
+    if config.backend == "triton":
+        prepare_triton(config)
+        check_c_compiler()
     before, total = torch.cuda.mem_get_info()
     try:
         held = allocate_all_but_kv(config)

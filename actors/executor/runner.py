@@ -38,6 +38,9 @@ class Runner(Protocol):
         any are FAILED.
         """
 
+    def accept(self) -> None:
+        """After a step with drafts, take the batch's accepted chunks into the recurrent states."""
+
 
 def open_runner(
     config: EngineConfig,
@@ -48,15 +51,15 @@ def open_runner(
     adapters: MappedAdapters | None,
 ) -> Runner:
     """Only the chosen backend is imported, so that the `cpu` backend never imports torch."""
+    if config.model.pooler:
+        return PoolingRunner(config, batch, space.table, open_host_backend(config, batch, space.logits, team))
     if config.backend != "triton":
         backend = open_host_backend(config, batch, space.logits, team, adapters)
-        if config.model.pooler:
-            return PoolingRunner(config, batch, space.table, backend)
         return HostRunner(config, batch, space, team, fill_masks, backend)
     prepare_triton(config)
     from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
 
-    return DeviceRunner(config, batch, space, team, fill_masks)
+    return DeviceRunner(config, batch, space, team, fill_masks, adapters)
 
 
 def open_host_backend(
@@ -66,6 +69,11 @@ def open_host_backend(
         from ringmill.actors.executor.backends.cpu.backend import CpuBackend
 
         return CpuBackend(config, batch, logits, team, adapters)
+    if config.backend == "triton":
+        prepare_triton(config)
+        from ringmill.actors.executor.backends.gpu.host_backend import TritonBackend
+
+        return TritonBackend(config, batch, logits, team)
     from ringmill.actors.executor.backends.reference.backend import TorchBackend
 
     return TorchBackend(config, batch, logits, team, adapters)

@@ -7,6 +7,7 @@ A target is what one pair of factors adapts: one part of one expert's matrix, su
 numbered in the order in which Parameters loads them, which is the same whatever a checkpoint calls them.
 """
 
+import math
 import mmap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from ringmill.actors.model.stored import StoredTensor
 from ringmill.shm.arrays import Floats
 
 MOST_RANK = 2048
+FACTOR_ALIGNMENT = 16  # On a GPU, each factor starts at a multiple of this many values.
 _SLACK_BYTES = 4096  # Kernels read whole strips, and one may start at a factor's last value.
 
 
@@ -65,6 +67,16 @@ class TargetNumbering(Generic[Tensor, Matrix]):
             self.matrices.append(targets)
             self.count += len(experts) * len(targets.part_columns)
         return matrix
+
+
+def aligned_size(values: int) -> int:
+    """How much room a factor of this many values takes on a GPU."""
+    return math.ceil(values / FACTOR_ALIGNMENT) * FACTOR_ALIGNMENT
+
+
+def room_for(by_target: Mapping[int, Factors]) -> int:
+    """The same, for a whole adapter."""
+    return sum(aligned_size(factor.size) for pair in by_target.values() for factor in pair)
 
 
 def write_factors(file: BinaryIO, by_target: Mapping[int, Factors]) -> None:

@@ -121,6 +121,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap); 0 for no cap
     layer_input_size: int = 0  # the width of the embedding that each layer has for itself
+    overflows_float16: bool = False  # Its activations can pass 65,504.
     transposed: bool = False  # a layer's matrices are stored [depth, columns]
     token_types: int = 0  # how many an encoder has
     # RoBERTa numbers its positions from just after this token's id, and gives that id to the token itself.

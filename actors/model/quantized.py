@@ -54,6 +54,11 @@ class Layout(NamedTuple):
         return self.scale_multiplier_bits + self.offset_multiplier_bits
 
     @property
+    def multiplier_bytes(self) -> int:
+        """Of a group, where its multipliers are not packed with those of others."""
+        return math.ceil(self.multiplier_bits / 8)
+
+    @property
     def span_bytes(self) -> int:
         """The size of a span's scale and offset."""
         floats = 2 if self.has_offsets else 1
@@ -78,6 +83,15 @@ class Quantized(NamedTuple):
         """The rows of all the pieces, which have one layout."""
         fields = zip(*pieces, strict=True)
         return cls._make(None if arrays[0] is None else np.concatenate(arrays) for arrays in fields)
+
+    def multipliers(self, layout: Layout) -> Array:
+        """[rows, groups] uint16, with that of the scale in the low bits and that of the offset above it."""
+        both = np.zeros((len(self.codes), math.ceil(self.codes.shape[1] / layout.group)), np.uint16)
+        if self.scale_multipliers is not None:
+            both |= self.scale_multipliers
+        if self.offset_multipliers is not None:
+            both |= self.offset_multipliers.astype(np.uint16) << layout.scale_multiplier_bits
+        return both
 
     def values(self, layout: Layout) -> Floats:
         """The weights [rows, depth]."""

@@ -27,7 +27,8 @@ def with_caches(
 ) -> EngineConfig:
     """`spare` is the most that could be taken. A GPU has a share `to_take`, and the host a usual amount."""
     by_default = spare * 3 // 4 if to_take is None else to_take
-    config = replace(config, states=_count_states(config, options, spare, min(_USUAL_BYTES, by_default // 3)))
+    usual_for_states = min(_USUAL_BYTES, by_default // 3) if to_take is None else by_default // 3
+    config = replace(config, states=_count_states(config, options, spare, usual_for_states))
     for_states = config.states * config.state_bytes
     if options.kv_cache_memory_bytes is not None:
         size = _given_size(options.kv_cache_memory_bytes, "kv_cache_memory_bytes", spare, for_states)
@@ -131,7 +132,7 @@ def _with_blocks(config: EngineConfig, options: EngineOptions, size: int) -> Eng
 
 def _most_window_blocks(config: EngineConfig, size: int) -> int:
     """There is nothing to give back if the context, or all the memory, is about as long as the window."""
-    if not config.model.windowed_kv_values_per_token or config.backend == "triton":
+    if not config.model.windowed_kv_values_per_token:
         return 0
     whole_blocks = size // (config.kv_bytes_per_token * config.block_size)
     return whole_blocks if config.window_span < min(whole_blocks, _context_blocks(config)) else 0

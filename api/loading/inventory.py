@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.model.adapters import aligned_size
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.dense_weights import find_dense_layers
 from ringmill.actors.model.int4_plan import int4_layouts
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.parameters import Parameters
-from ringmill.actors.model.quantized import QuantizedTensor
+from ringmill.actors.model.quantized import Layout, QuantizedTensor
 from ringmill.options import format_size
 from ringmill.shm.arrays import Floats
 
@@ -57,15 +58,21 @@ class Inventory:
         shares = zip(self._matrices, self._shares_read, strict=True)
         return int(sum(_size(weights, config) * share for weights, share in shares))
 
+    def adapter_values(self, rank: int) -> int:
+        """What an adapter of this rank takes on a GPU, if it adapts every matrix that one position reads."""
+        total = 0.0
+        for weights, share in zip(self._matrices, self._shares_read, strict=True):
+            for columns in weights.part_columns:
+                total += share * (aligned_size(rank * weights.depth) + aligned_size(rank * columns))
+        return aligned_size(math.ceil(total))
+
     def log(self, config: EngineConfig) -> None:
         """Say what a quantized checkpoint holds, and what of that is not kept as it is."""
         if not self._quantized:
             return
         logger.info("The weights take %s: %s.", format_size(self.size(config)), _counted(self._quantized))
-        if config.backend != "cpu":
-            logger.warning(
-                "The %s backend widens every quantized matrix to %s.", config.backend, config.dtype
-            )
+        if config.backend == "torch":
+            logger.warning("The torch backend widens every quantized matrix to %s.", config.dtype)
             return
         if self._dequantized:
             logger.warning(
@@ -81,18 +88,24 @@ class Inventory:
 
 
 def _size(weights: Weights, config: EngineConfig) -> int:
-    """As CpuStorage or TorchStorage will keep it."""
+    """As the backend will keep it."""
     bits: float = 32 if weights.dtype == "float32" or config.backend != "cpu" else 16
     if config.dtype in ("bfloat16", "float16"):
         bits = 16
     parts = [(weights.columns, bits)]
-    if weights.quantized and config.backend == "cpu":
-        parts = [(tensor.shape[0], tensor.layout.bits_per_weight) for tensor in weights.quantized]
+    if weights.quantized and config.backend != "torch":
+        parts = [(tensor.shape[0], _bits(tensor.layout, config)) for tensor in weights.quantized]
     elif weights.quantizable and config.quantization == "int8":
         parts = [(weights.columns, _INT8_BITS)]
     elif weights.quantizable and config.quantization == "int4":
-        parts = [(columns, layout.bits_per_weight) for columns, layout in int4_layouts(weights)]
+        parts = [(columns, _bits(layout, config)) for columns, layout in int4_layouts(weights)]
     return math.ceil(sum(columns * bits for columns, bits in parts) * weights.depth / 8)
+
+
+def _bits(layout: Layout, config: EngineConfig) -> float:
+    """For each weight. A GPU gives a group's multipliers whole bytes."""
+    spare = 8 * layout.multiplier_bytes - layout.multiplier_bits if config.backend == "triton" else 0
+    return layout.bits_per_weight + spare / layout.group
 
 
 def _has_grown(tensor: QuantizedTensor) -> bool:

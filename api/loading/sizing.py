@@ -9,9 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ringmill.actors.config import MAX_POSITIONS_BESIDE_DRAFTS, EngineConfig, MemoryProfile
+from ringmill.actors.config import MAX_POSITIONS_BESIDE_DRAFTS, EngineConfig, MemoryProfile, value_bytes
 from ringmill.actors.errors import StartupError
-from ringmill.actors.model.adapters import MOST_RANK
+from ringmill.actors.model.adapters import FACTOR_ALIGNMENT, MOST_RANK
 from ringmill.actors.model.config import ModelConfig
 from ringmill.actors.model.rotary import rotary_bytes
 from ringmill.loading import devices, machine
@@ -19,7 +19,7 @@ from ringmill.loading.adapters.adapter import MOST_ADAPTERS
 from ringmill.loading.cache_sizing import with_caches, with_draft_caches
 from ringmill.loading.draft_model import DraftSource
 from ringmill.loading.inventory import Inventory
-from ringmill.options import EngineOptions, format_size
+from ringmill.options import EngineOptions, format_size, parse_size
 
 logger = logging.getLogger("ringmill")
 
@@ -32,6 +32,7 @@ _DEEPEST = 400  # well inside the recursion limit
 # The default token budget keeps a step near this many multiplications, so that prefill stalls no stream long.
 _STEP_MULTIPLICATIONS = 10**11
 _GPU_STEP_TOKENS = 4096
+_USUAL_ADAPTER_RANK = 32
 # A query waits for the steps that are under way, so steps are short. Longer steps add little throughput.
 _POOLING_STEP_TOKENS_A_THREAD = 256
 
@@ -76,25 +77,15 @@ def fit_config(
             prefix_caching=bool(options.enable_prefix_caching) and not model.pooler,
             max_logprobs=max_logprobs,
             logits_processors=processors,
-            speculation=options.speculation == "auto"
-            and arithmetic["backend"] != "triton"
-            and not model.pooler,
+            speculation=options.speculation == "auto" and not model.pooler,
             max_loras=options.max_loras if options.has_adapters else 0,
+            max_lora_rank=options.max_lora_rank,
+            adapter_room=_adapter_room(inventory, options, arithmetic),
         )
 
-    is_quantized = options.quantization or inventory.is_quantized
-    could_be_gpu = options.backend != "cpu" and not is_quantized and devices.may_have_a_gpu()
-    if could_be_gpu and options.backend == options.device == "auto" and devices.missing_from_triton(model):
-        logger.warning(
-            "The triton backend lacks this model's kernels, so the CPU is used. For the GPU, use "
-            "--backend torch."
-        )
-        could_be_gpu = False
-    if could_be_gpu and options.backend == options.device == "auto" and options.has_adapters:
-        logger.warning(
-            "The triton backend has no adapters, so the CPU is used. For the GPU, use --backend torch."
-        )
-        could_be_gpu = False
+    # `--quantization` alone has always meant the CPU, and a seed must keep its tokens.
+    prefers_cpu = options.backend == "cpu" or (options.quantization and options.backend == "auto")
+    could_be_gpu = not prefers_cpu and devices.may_have_a_gpu()
     if not find_spec("torch"):
         _refuse_what_needs_torch(options, processors)
         if could_be_gpu and options.device == "auto":
@@ -127,8 +118,6 @@ def _with_all_caches(
     """As `with_caches`, after any draft model has had its share."""
     if not draft:
         return with_caches(config, options, spare, to_take)
-    if config.backend == "triton":
-        raise StartupError("The triton backend has no --draft-model. Use --device cpu, or --backend torch.")
     model = draft.source.model
     draft_config = replace(
         config,
@@ -214,21 +203,10 @@ def _arithmetic(
         backend = "triton" if on_gpu else "cpu"
     if backend == "cpu" and on_gpu:
         raise StartupError("The cpu backend cannot run on the device cuda. Use --backend triton.")
-    if options.quantization and backend != "cpu":
-        raise StartupError("Only the cpu backend has --quantization. Use --device cpu, or leave it out.")
+    if options.quantization and backend == "torch":
+        raise StartupError("The torch backend has no --quantization. Use another backend, or leave it out.")
     if inventory.is_quantized and options.quantization:
         raise StartupError("The checkpoint is quantized already. Leave out --quantization.")
-    if inventory.is_quantized and backend == "triton":
-        raise StartupError(
-            "The triton backend does not run quantized checkpoints. Use --device cpu, or --backend torch."
-        )
-    if backend == "triton" and options.has_adapters:
-        raise StartupError("The triton backend has no --enable-lora. Use --device cpu, or --backend torch.")
-    if backend == "triton" and (missing := devices.missing_from_triton(model)):
-        raise StartupError(
-            f"The triton backend lacks what this model needs: {', '.join(missing)}. "
-            "Use --device cpu, or --backend torch."
-        )
     if backend == "triton" and not on_gpu and (options.device == "auto" or dtype == "bfloat16"):
         raise StartupError(
             "The triton backend finds no GPU. To try it in Triton's interpreter, which is slow and has no "
@@ -236,8 +214,10 @@ def _arithmetic(
         )
     if dtype == "auto" and backend != "cpu":
         is_float16 = any(tensor.dtype == "float16" for tensor in inventory.tensors.values())
-        narrow = "float16" if is_float16 else "bfloat16"
+        narrow = "float16" if is_float16 and not model.overflows_float16 else "bfloat16"
         dtype = narrow if on_gpu else "float32"
+    if dtype == "float16" and backend != "cpu" and model.overflows_float16:
+        logger.warning("This model can overflow in float16, and then writes nonsense. Use --dtype bfloat16.")
     kv_dtype = options.kv_cache_dtype
     if kv_dtype == "auto" and backend != "cpu":
         kv_dtype = dtype
@@ -250,6 +230,17 @@ def _arithmetic(
         "quantization": options.quantization,
         "kv_cache_dtype": kv_dtype,
     }
+
+
+def _adapter_room(inventory: Inventory, options: EngineOptions, arithmetic: dict[str, Any]) -> int:
+    """How many values each adapter's place has on the device. The other backends read the front's copy."""
+    if not options.has_adapters or arithmetic["backend"] != "triton":
+        return 0
+    if options.adapter_memory_bytes is None:
+        return inventory.adapter_values(min(_USUAL_ADAPTER_RANK, options.max_lora_rank))
+    size = parse_size(options.adapter_memory_bytes, "adapter_memory_bytes")
+    values = size // options.max_loras // value_bytes(arithmetic["dtype"])
+    return max(1, values // FACTOR_ALIGNMENT) * FACTOR_ALIGNMENT
 
 
 def _room_on_host(config: EngineConfig, inventory: Inventory) -> int:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ringmill import SamplingParams
 from support import oracle
-from support.adapters import logprob_error, merged, save_adapter
+from support.adapters import assert_each_equals_peft, logprob_error, merged, save_adapter, two_adapters
 from support.checkpoints import VARIANTS, save_checkpoint
 from support.drafters import free_drafts
 from support.gguf_files import AS_LLAMA_CPP_ASSUMES, WIDE, write_gguf
@@ -21,27 +21,6 @@ from support.rig import open_rig
 PARAMS = SamplingParams(max_tokens=5, seed=0, ignore_eos=True, logprobs=10, prompt_logprobs=1)
 PROMPTS = oracle.random_prompts([23, 2, 40, 9, 17, 1])
 SMALL = {"max_model_len": 100, "max_num_seqs": 12}
-FUSED_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
-MIXTURES = ("qwen3-moe", "qwen3.5-moe", "lfm2-moe", "gemma4-moe", "gpt-oss")
-
-
-def two_adapters(base, variant, folder):
-    """One on every linear layer, and one with rsLoRA and patterns on a few."""
-    everywhere = {
-        "r": 6,
-        "lora_alpha": 9,
-        "target_parameters": FUSED_EXPERTS if variant in MIXTURES else None,
-    }
-    few = {
-        "r": 3,
-        "use_rslora": True,
-        "target_modules": r".*\.(v_proj|o_proj|c_attn|qkv_proj|out_proj|in_proj_z)",
-    }
-    few |= {"rank_pattern": {r"1\.\w+\.\w+": 17}, "alpha_pattern": {"v_proj": 2, r"0\.attn\.c_attn": 3}}
-    return {
-        "everywhere": save_adapter(base, folder / "everywhere", 1, **everywhere),
-        "few": save_adapter(base, folder / "few", 2, **few),
-    }
 
 
 def run_together(rig, names, params=PARAMS):
@@ -52,16 +31,6 @@ def run_together(rig, names, params=PARAMS):
     rig.run_dry()
     assert all(request.done and not request.error for request in requests)
     return [request.result(0) for request in requests]
-
-
-def assert_each_equals_peft(base, adapters, names, results):
-    models = {name: merged(base, folder) for name, folder in adapters.items()} | {
-        None: oracle.reference(base)
-    }
-    for name, result in zip(names, results, strict=True):
-        assert logprob_error(models[name], result) < 1e-3, name
-        if name:
-            assert logprob_error(models[None], result) > 1e-2, "the adapter does too little to be seen"
 
 
 @pytest.mark.slow

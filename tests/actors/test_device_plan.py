@@ -10,6 +10,7 @@ from ringmill.actors.executor.backends.gpu.device_plan import (
     MOST_SPLITS,
     TILE_WORDS,
     DevicePlan,
+    Paging,
     Tiling,
     write_device_plan,
 )
@@ -19,7 +20,7 @@ from ringmill.shm.records import PLAN
 from ringmill.shm.table import Table
 from support.triton_backend import config_of
 
-TILING = Tiling(entries=16, least_keys=64, extra_tiles=99)
+TILING = Tiling(entries=16, least_keys=64, extra_tiles=99, both_ways=False)
 CONTEXT = 40_000
 STARTS_AND_COUNTS = st.tuples(st.integers(0, CONTEXT - 40), st.just(1) | st.integers(1, 40))
 
@@ -44,9 +45,8 @@ def test_tiles_cover_each_entry_once_and_no_long_context_is_left_whole(tiny):
         size = int(batch.size[0])
         sizes = DevicePlan.sizes(config, TILING, size)
         out = DevicePlan.view(np.zeros(sum(sizes), np.int32), sizes)
-        write_device_plan(
-            out, batch, plan, np.full(config.slots, -1, np.int32), size, TILING, config.block_size, 0
-        )
+        paging = Paging(config.block_size, has_blocks=True, has_window_blocks=False)
+        write_device_plan(out, batch, np.full(config.slots, -1, np.int32), size, TILING, paging)
 
         decodes = out.decode_tiles[: TILE_WORDS * out.decode_count[0]].reshape(
             out.decode_count[0], TILE_WORDS
@@ -54,7 +54,7 @@ def test_tiles_cover_each_entry_once_and_no_long_context_is_left_whole(tiny):
         prefills = out.prefill_tiles[: TILE_WORDS * out.prefill_count[0]].reshape(-1, TILE_WORDS)
         covered = sorted(
             (first + offset, start + offset)
-            for first, count, start, _, split, _ in [*decodes, *prefills]
+            for first, count, start, *_, split, _ in [*decodes, *prefills]
             for offset in range(count)
             if split == 0
         )
@@ -63,7 +63,7 @@ def test_tiles_cover_each_entry_once_and_no_long_context_is_left_whole(tiny):
         assert out.merges[out.merges >= 0].tolist() == np.flatnonzero((split == 0) & (splits > 1)).tolist()
         decoded_keys = sum(start + 1 for start, count in rows if count == 1)
         fair_share = max(TILING.least_keys, decoded_keys / TILING.extra_tiles + 1)
-        for _, _, start, _, _, splits in decodes:
+        for _, _, start, *_, splits in decodes:
             assert (start + 1) / splits <= fair_share or splits == MOST_SPLITS
 
     check()

@@ -101,13 +101,6 @@ def test_a_draft_model_with_another_tokenizer_is_refused_by_name(tiny, tmp_path)
         load_model(str(tiny), EngineOptions(draft_model=str(draft)), print)
 
 
-def test_the_triton_backend_refuses_a_draft_model_and_runs_without_drafts(tiny):
-    options = {"backend": "triton", "device": "cpu", "dtype": "float32"}
-    assert not load_model(str(tiny), EngineOptions(**options), print).config.speculation
-    with pytest.raises(StartupError, match="triton backend has no --draft-model"):
-        load_model(str(tiny), EngineOptions(**options, draft_model=str(tiny)), print)
-
-
 def options_of(*flags):
     return EngineOptions.checked(split_engine_flags(list(flags))[0])
 

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llvmlite import binding, ir
 
-from ringmill.actors.executor.backends.cpu.quantized import activations, int4
+from ringmill.actors.executor.backends import int4
+from ringmill.actors.executor.backends.cpu.quantized import activations
 from ringmill.actors.executor.backends.cpu.quantized.dots import (
     AvxDots,
     Dots,
@@ -31,20 +32,11 @@ from ringmill.actors.executor.backends.cpu.quantized.products import (
 from ringmill.actors.executor.parallel.strips import STRIP
 from ringmill.actors.executor.parallel.team import Program, Team
 from ringmill.actors.model.gguf.blocks import BLOCK_TYPES, Q4_K
-from ringmill.actors.model.quantized import Layout, Quantized
-from ringmill.actors.model.stored import converted
 from support.gguf_files import random_blocks
+from support.layouts import LAYOUTS, TYPES, random_rows
 
-TYPES = {each.name: each for each in BLOCK_TYPES.values()}
 KNOWN_TO_GGUF = [name for name in TYPES if name not in ("Q1_0", "Q2_0")]
 AT_THEIR_OWN_WIDTH = [name for name in TYPES if not name.startswith(("IQ1", "IQ2", "IQ3", "TQ1", "NV"))]
-# Those of GGUF that differ in more than their tables, and those of AWQ and W8A8 with zero points.
-LAYOUTS = {
-    name: TYPES[name].layout for name in TYPES if name not in ("IQ1_M", "IQ2_S", "IQ2_XS", "TQ1_0")
-} | {
-    "AWQ": Layout(4, span=128, has_offsets=True, offset_multiplier_bits=4),
-    "W8A8": Layout(8, span=256, scale_type="bfloat16", has_offsets=True, offset_multiplier_bits=8),
-}
 DEPTH = 9 * 32  # The last span is short.
 
 
@@ -71,32 +63,6 @@ def test_the_types_that_are_newer_than_the_package_take_their_codes_from_the_low
 def test_a_type_takes_as_many_bytes_in_memory_as_in_its_file(name):
     kind = TYPES[name]
     assert panel_bytes(kind.layout, 1024) == STRIP * 1024 // kind.weights * kind.record.itemsize
-
-
-def random_rows(layout, random):
-    """One panel. Its first columns have the largest and the smallest level all along."""
-    codes = random.integers(len(layout.levels), size=(STRIP, DEPTH), dtype=np.uint8)
-    codes[0] = np.argmax(layout.levels)
-    codes[1] = np.argmin(layout.levels)
-    spans = STRIP, -(-DEPTH // layout.span)
-
-    def factors():
-        if layout.scale_type == "e8m0":
-            return random.integers(120, 130, spans, np.uint8)
-        return converted(random.standard_normal(spans, np.float32), layout.scale_type)
-
-    def multipliers(bits):
-        return (
-            random.integers(1 << bits, size=(STRIP, DEPTH // layout.group), dtype=np.uint8) if bits else None
-        )
-
-    return Quantized(
-        codes,
-        factors(),
-        factors() if layout.has_offsets else None,
-        multipliers(layout.scale_multiplier_bits),
-        multipliers(layout.offset_multiplier_bits),
-    )
 
 
 def call(emitter, layout, dots, **arguments):
@@ -130,7 +96,7 @@ def multiply(layout, dots, panel, x):
 
 def check_products(layout, dots):
     random = np.random.default_rng(0)
-    rows = random_rows(layout, random)
+    rows = random_rows(layout, STRIP, DEPTH, random)
     panel = np.pad(packed_panels(rows, layout)[0], (0, 16))
     weights = rows.values(layout).astype(np.float64)
     x = random.standard_normal((11, DEPTH), np.float32)

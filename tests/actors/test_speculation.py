@@ -174,7 +174,7 @@ def test_the_text_that_a_tool_call_must_have_is_drafted(tiny):
 
 @pytest.mark.parametrize("seconds_for_rounds", [10, 0])
 def test_a_processor_sees_each_real_text_once_and_no_other(tiny, tmp_path, monkeypatch, seconds_for_rounds):
-    monkeypatch.setattr(host_runner, "_MOST_ROUND_SECONDS", seconds_for_rounds)
+    monkeypatch.setattr(host_runner, "MOST_ROUND_SECONDS", seconds_for_rounds)
     fields = {"max_tokens": 40, "ignore_eos": True, "seed": 0, "logprobs": 1}
     with open_rig(tiny, logits_processors=plugins.ALL) as rig, erratic_drafter(rig) as drafter:
         (expected,) = rig.generate([[5, 6]], SamplingParams(**fields, extra_args={"ban": []}))

@@ -13,19 +13,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ringmill
 from ringmill import SamplingParams
-from ringmill.actors.executor.backends.gpu import runner
 from ringmill.actors.executor.backends.gpu.cuda import Transfers
-from ringmill.actors.executor.backends.gpu.kernels import layers
+from ringmill.actors.executor.backends.gpu.model import BUCKETS
+from ringmill.actors.executor.backends.gpu.operations import StepKind
 from ringmill.tools.check import generations
-from ringmill.tools.check.command import MODELS, SPREAD
-from ringmill.tools.check.operations import operation_errors
 from ringmill.tools.random_models import shape, write_random_model
 from support import oracle, plugins
-from support.checkpoints import EOS
+from support.checkpoints import EOS, VARIANTS
 from support.live import figures, open_server, wait_for
 from support.marks import exhaustive_except
 from support.rig import open_rig
-from support.triton_backend import GPU, ON_TRITON, SMALL, config_of
+from support.triton_backend import GPU, SMALL, config_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -36,27 +34,7 @@ def device(tiny):
         yield device
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_each_operation_equals_the_reference_on_ragged_steps_in_poisoned_memory(tmp_path, name):
-    write_random_model(folder := tmp_path / name, MODELS[name], SPREAD)
-    errors = operation_errors(folder, config_of(folder, **SMALL))
-    assert errors.keys() >= {"embed", "norm", "rotate", "attend", "linear"}
-    assert max(errors.values()) < 2e-5, errors
-
-
-def test_a_kernel_that_leaves_its_output_unwritten_is_caught(tmp_path, monkeypatch):
-    class Idle:
-        """A kernel whose launches do nothing."""
-
-        def __getitem__(self, grid):
-            return lambda *args, **options: None
-
-    write_random_model(folder := tmp_path / "gpt2", MODELS["gpt2"], SPREAD)
-    monkeypatch.setattr(layers, "activate", Idle())
-    assert operation_errors(folder, config_of(folder, **SMALL))["activated_linear"] == np.inf
-
-
-@pytest.mark.parametrize("variant", exhaustive_except(["llama", "gemma3", "qwen3-moe", "gpt2"], ON_TRITON))
+@pytest.mark.parametrize("variant", exhaustive_except(["llama", "gpt-oss", "lfm2", "gpt2"], VARIANTS))
 def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempted(checkpoint, variant):
     folder = checkpoint(variant)
     prompts = oracle.random_prompts([3, 39])
@@ -149,15 +127,15 @@ def test_a_padded_step_is_launched_before_the_last_is_read(tiny, monkeypatch):
     # The bias makes one token repeat, and processed logprobs show whether its last time was counted.
     penalised = {"frequency_penalty": 1, "logit_bias": {7: 12}, "logprobs_mode": "processed_logprobs"}
     params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=2, **penalised)
-    with open_rig(tiny, **SMALL) as rig:
-        graphs = rig.executor.runner._decode_graphs
+    with open_rig(tiny, **SMALL, speculation="off") as rig:
+        graphs = rig.executor.runner.model.graphs[StepKind(True, False, False)]
         wait = Transfers.wait
         for size, graph in graphs.items():
             graphs[size] = lambda size=size, graph=graph: (events.append(size), graph())
         monkeypatch.setattr(Transfers, "wait", lambda *args: events.append("wait") or wait(*args))
         results = rig.generate(prompts, params)
     # Three rows are padded to four, and the first such step goes up before the prefill has come down.
-    assert 3 not in runner.BUCKETS
+    assert 3 not in BUCKETS
     assert events[0] == 4
     assert events.count(4) == 5
     with open_rig(tiny) as rig:
@@ -168,11 +146,11 @@ def test_prefills_and_a_full_batch_that_is_no_bucket_are_replayed_from_graphs(ti
     replayed = []
     params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=20)
     with open_rig(tiny, **SMALL | {"max_num_seqs": 5}) as rig:
-        for graphs in (rig.executor.runner._forward_graphs, rig.executor.runner._decode_graphs):
+        for graphs in rig.executor.runner.model.graphs.values():
             for size, graph in graphs.items():
                 graphs[size] = lambda size=size, graph=graph: (replayed.append(size), graph())
         results = rig.generate(oracle.random_prompts([2, 2, 2, 3, 4]), params)
-    assert 5 not in runner.BUCKETS
+    assert 5 not in BUCKETS
     assert replayed == [16, 5]
     for result in results:
         oracle.assert_greedy(tiny, result)

@@ -5,11 +5,15 @@ import pytest
 import torch
 
 from ringmill import SamplingParams
-from ringmill.actors.executor.backends.gpu.kernels import kv, overlap
+from ringmill.actors.executor.backends.gpu.copies import copy_rows
+from ringmill.actors.executor.backends.gpu.cuda import Transfers
+from ringmill.actors.executor.backends.gpu.kernels import overlap
+from ringmill.tools.check.operations import operation_errors
 from ringmill.tools.random_models import shape, write_random_model
 from support import oracle
+from support.real_shapes import SHAPES
 from support.rig import open_rig
-from support.triton_backend import GPU, SMALL, TRITON
+from support.triton_backend import GPU, SMALL, TRITON, config_of
 
 pytestmark = [
     pytest.mark.slow,
@@ -21,6 +25,7 @@ pytestmark = [
 REAL_WIDTH = shape("qwen3", 32768, 1024, 3072, 2, 16, 8, 128, tie_word_embeddings=True)
 
 
+@pytest.mark.kernels
 def test_a_decode_step_never_synchronises(tiny):
     with open_rig(tiny, **SMALL) as rig:
         torch.cuda.set_sync_debug_mode("error")
@@ -51,6 +56,7 @@ def test_overlapping_kernels_changes_no_bit(tmp_path, monkeypatch):
     np.testing.assert_array_equal(overlapped, logprobs())
 
 
+@pytest.mark.kernels
 def test_a_long_context_among_many_rows_equals_transformers(tmp_path):
     write_random_model(folder := tmp_path / "model", REAL_WIDTH)
     prompts = oracle.random_prompts([5000, *range(2, 400, 10)])
@@ -63,9 +69,22 @@ def test_a_long_context_among_many_rows_equals_transformers(tmp_path):
         np.testing.assert_allclose(output.logprobs.sampled, expected, atol=1e-3)
 
 
-def test_a_block_is_copied_in_a_plane_of_more_than_two_billion_values():
-    planes = torch.zeros(2, 2**31 + 64, dtype=torch.int8, device="cuda")
-    planes[1, :16] = 7
-    copies = torch.tensor([0, 2, 1], dtype=torch.int32, device="cuda")
-    kv.copy_blocks[1, 2](planes, copies, planes.stride(0), 1, 16, 16)
-    assert planes[1, :48].tolist() == [7] * 16 + [0] * 16 + [7] * 16
+def test_a_block_is_copied_past_two_billion_values():
+    width = 2**30 + 64
+    memory = torch.zeros(3, width, dtype=torch.int8, device="cuda")
+    memory[1, -16:] = 7
+    copy_rows(Transfers("cuda"), memory, np.int32([[1, 2]]))
+    assert memory[:, -17:].tolist() == [[0] * 17, [0] + [7] * 16, [0] + [7] * 16]
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize(
+    "name", ["gemma4-e2b", "qwen3.5-35b-a3b", "lfm2-8b-a1b", "gpt-oss-20b", "bert-large"]
+)
+def test_each_operation_equals_the_reference_in_bfloat16_at_real_widths(tiny, tmp_path, name, quantization):
+    """The vocabulary and the experts are cut down, since the reference holds them all in float32."""
+    smaller = {"vocab_size": 300, "num_experts": 9, "num_local_experts": 9, "max_position_embeddings": 1024}
+    write_random_model(folder := tmp_path / "model", SHAPES[name] | smaller)
+    config = config_of(tiny, **SMALL | {"dtype": "bfloat16", "quantization": quantization})
+    errors = operation_errors(folder, config)
+    assert max(errors.values()) < (0.2 if quantization else 0.05), errors

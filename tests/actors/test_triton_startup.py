@@ -3,38 +3,61 @@
 import json
 import subprocess
 import sys
+import sysconfig
 
 import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from msgspec.structs import replace
 
 import ringmill
 from ringmill import StartupError
 from ringmill.actors.config import MemoryProfile
+from ringmill.actors.executor import memory_profile
 from ringmill.loading import devices
+from support.checkpoints import save_checkpoint
+from support.gguf_files import AS_LLAMA_CPP_ASSUMES, write_gguf
+from support.layouts import LAYOUTS
 from support.live import ENVIRONMENT
+from support.real_shapes import SHAPES
 from support.rig import open_rig
-from support.triton_backend import GPU, NOT_ON_TRITON, SMALL, config_of
+from support.triton_backend import GPU, SMALL, config_of
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("variant", "missing"), NOT_ON_TRITON.items())
-def test_a_family_that_needs_other_kernels_is_refused_by_name(checkpoint, variant, missing):
-    with pytest.raises(StartupError, match=f"triton backend lacks .*{missing}.*--backend torch"):
-        config_of(checkpoint(variant), **SMALL)
+GIB = 1 << 30
+# Between them these take every kernel, the widest heads, a table of levels, and scales of three types.
+COMPILED_USUALLY = [
+    "sampling",
+    "gemma4-31b",
+    "qwen3.5-35b-a3b",
+    "qwen3-8b+adapters",
+    "bert-large+int4",
+    "MXFP4",
+    "W8A8",
+]
+COMPILED_TOO = [*SHAPES, *LAYOUTS, "qwen3-8b+int4", "gemma4-e2b+int4", "gpt-oss-20b+int4+adapters"]
+KERNELS = {
+    *("look_up", "norm", "activate", "multiply_row", "multiply", "route", "shrink", "expand"),
+    *("rotate", "attend", "merge", "copy_rows", "convolve", "keep_history", "delta_rule", "norm_and_gate"),
+    *("adjust_logits", "draw", "rank_candidates"),
+}
 
 
 @pytest.mark.parametrize(("capability", "kibibytes"), [(80, 99), (90, 227)])
-def test_every_kernel_compiles_in_bfloat16_within_shared_memory(capability, kibibytes):
+@pytest.mark.parametrize(
+    "more", [[], pytest.param(COMPILED_TOO, marks=pytest.mark.exhaustive)], ids=["usual", "all"]
+)
+def test_every_kernel_compiles_in_bfloat16_at_real_sizes_within_shared_memory(capability, kibibytes, more):
     """sm_80's code must also fit sm_86 and sm_89, which have the least."""
-    command = [sys.executable, "-m", "support.compile_for_gpu", str(capability)]
+    command = [sys.executable, "-m", "support.compile_for_gpu", str(capability), *COMPILED_USUALLY, *more]
     done = subprocess.run(
         command, capture_output=True, text=True, env=ENVIRONMENT | {"TRITON_INTERPRET": "0"}
     )
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
-    layer_kernels = {"embed", "norm", "activate", "multiply_row", "multiply_grouped"}
-    attention_kernels = {"rotate", "attend", "merge", "copy_blocks"}
-    assert shared.keys() == layer_kernels | attention_kernels | {"adjust_logits", "draw", "rank_candidates"}
+    assert shared.keys() == KERNELS
     assert 0 < max(shared.values()) <= kibibytes * 1024
 
 
@@ -54,14 +77,90 @@ def test_a_missing_triton_is_a_clear_error(tiny, monkeypatch):
         pass
 
 
-def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, monkeypatch, caplog):
-    gib = 1 << 30
-    profile = MemoryProfile(found=True, total=8 * gib, free=5 * gib, taken=3 * gib)
+@pytest.fixture
+def roomy_gpu(monkeypatch):
+    """The front believes that there is one, with 8 GiB of which the engine has taken 3."""
+    profile = MemoryProfile(found=True, total=8 * GIB, free=5 * GIB, taken=3 * GIB)
     monkeypatch.setattr(devices, "may_have_a_gpu", lambda: True)
     monkeypatch.setattr(devices, "profile_gpu_memory", lambda config: profile)
+
+
+@pytest.fixture
+def profile_on(monkeypatch):
+    """Profiles the memory of a GPU of some compute capability, as far as the loading of weights."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla T4")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (GIB, GIB))
+    monkeypatch.setattr(memory_profile, "allocate_all_but_kv", lambda config: None)
+
+    def profile(capability, folder):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        config = replace(config_of(folder, device="cpu"), backend="triton", device="cuda", dtype="bfloat16")
+        return memory_profile.profile_memory(config)
+
+    return profile
+
+
+def test_a_missing_c_compiler_or_header_is_named_before_any_weights_load(
+    tiny, profile_on, monkeypatch, tmp_path
+):
+    (tmp_path / "Python.h").touch()
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", sys.executable)
+    assert profile_on((9, 0), tiny).found
+
+    monkeypatch.setattr(memory_profile, "allocate_all_but_kv", lambda config: pytest.fail("It loaded them."))
+    (tmp_path / "Python.h").unlink()
+    with pytest.raises(StartupError, match=r"Python\.h.*python3-dev"):
+        profile_on((9, 0), tiny)
+    monkeypatch.delenv("CC")
+    with pytest.raises(StartupError, match="needs a C compiler at run time, and there is no gcc or clang"):
+        profile_on((9, 0), tiny)
+
+
+@pytest.mark.parametrize(
+    ("variant", "cure"), [("llama", "float16"), ("gemma3", "float32"), ("gemma4", "float32")]
+)
+def test_a_gpu_without_bfloat16_is_advised_a_type_that_the_model_survives(
+    checkpoint, profile_on, variant, cure
+):
+    with pytest.raises(StartupError, match=f"Tesla T4 has no bfloat16.*--dtype {cure}"):
+        profile_on((7, 5), checkpoint(variant))
+
+
+@pytest.mark.parametrize(("variant", "dtype"), [("llama", "float16"), ("gemma3", "bfloat16")])
+def test_gemma_gets_float16_only_if_asked_and_then_with_a_warning(
+    tmp_path, roomy_gpu, caplog, variant, dtype
+):
+    folder = save_checkpoint(tmp_path, variant, **AS_LLAMA_CPP_ASSUMES.get(variant, {}))
+    path = write_gguf(folder, tmp_path / "model.gguf", lambda name: Type.F16)
+    assert config_of(path).dtype == dtype
+    assert "overflow" not in caplog.text
+    config_of(path, dtype="float16")
+    assert ("overflow in float16" in caplog.text) == (variant == "gemma3")
+
+
+def test_every_kind_of_model_goes_to_the_gpu_but_one_that_is_only_asked_to_be_rounded(
+    checkpoint, pooler, roomy_gpu
+):
+    tiny = checkpoint("llama")
+    on_the_gpu = [
+        config_of(checkpoint("qwen3.5-moe")),
+        config_of(pooler("bert")),
+        config_of(tiny, enable_lora=True),
+        config_of(tiny, draft_model=tiny).draft,
+        config_of(tiny, quantization="int4", device="cuda"),
+        config_of(tiny, quantization="int8", backend="triton"),
+    ]
+    assert {(config.backend, config.device) for config in on_the_gpu} == {("triton", "cuda")}
+    assert config_of(tiny, quantization="int8").backend == "cpu"
+
+
+def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, roomy_gpu, caplog):
     config = config_of(tiny, gpu_memory_utilization=0.5, max_num_seqs=20_000)
     assert (config.backend, config.dtype) == ("triton", "bfloat16")
-    assert config.blocks == gib // (config.block_size * config.kv_bytes_per_token)
+    assert config.blocks == GIB // (config.block_size * config.kv_bytes_per_token)
     assert "never run on a GPU" in caplog.text
     with pytest.raises(StartupError, match=r"Too little GPU memory.*allows 2.0 GiB"):
         config_of(tiny, gpu_memory_utilization=0.25)

@@ -168,7 +168,6 @@ def test_missing_and_damaged_files_and_bad_options_are_refused_at_the_start(tiny
         ({"lora_modules": [str(other)]}, "NAME=PATH"),
         ({"lora_modules": ["a=b", '{"name": "a", "path": "c"}']}, "twice"),
         ({"lora_modules": {"a\n": other}}, "printable"),
-        ({"enable_lora": True, "backend": "triton", "device": "cpu"}, "triton backend has no --enable-lora"),
     ]:
         with pytest.raises(StartupError, match=message):
             Model.load(str(tiny), EngineOptions.checked(options), print)

@@ -13,27 +13,11 @@ from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from support import oracle
 from support.checkpoints import EXPERTS, VARIANTS, save_checkpoint
-from support.gguf_files import AS_LLAMA_CPP_ASSUMES, WIDE, write_gguf
+from support.gguf_files import AS_LLAMA_CPP_ASSUMES, WIDE, mixed, write_gguf
 from support.live import fingerprint, open_server
 from support.rig import open_rig
 
 PARAMS = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, logprobs=-1)
-# Types differ within the stack of queries, keys and values, and between gates and what they gate.
-MIXTURE = {
-    "token_embd": Type.Q6_K,
-    "attn_q.": Type.Q4_K,
-    "attn_k.": Type.IQ4_XS,
-    "attn_v.": Type.Q6_K,
-    "attn_qkv": Type.Q5_K,
-    "ffn_gate_inp": Type.F32,
-    "position_embd": Type.F32,
-    "ffn_gate": Type.MXFP4,
-    "ffn_down": Type.Q8_0,
-}
-
-
-def mixed(name):
-    return next((kind for part, kind in MIXTURE.items() if part in name), Type.Q4_0)
 
 
 def load(path, **options):
@@ -88,13 +72,11 @@ def test_a_mixture_of_types_stays_close_and_depends_on_the_request_alone(tmp_pat
 
 
 @pytest.mark.slow
-def test_the_torch_backend_runs_the_files_own_weights_and_triton_refuses_them(quantized, caplog):
+def test_the_torch_backend_runs_the_files_own_weights(quantized, caplog):
     with open_rig(quantized / "model.gguf", backend="torch", max_logprobs=-1) as rig:
         (result,) = rig.generate(oracle.random_prompts([20]), PARAMS)
     oracle.assert_greedy(quantized, result)
     assert "widens every quantized matrix to float32" in caplog.text
-    with pytest.raises(StartupError, match="triton backend does not run quantized"):
-        load(quantized / "model.gguf", backend="triton", device="cpu", dtype="float32")
 
 
 @pytest.mark.slow

@@ -220,7 +220,6 @@ def test_modules_that_cannot_be_run_are_refused(copy_of, edit, message):
         ("bert", {"runner": "generate"}, "no head that generates"),
         ("bert", {"enable_lora": True}, "--enable-lora is for one that generates"),
         ("qwen3", {"draft_model": "x"}, "--draft-model is for one that generates"),
-        ("bert", {"backend": "triton", "dtype": "float32"}, "lacks what this model needs: pooling"),
         ("qwen3", {"task": "score"}, "no head that classifies or reranks"),
         ("bert-reranker", {"pooling": "mean"}, "Leave out --pooling"),
     ],

@@ -7,6 +7,11 @@ import peft
 import torch
 import transformers
 
+from support import oracle
+
+FUSED_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+MIXTURES = ("qwen3-moe", "qwen3.5-moe", "lfm2-moe", "gemma4-moe", "gpt-oss")
+
 
 def peft_model(base, seed=0, **config):
     """Its factors are random, where PEFT would start B at zero."""
@@ -43,3 +48,32 @@ def logprob_error(model, result):
         expected = np.take_along_axis(logits.log_softmax(-1).numpy(), output.logprobs.top_ids.astype(int), 1)
         errors.append(np.abs(expected - output.logprobs.top_logprobs).max())
     return max(errors)
+
+
+def two_adapters(base, variant, folder):
+    """One on every linear layer, and one with rsLoRA and patterns on a few."""
+    everywhere = {
+        "r": 6,
+        "lora_alpha": 9,
+        "target_parameters": FUSED_EXPERTS if variant in MIXTURES else None,
+    }
+    few = {
+        "r": 3,
+        "use_rslora": True,
+        "target_modules": r".*\.(v_proj|o_proj|c_attn|qkv_proj|out_proj|in_proj_z)",
+    }
+    few |= {"rank_pattern": {r"1\.\w+\.\w+": 17}, "alpha_pattern": {"v_proj": 2, r"0\.attn\.c_attn": 3}}
+    return {
+        "everywhere": save_adapter(base, folder / "everywhere", 1, **everywhere),
+        "few": save_adapter(base, folder / "few", 2, **few),
+    }
+
+
+def assert_each_equals_peft(base, adapters, names, results):
+    models = {name: merged(base, folder) for name, folder in adapters.items()} | {
+        None: oracle.reference(base)
+    }
+    for name, result in zip(names, results, strict=True):
+        assert logprob_error(models[name], result) < 1e-3, name
+        if name:
+            assert logprob_error(models[None], result) > 1e-2, "the adapter does too little to be seen"

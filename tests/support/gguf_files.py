@@ -139,3 +139,21 @@ def replace_tensors(folder, tensors):
     for old in folder.glob("model*.safetensors*"):
         old.unlink()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+# Types differ within the stack of queries, keys and values, and between gates and what they gate.
+MIXTURE = {
+    "token_embd": Type.Q6_K,
+    "attn_q.": Type.Q4_K,
+    "attn_k.": Type.IQ4_XS,
+    "attn_v.": Type.Q6_K,
+    "attn_qkv": Type.Q5_K,
+    "ffn_gate_inp": Type.F32,
+    "position_embd": Type.F32,
+    "ffn_gate": Type.MXFP4,
+    "ffn_down": Type.Q8_0,
+}
+
+
+def mixed(name):
+    return next((kind for part, kind in MIXTURE.items() if part in name), Type.Q4_0)

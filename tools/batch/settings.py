@@ -38,6 +38,7 @@ OPTIONS_THAT_KEEP_RESULTS = (
     # These decide only whether a request is refused.
     "max_logprobs",
     "max_lora_rank",
+    "adapter_memory_bytes",
     "max_queued_requests",
     "max_queued_bytes",
     "max_request_sequences",

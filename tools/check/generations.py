@@ -10,6 +10,8 @@ from ringmill.outputs import Logprobs, Result
 from ringmill.params import SamplingParams
 from ringmill.tools.check.reference import Reference
 
+Requests = dict[str, SamplingParams]
+
 _PLAIN = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=5, seed=1)
 # Raw logprobs show a penalty or a mask only when it changes a token, and processed ones always do.
 _PROCESSED = replace(_PLAIN, logprobs_mode="processed_logprobs")
@@ -37,24 +39,41 @@ REQUESTS = {
         _PROCESSED, temperature=0, bad_words=["c", "ab", "aaa"], logit_bias={_A: 20, _B: 12, _C: 30}
     ),
 }
+# For a model with experts and recurrent layers. The bias makes a text repeat, so that it gets drafts.
+HYBRID_REQUESTS = {
+    "experts, states: forks": replace(_PLAIN, n=2, max_tokens=3),
+    "experts, states: beams": replace(_PLAIN, n=2, max_tokens=2, use_beam_search=True),
+    "experts, states: drafts": replace(_PLAIN, max_tokens=14, temperature=0, logit_bias={7: 30}),
+}
 
 
-def _prompts() -> list[list[int]]:
+def wide_requests(vocab_size: int) -> Requests:
+    """They ask only for likely tokens' ranks, which rounding cannot change."""
+    short = replace(_PROCESSED, max_tokens=3, logprobs=20)
+    return {
+        "wide: greedy, last id": replace(short, temperature=0, logit_bias={vocab_size - 1: 100}),
+        "wide: top-k, top-p": replace(short, top_k=50, top_p=0.9, temperature=1.5),
+        "wide: min-p, penalty": replace(short, min_p=0.01, repetition_penalty=1.3),
+        "wide: allowed ids": replace(short, allowed_token_ids=range(5, vocab_size, 97)),
+        "wide: beams": replace(_PLAIN, max_tokens=2, n=2, use_beam_search=True),
+    }
+
+
+def _prompts(count: int) -> list[list[int]]:
     random = np.random.default_rng(0)
-    lengths = np.linspace(21, 2, len(REQUESTS), dtype=int)
-    return [random.integers(3, 256, length).tolist() for length in lengths]
+    return [random.integers(3, 256, length).tolist() for length in np.linspace(21, 2, count, dtype=int)]
 
 
-def generate(llm: LLM) -> dict[str, Result]:
+def generate(llm: LLM, requests: Requests = REQUESTS) -> dict[str, Result]:
     """Make all the requests at once, so that they share steps."""
-    results = llm.generate(_prompts(), list(REQUESTS.values()), progress=False)
-    return dict(zip(REQUESTS, results, strict=True))
+    results = llm.generate(_prompts(len(requests)), list(requests.values()), progress=False)
+    return dict(zip(requests, results, strict=True))
 
 
-def expect(reference: Reference) -> dict[str, Result]:
+def expect(reference: Reference, requests: Requests) -> dict[str, Result]:
     """What `generate` should give."""
-    results = map(reference.generate, _prompts(), REQUESTS.values())
-    return dict(zip(REQUESTS, results, strict=True))
+    results = map(reference.generate, _prompts(len(requests)), requests.values())
+    return dict(zip(requests, results, strict=True))
 
 
 def difference(found: Result, expected: Result) -> float:

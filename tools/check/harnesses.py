@@ -52,17 +52,20 @@ class TritonHarness(TorchHarness):
 
     def start(self) -> None:
         from ringmill.actors.executor.backends.gpu.cuda import Transfers
-        from ringmill.actors.executor.backends.gpu.runner import DeviceRunner
+        from ringmill.actors.executor.backends.gpu.model import DeviceModel
 
-        self._runner = DeviceRunner(self.config, self.batch, self.space, self.team, lambda _: {})
+        self._model = DeviceModel(self.config, self.batch, self.team, None, logit_rows=0)
         self._transfers = Transfers(self.config.device)
-        self.ops = self._runner.ops
-        self.storage = self._runner.storage
+        self.ops = self._model.ops
+        self.storage = self._model.storage
 
     def begin(self, plan: Array) -> None:
+        from ringmill.actors.executor.backends.gpu.operations import StepKind
+
         size = int(self.batch.size[0])
+        kind = StepKind(only_decodes=size == len(plan), has_adapters=False, keeps_inputs=False)
         # One entry alone has kernels of its own, which padding would hide.
-        self._runner.upload_plan(self._transfers, plan, size + _PADDING if size > 1 else size)
+        self._model.begin(self._transfers, size + _PADDING if size > 1 else size, kind)
 
 
 class CpuHarness(TorchHarness):

@@ -1,4 +1,4 @@
-"""Runs the decoder on a backend and on the reference side by side, and compares after every operation.
+"""Runs a model on a backend and on the reference side by side, and compares after every operation.
 
 The reference then goes on from the backend's result, so each error is that of one operation.
 """
@@ -23,6 +23,7 @@ from ringmill.actors.executor.runner import prepare_triton
 from ringmill.actors.executor.sampling.workspace import Workspace
 from ringmill.actors.model.checkpoint import Checkpoint
 from ringmill.actors.model.decoder import Decoder
+from ringmill.actors.model.encoder import Encoder
 from ringmill.actors.model.parameters import Parameters
 from ringmill.loading.config import read_model_config
 from ringmill.shm.arrays import Array
@@ -106,12 +107,18 @@ def operation_errors(folder: Path, config: EngineConfig) -> dict[str, float]:
     with _poisoned_memory():
         harnesses = [HARNESSES[each.backend](each, batch, space, team) for each in (config, exact)]
         both: Any = _SideBySide(*harnesses)
-        decoder = Decoder[Any, Any](Parameters(config.model, Checkpoint.open(folder), both), both)
+        parameters = Parameters[Any, Any](config.model, Checkpoint.open(folder), both)
+        encoder = Encoder(parameters, both)
+        decoder = Decoder(parameters, both)
+        batch.token_types[::3] = 1
         for plan in _plans(config, table):
             fill(batch, plan, table.tokens, config.block_size)
             for harness in harnesses:
                 harness.begin(plan)
-            decoder.logits(*decoder.forward())
+            if config.model.is_encoder:
+                encoder.hidden_states(*encoder.forward())
+            else:
+                decoder.logits(*decoder.forward())
     team.close()
     return dict(both.errors)
 

@@ -17,6 +17,7 @@ from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.host_runner import HostBackend
 from ringmill.actors.executor.parallel.team import Team
 from ringmill.actors.model.checkpoint import Checkpoint
+from ringmill.loading.config import read_model_config
 from ringmill.outputs import Logprobs, Output, Result
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Array
@@ -32,9 +33,10 @@ class Reference:
     a regex is one class of characters repeated, and the model has no sampling defaults of its own.
     """
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
         config = replace(
             config,
+            model=read_model_config(folder),
             backend="torch",
             device="cpu",
             dtype="float32",
@@ -44,15 +46,18 @@ class Reference:
             max_num_batched_tokens=_LONGEST_SEQUENCE,
             block_size=_LONGEST_SEQUENCE,
             blocks=1,
+            window_blocks=0,
+            states=1,
         )
         self._eos_ids = config.eos_ids
-        self._tokenizer = Tokenizer.from_file(str(Path(config.folder) / "tokenizer.json"))
-        # A new table is all zeros, so every entry is in slot 0 and block 0.
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # A new table is all zeros, so every entry is in slot 0 and block 0, and has state 0.
         self._batch = Batch.create(config, Table.private(1, _LONGEST_SEQUENCE, _LONGEST_SEQUENCE))
+        self._batch.chunks["state_from"] = self._batch.chunks["snapshot_entry"] = -1
         self._logits = np.zeros((_LONGEST_SEQUENCE, config.model.vocab_size), np.float32)
         self._team = Team(1, np.zeros(64, np.int64))
         self._backend: HostBackend = TorchBackend(config, self._batch, self._logits, self._team)
-        self._backend.load(Checkpoint.open(Path(config.folder)), lambda _: None)
+        self._backend.load(Checkpoint.open(folder), lambda _: None)
 
     def close(self) -> None:
         self._team.close()

@@ -1,4 +1,4 @@
-"""Weights as torch tensors, for the `torch` and `triton` backends."""
+"""Weights, keys and values as torch tensors, for the `torch` and `triton` backends."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.batch import Batch, BlockUse
+from ringmill.actors.executor.kv_layout import block_kinds, kv_memory_size
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.rotary import rotary_tables
 from ringmill.shm.arrays import Array, Floats
@@ -47,18 +49,22 @@ class TorchStorage:
         self._given = 0
 
     def vector(self, values: Floats) -> Tensor:
-        return self._room(values.shape, torch.float32).copy_(torch.from_numpy(values))
+        return self.room(values.shape, torch.float32).copy_(torch.from_numpy(values))
 
     def matrix(self, experts: Sequence[Weights], *, gated: bool = False) -> Matrix:
         first = experts[0]
-        stack = self._room((len(experts), first.columns, first.depth), self.dtype)
+        stack = self.room((len(experts), first.columns, first.depth), self.dtype)
         if not self._blank:
             for number, weights in enumerate(experts):
                 stack[number] = torch.from_numpy(weights.read()).view(getattr(torch, weights.dtype))
-        if first.bias is None:
-            return Matrix.of(stack, None, gated)
+        return Matrix.of(stack, self.biases(experts), gated)
+
+    def biases(self, experts: Sequence[Weights]) -> Tensor | None:
+        """[experts, columns]"""
+        if experts[0].bias is None:
+            return None
         biases = torch.stack([torch.from_numpy(weights.bias) for weights in experts])
-        return Matrix.of(stack, self._room(biases.shape, self.dtype).copy_(biases), gated)
+        return self.room(biases.shape, self.dtype).copy_(biases)
 
     def indices(self, numbers: Array) -> Tensor:
         return torch.from_numpy(numbers).to(self._config.device, torch.int64)
@@ -70,9 +76,30 @@ class TorchStorage:
         moved = {key: torch.from_numpy(table).to(self._config.device) for key, table in distinct.items()}
         return [moved[id(table)] for table in tables]
 
-    def _room(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def room(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The tensor for the next parameter."""
         if self._given == len(self._parameters):
             self._parameters.append(torch.zeros(shape, dtype=dtype, device=self._config.device))
         self._given += 1
         return self._parameters[self._given - 1]
+
+
+class KvMemory:
+    """The keys and values, laid out as kv_layout.py says."""
+
+    def __init__(self, config: EngineConfig, batch: Batch) -> None:
+        dtype = getattr(torch, config.kv_cache_dtype)
+        memory = torch.empty(kv_memory_size(config), dtype=dtype, device=config.device)
+        self.by_kind: list[tuple[BlockUse, Tensor]] = []  # each [blocks, values]
+        # By the layer that makes the keys: [blocks, block_size, key and value, kv_heads, head_dim]
+        self.by_layer: dict[int, Tensor] = {}
+        self.uses: dict[int, BlockUse] = {}
+        for kind in block_kinds(config, batch):
+            blocks = memory[kind.values].view(kind.blocks, -1)
+            self.by_kind.append((kind.use, blocks))
+            for number, values in kind.layers.items():
+                kv_heads = config.model.layers[number].kv_heads
+                self.by_layer[number] = blocks[:, values].view(
+                    kind.blocks, config.block_size, 2, kv_heads, -1
+                )
+                self.uses[number] = kind.use

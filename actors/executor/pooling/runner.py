@@ -1,4 +1,4 @@
-"""Runs the steps of a model that pools, on the `cpu` and `torch` backends alike."""
+"""Runs the steps of a model that pools, on any backend."""
 
 from collections.abc import Callable, Iterator
 from typing import get_args
@@ -65,6 +65,9 @@ class PoolingRunner:
         if len(self._entries):
             self._finish(self.backend.hidden_states(self._entries))
         return iter(())
+
+    def accept(self) -> None:
+        self.backend.accept()
 
     def _begin(self, plan: Array) -> None:
         self._plan = plan

@@ -17,6 +17,9 @@ from ringmill.shm.arrays import Record
 from ringmill.shm.compiled import compiled, inlined
 from ringmill.shm.records import NO_TOKEN
 
+# Slow grammars or processors cut their drafts short, so that they do not hold up a step many times over.
+MOST_ROUND_SECONDS = 0.05
+
 
 @inlined
 def goes_in_rounds(settings: Record) -> bool:

@@ -10,4 +10,5 @@ decide how many are tried.
                              chance          their rows               have cost
 
 speculator.py runs these in order. chances.py learns how often each kind of guess is right.
+On a GPU, waiting.py decides which steps can have drafts at all.
 """

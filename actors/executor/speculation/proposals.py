@@ -33,7 +33,7 @@ DRAFT = record(
     room="i4",
     length="i4",  # how many tokens are proposed
     chosen="i4",  # how many of them the step will try
-    next_start="i4",  # where its latest row with room ended
+    next_start="i4",  # where its latest row ended
     is_modelled="?",  # The draft model is still proposing for it.
 )
 PROPOSAL = record(
@@ -89,17 +89,21 @@ def _score_earlier_proposals(proposals: Proposals, slot: int, known: int) -> Non
 
 
 @helper
-def _room_of(table: Table, row: Record) -> int:
+def _room_of(table: Table, row: Record, has_tokens: bool) -> int:
     settings = table.settings[row.slot]
-    if table.stopped[row.slot] or is_stop_id(table.arena, settings, table.tokens[row.slot, row.start]):
+    drew_a_stop_id = has_tokens and is_stop_id(table.arena, settings, table.tokens[row.slot, row.start])
+    if table.stopped[row.slot] or drew_a_stop_id:
         return 0  # It is over, and this step was planned before the scheduler knew.
     # The next step may be planned already, so one token is left for it to draw.
     return int(min(row.room, settings.max_length - 3 - row.start))
 
 
 @compiled
-def begin_step(proposals: Proposals, plan: Records) -> int:
-    """Move each row to its true start, and list those that have room. Returns how many have."""
+def begin_step(proposals: Proposals, plan: Records, has_tokens: bool) -> int:
+    """Move each row to its true start, and list those that have room. Returns how many have.
+
+    Without `has_tokens`, the last step may still be running, so no row's last token is read.
+    """
     count = positions = 0
     for number in range(len(plan)):
         row = plan[number]
@@ -107,9 +111,10 @@ def begin_step(proposals: Proposals, plan: Records) -> int:
         positions += row.count
         if row.follows_drafts:
             row.start = draft.next_start
-        room = _room_of(proposals.table, row) if row.room else 0
+        draft.next_start = row.start + row.count
+        room = _room_of(proposals.table, row, has_tokens) if row.room else 0
         if room > 0:
-            _score_earlier_proposals(proposals, row.slot, row.start + 1)
+            _score_earlier_proposals(proposals, row.slot, row.start + 1 if has_tokens else row.start)
             draft.row = number
             draft.start = row.start + 1
             draft.room = room
@@ -123,11 +128,9 @@ def begin_step(proposals: Proposals, plan: Records) -> int:
 
 @compiled
 def end_step(drafts: Records, plan: Records, results: Records) -> None:
-    """Note where the rows with room have ended, which the scheduler may not know in time."""
+    """Note how far drafts have taken each row, which the scheduler may not know in time."""
     for number in range(len(plan)):
-        row = plan[number]
-        if row.room:
-            drafts[row.slot].next_start = row.start + row.count + results[number].accepted
+        drafts[plan[number].slot].next_start += results[number].accepted
 
 
 @helper

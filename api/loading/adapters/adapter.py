@@ -14,10 +14,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from ringmill.actors.config import EngineConfig
+from ringmill.actors.config import EngineConfig, value_bytes
 from ringmill.actors.errors import RequestError, StartupError
 from ringmill.actors.forks import keep_from_forks
-from ringmill.actors.model.adapters import Factors, write_factors
+from ringmill.actors.model.adapters import Factors, room_for, write_factors
 from ringmill.loading import machine
 from ringmill.loading.adapters.config import LoraConfig
 from ringmill.loading.adapters.factors import FactorReader
@@ -77,6 +77,7 @@ class AdapterReader:
             lora_config = LoraConfig.read(adapter.settings or _config_with_no_scale(name, adapter))
             _check_memory(adapter)
             factors = FactorReader(adapter, lora_config, self._modules, self._options.max_lora_rank).read()
+            self._check_room(factors)
             if adapter.place:
                 self._warn_of_another_base(name, lora_config.base_model_name_or_path)
             return Adapter(factors, adapter)
@@ -105,6 +106,16 @@ class AdapterReader:
     @functools.cached_property
     def _modules(self) -> Modules:
         return Modules(self._settings, self._config.model)
+
+    def _check_room(self, factors: Mapping[int, Factors]) -> None:
+        config = self._config
+        if config.adapter_room and room_for(factors) > config.adapter_room:
+            needed = room_for(factors) * value_bytes(config.dtype)
+            raise ValueError(
+                f"It takes {format_size(needed)} on the GPU, and each of the {config.max_loras} places for "
+                f"adapters has {format_size(config.adapter_room * value_bytes(config.dtype))}. "
+                f"Give --adapter-memory-bytes at least {needed} for each of --max-loras."
+            )
 
     def _warn_of_another_base(self, name: str, base: str) -> None:
         """It is no error, since copies of one model go by many names."""

@@ -48,6 +48,7 @@ def _gemma3(config: Settings) -> Settings:
         **windows(config, lambda layer: (layer + 1) % config["sliding_window_pattern"] > 0),
         "names": _GEMMA3_NAMES,
         "norm_offset": 1.0,
+        "overflows_float16": True,
         "embedding_scale": config["hidden_size"] ** 0.5,
         "query_scale": config["query_pre_attn_scalar"] ** -0.5,
     }
@@ -71,6 +72,7 @@ def _gemma4(config: Settings) -> Settings:
         ],
         "names": _GEMMA4_NAMES,
         "normed_values": True,
+        "overflows_float16": True,
         "embedding_scale": config["hidden_size"] ** 0.5,
         "query_scale": 1.0,
         "logit_cap": config.get("final_logit_softcapping", 0.0),

@@ -9,9 +9,9 @@ from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.backends.cpu.matrices import pack
 from ringmill.actors.executor.backends.cpu.operations import CpuOperations
 from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
-from ringmill.actors.executor.backends.cpu.quantized.int4 import as_int4
 from ringmill.actors.executor.backends.cpu.quantized.matrices import pack_quantized
 from ringmill.actors.executor.backends.cpu.recorder import AnyMatrix, Tensor
+from ringmill.actors.executor.backends.int4 import as_int4
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.executor.parallel.strips import STRIP
 from ringmill.actors.executor.parallel.team import Team

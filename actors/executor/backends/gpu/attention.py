@@ -1,138 +1,197 @@
-"""Launches the kernels of paged attention."""
+"""Launches the kernels of attention."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.backends.gpu import device_plan
 from ringmill.actors.executor.backends.gpu.cuda import multiprocessors
 from ringmill.actors.executor.backends.gpu.device_plan import MOST_SPLITS, DevicePlan, Tiling
+from ringmill.actors.executor.backends.gpu.head_shape import SMALLEST_TILE_SIDE, HeadShape
 from ringmill.actors.executor.backends.gpu.kernels import attention, kv, overlap
-from ringmill.actors.executor.backends.tensors import TorchStorage
+from ringmill.actors.executor.backends.tensors import KvMemory, TorchStorage
+from ringmill.actors.executor.batch import Batch
 
-_COPY_CHUNK = 1024
 _PROGRAMS_TO_FILL_A_MULTIPROCESSOR = 6
-_STAGES = 2
+_QUERIES_FOR_A_WARP_TO_ROTATE = 1024
 
 
-class PagedAttention:
+class _TileSize(NamedTuple):
+    """What a program of `attend` holds at once. It must fit in sm_86's 99 KiB of shared memory."""
+
+    queries: int  # of a prefill
+    keys: int
+    stages: int  # how many such runs of keys and values are on their way
+
+    @classmethod
+    def for_heads_of(cls, size: int) -> "_TileSize":
+        """`size` is in bytes."""
+        if size <= 256:
+            return cls(64, 64, 2)
+        if size <= 512:
+            return cls(32, 32, 2)
+        return cls(16, 16, 2 if size <= 1024 else 1)
+
+
+class Attention:
     """Owns the KV memory."""
 
-    def __init__(self, config: EngineConfig, storage: TorchStorage) -> None:
+    def __init__(self, config: EngineConfig, batch: Batch, storage: TorchStorage) -> None:
         model = self._model = config.model
         self._config = config
         self._overlap = overlap.launch_options()
         self._rotary = storage.rotary()
-        self._kv_heads = model.layers[0].kv_heads
-        self._head_dim = model.layers[0].head_dim
-        # [layers, keys and values, KV index, kv_heads, head_dim]. An index is block x size + offset, and the
-        # last block is the spare one, for padding.
-        shape = len(model.layers), 2, (config.blocks + 1) * config.block_size, self._kv_heads, self._head_dim
-        self._kv = torch.empty(shape, dtype=getattr(torch, config.kv_cache_dtype), device=config.device)
-        self._keys_and_values = [layer.unbind() for layer in self._kv]
-        self._group = model.heads // self._kv_heads
-        self._padded_head = max(16, next_power_of_2(self._head_dim))
-        # A program holds its queries and a few stages of keys and values in 99 KiB of shared memory.
-        head_bytes = self._padded_head * storage.dtype.itemsize
-        self._keys = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16
-        self._decode_queries = max(16, next_power_of_2(self._group))
-        self._prefill_queries = max(self._decode_queries, 64 if head_bytes <= 256 else 32)
+        self.memory = KvMemory(config, batch)
+        self._shapes = {
+            number: HeadShape.of(model, layer)
+            for number, layer in enumerate(model.layers)
+            if layer.mixer == "attention"
+        }
+        value_bytes = max(storage.dtype.itemsize, config.kv_value_bytes)
+        self._tile_sizes = {
+            shape: _TileSize.for_heads_of(shape.padded_head * value_bytes) for shape in self._shapes.values()
+        }
         programs = _PROGRAMS_TO_FILL_A_MULTIPROCESSOR * multiprocessors(config.device)
         self.tiling = Tiling(
-            entries=self._prefill_queries // self._group,
-            least_keys=self._keys,
-            extra_tiles=cdiv(programs, self._kv_heads),
+            entries=max(map(self._entries_at_once, self._tile_sizes), default=1),
+            least_keys=max((size.keys for size in self._tile_sizes.values()), default=1),
+            extra_tiles=cdiv(programs, min((shape.kv_heads for shape in self._tile_sizes), default=1)),
+            both_ways=model.is_encoder,
         )
 
-    def copy_blocks(self, copies: Tensor, count: int) -> None:
-        kv.copy_blocks[count, 2 * len(self._kv)](
-            self._kv, copies, self._kv.stride(1), self._config.block_size, self._kv.stride(2), _COPY_CHUNK
-        )
-
-    def rotate(self, plan: DevicePlan, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
-        model = self._model
-        rotary_dim = model.layers[layer].rotary_dim
-        queries = qkv.new_empty(len(qkv), model.heads * self._head_dim)
-        kv.rotate[len(qkv), 2](
+    def rotate(self, plan: DevicePlan, qkv: Tensor, number: int, head_norms: Sequence[Tensor]) -> Tensor:
+        shape = self._shapes[number]
+        layer = self._model.layers[number]
+        blocks = self._blocks(number)
+        query_norm, key_norm, *_ = *head_norms, None, None
+        queries = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
+        kv.rotate[len(qkv), 2 if layer.keys_from is None else 1](
             qkv,
             plan.positions,
-            plan.kv_indices,
-            self._rotary[layer] if rotary_dim else None,
-            *(head_norms or (None, None)),
+            plan.window_indices if self._config.in_window_blocks(layer) else plan.kv_indices,
+            self._rotary[number] if shape.pairs else None,
+            query_norm,
+            key_norm,
             queries,
-            *self._keys_and_values[layer],
-            model.norm_epsilon,
-            HEADS=model.heads,
-            KV_HEADS=self._kv_heads,
-            HEAD=self._head_dim,
-            HALF=rotary_dim // 2,
-            ACROSS=model.norm_across_heads,
-            PADDED_HEADS=next_power_of_2(model.heads),
-            PADDED_KV=next_power_of_2(self._kv_heads),
-            PADDED_HEAD=self._padded_head,
-            num_warps=8,
+            blocks,
+            self._model.norm_epsilon,
+            SHAPE=shape,
+            BLOCK_SIZE=self._config.block_size,
+            BLOCK_STRIDE=blocks.stride(0),
+            num_warps=min(
+                16, max(8, shape.padded_heads * shape.padded_head // _QUERIES_FOR_A_WARP_TO_ROTATE)
+            ),
             **self._overlap,
         )
         return queries
 
-    def attend_prefills(self, plan: DevicePlan, queries: Tensor, layer: int) -> None:
-        """Write the results over the queries."""
-        attention.attend[self._kv_heads, cdiv(len(queries), self.tiling.entries)](
+    def attend(
+        self, plan: DevicePlan, queries: Tensor, number: int, sinks: Tensor | None, *, has_prefills: bool
+    ) -> Tensor:
+        """The results are written over the queries."""
+        config = self._config
+        layer = self._model.layers[number]
+        blocks = self._blocks(number)
+        keys = {
+            "keys": blocks[:, :, 0],
+            "values": blocks[:, :, 1],
+            "sinks": sinks,
+            "block_tables": plan.block_tables,
+            "window": layer.window or config.max_model_len,
+            "TABLE": device_plan.WINDOW_TABLE if config.in_window_blocks(layer) else device_plan.BLOCK_TABLE,
+            "BLOCK_STRIDE": blocks.stride(0),
+            "POSITION_STRIDE": blocks.stride(1),
+        }
+        if has_prefills:
+            self._attend_prefills(plan, queries, self._shapes[number], keys)
+        self._attend_decodes(plan, queries, self._shapes[number], keys)
+        return queries
+
+    def attend_both_ways(self, plan: DevicePlan, qkv: Tensor) -> Tensor:
+        projected, own_keys, values = qkv.chunk(3, dim=1)
+        queries = projected.clone(memory_format=torch.contiguous_format)
+        keys = {
+            "keys": own_keys,
+            "values": values,
+            "sinks": None,
+            "block_tables": None,
+            "window": self._config.max_model_len,
+            "TABLE": device_plan.BLOCK_TABLE,
+            "BLOCK_STRIDE": 0,
+            "POSITION_STRIDE": qkv.stride(0),
+        }
+        self._attend_prefills(plan, queries, self._shapes[0], keys)
+        return queries
+
+    def _attend_prefills(
+        self, plan: DevicePlan, queries: Tensor, shape: HeadShape, keys: dict[str, Any]
+    ) -> None:
+        # A tile is as long as suits the layers with the smallest heads. The others take it in several runs.
+        entries = self._entries_at_once(shape)
+        grid = shape.kv_heads, cdiv(len(queries), self.tiling.entries), cdiv(self.tiling.entries, entries)
+        attention.attend[grid](
             queries,
-            *self._keys_and_values[layer],
-            None,
-            None,
-            plan.prefill_tiles,
-            plan.prefill_count,
-            plan.block_tables,
-            QUERIES=self._prefill_queries,
-            **self._settings(layer),
+            parts=None,
+            log_sum_exps=None,
+            tiles=plan.prefill_tiles,
+            tile_count=plan.prefill_count,
+            **keys,
+            **self._settings(shape, entries),
         )
 
-    def attend_decodes(self, plan: DevicePlan, queries: Tensor, layer: int) -> None:
-        """Write the results over the queries."""
-        heads = self._model.heads
-        # Splitting adds at most `extra_tiles` tiles to a step, and so splits at most that many rows.
+    def _attend_decodes(
+        self, plan: DevicePlan, queries: Tensor, shape: HeadShape, keys: dict[str, Any]
+    ) -> None:
+        # Splitting adds at most `extra_tiles` tiles to a step, and so splits at most that many entries.
         extra_tiles = self.tiling.extra_tiles
-        rows = min(len(queries), self._config.slots)
-        most_tiles = min(rows * MOST_SPLITS, rows + extra_tiles)
-        log_sum_exps = queries.new_empty(most_tiles, heads, dtype=torch.float32)
-        parts = log_sum_exps.new_empty(most_tiles, heads, self._head_dim)
+        entries = device_plan.most_decoded(self._config, len(queries))
+        most_tiles = min(entries * MOST_SPLITS, entries + extra_tiles)
+        log_sum_exps = queries.new_empty(most_tiles, shape.heads, dtype=torch.float32)
+        parts = log_sum_exps.new_empty(most_tiles, shape.heads, shape.head_dim)
         programs = min(most_tiles, 2 * extra_tiles)  # More would only wait for room on the device.
-        attention.attend[self._kv_heads, programs](
+        attention.attend[shape.kv_heads, programs](
             queries,
-            *self._keys_and_values[layer],
-            parts,
-            log_sum_exps,
-            plan.decode_tiles,
-            plan.decode_count,
-            plan.block_tables,
-            QUERIES=self._decode_queries,
-            **self._settings(layer),
+            parts=parts,
+            log_sum_exps=log_sum_exps,
+            tiles=plan.decode_tiles,
+            tile_count=plan.decode_count,
+            **keys,
+            **self._settings(shape, 1),
         )
-        attention.merge[min(rows, extra_tiles), heads](
+        attention.merge[min(entries, extra_tiles), shape.heads](
             parts,
             log_sum_exps,
             plan.decode_tiles,
             plan.merges,
             queries,
-            self._head_dim,
-            self._padded_head,
+            shape.head_dim,
+            shape.padded_head,
             **self._overlap,
         )
 
-    def _settings(self, layer: int) -> dict[str, float]:
+    def _blocks(self, number: int) -> Tensor:
+        """The keys and values that a layer reads."""
+        source = self._model.layers[number].keys_from
+        return self.memory.by_layer[number if source is None else source]
+
+    def _entries_at_once(self, shape: HeadShape) -> int:
+        return max(1, self._tile_sizes[shape].queries // shape.group)
+
+    def _settings(self, shape: HeadShape, entries: int) -> dict[str, float]:
         return {
-            "window": self._model.layers[layer].window or self._config.max_model_len,
             "scale": self._model.query_scale,
-            "KV_HEADS": self._kv_heads,
-            "GROUP": self._group,
-            "HEAD": self._head_dim,
+            "KV_HEADS": shape.kv_heads,
+            "GROUP": shape.group,
+            "HEAD": shape.head_dim,
             "BLOCK_SIZE": self._config.block_size,
-            "PADDED_HEAD": self._padded_head,
-            "KEYS": self._keys,
-            "num_stages": _STAGES,
+            "PADDED_HEAD": shape.padded_head,
+            "ENTRIES": entries,
+            "QUERIES": max(SMALLEST_TILE_SIDE, next_power_of_2(entries * shape.group)),
+            "KEYS": self._tile_sizes[shape].keys,
+            "num_stages": self._tile_sizes[shape].stages,
             **self._overlap,
         }

@@ -67,6 +67,12 @@ class Transfers:
             time.sleep(_POLL_SECONDS)
         return True
 
+    def drain(self) -> None:
+        """Wait for all that has been queued, and start afresh."""
+        self.end()
+        self.wait()
+        self.begin()
+
     def _stage(self, like: Tensor) -> Tensor:
         """Pinned room for a tensor. A buffer that is outgrown is kept, since copies may still be using it."""
         if self._used + like.nbytes > len(self._buffers[-1]):

@@ -1,60 +1,81 @@
 """The model's operations, as launches. None waits for the device, or depends on what a buffer holds."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.backends.gpu.attention import PagedAttention
+from ringmill.actors.executor.backends.elementwise import Elementwise
+from ringmill.actors.executor.backends.gpu.adapters import DeviceAdapters
+from ringmill.actors.executor.backends.gpu.attention import Attention
 from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan
-from ringmill.actors.executor.backends.gpu.kernels import layers, matmuls, overlap
-from ringmill.actors.executor.backends.tensors import Matrix
-from ringmill.actors.model.parts import Mixture, Norm
+from ringmill.actors.executor.backends.gpu.kernels import layers, overlap, routing, weights
+from ringmill.actors.executor.backends.gpu.linear import Groups, Matmuls
+from ringmill.actors.executor.backends.gpu.recurrence import Chunks, Recurrence
+from ringmill.actors.executor.backends.gpu.storage import DeviceMatrix
+from ringmill.actors.model.parts import Delta, Filter, Mixture, Norm
 
-_CHUNK = 1024
-# A program of `multiply_row` keeps its weights in registers. These keep that to 128 bytes for each thread.
-_WEIGHTS_IN_A_PROGRAM = 8192
-_WEIGHTS_IN_A_WARP = 2048
-_DEEPEST_ROW = 16384
+_ENTRIES_LOOKED_UP = 8
+_COLUMNS_LOOKED_UP = 256
 
 
-class TritonOperations:
-    """The decoder's operations on the step that is in a DevicePlan.
+class StepKind(NamedTuple):
+    """All that decides a step's launches, apart from its size. So each kind has graphs of its own."""
 
-    It has only those of the families that api/loading/devices.py lets this backend run.
-    """
+    only_decodes: bool  # Every entry gives a token, or checks a drafted one.
+    has_adapters: bool
+    keeps_inputs: bool  # It has drafts, and the model has recurrent layers.
 
-    def __init__(self, config: EngineConfig, attention: PagedAttention, last_tokens: Tensor) -> None:
+
+class TritonOperations(Elementwise):
+    """The operations of the decoder and the encoder, on the step that is in a DevicePlan."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        attention: Attention,
+        recurrence: Recurrence,
+        adapters: DeviceAdapters,
+        last_tokens: Tensor,
+    ) -> None:
         """`last_tokens` is the token that was last drawn for each slot."""
         self._model = config.model
+        self._slots = config.slots
+        self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._attention = attention
+        self._recurrence = recurrence
+        self._adapters = adapters
+        self._matmuls = Matmuls(config.model)
         self._last_tokens = last_tokens
         self._overlap = overlap.launch_options()
 
-    def begin(self, plan: DevicePlan, size: int, *, has_prefills: bool) -> None:
+    def begin(self, plan: DevicePlan, size: int, kind: StepKind) -> None:
         """Take the step's plan, and how many entries it has with its padding."""
         self._plan = plan
         self._size = size
-        self._has_prefills = has_prefills
+        self._kind = kind
+        self._chunks = Chunks(plan.entry_chunks, plan.chunks, min(size, self._slots), kind.keeps_inputs)
+        self._places = plan.adapter_places if kind.has_adapters else None  # of the rows at hand
 
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Tensor:
-        width = self._model.hidden_size
-        out = tokens.weight.new_empty(self._size, width)
-        layers.embed[(self._size,)](
-            self._plan.ids,
-            self._last_tokens,
-            self._plan.positions,
-            tokens.weight,
-            positions.weight if positions else None,
-            out,
-            self._model.embedding_scale,
-            width,
-            next_power_of_2(width),
-        )
-        return out
+    def pick(self, hidden: Sequence[Tensor], entries: Tensor) -> list[Tensor]:
+        """These entries' rows of each tensor. From here on they are the rows at hand."""
+        if self._kind.has_adapters:
+            self._places = self._plan.adapter_places.index_select(0, entries)
+        return [part.index_select(0, entries) for part in hidden]
+
+    def embed(self, tokens: DeviceMatrix, positions: DeviceMatrix | None) -> Tensor:
+        x = self.look_up(tokens, self._model.hidden_size, self._model.embedding_scale)
+        return self._look_up(self._plan.positions, positions, x, 1.0, add=True) if positions else x
+
+    def look_up(self, table: DeviceMatrix, width: int, scale: float) -> Tensor:
+        out = self._last_tokens.new_empty(self._size, width, dtype=self._dtype)
+        return self._look_up(self._plan.ids, table, out, scale, add=False)
+
+    def add_token_types(self, residual: Tensor, table: DeviceMatrix) -> Tensor:
+        return self._look_up(self._plan.token_types, table, residual, 1.0, add=True)
 
     def norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return self._norm(x, norm, x.new_empty(x.shape), add=False)
@@ -62,46 +83,92 @@ class TritonOperations:
     def add_norm(self, residual: Tensor, x: Tensor, norm: Norm[Tensor]) -> Tensor:
         return self._norm(x, norm, residual, add=True)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if _suits_multiply_row(x):
-            return self._multiply_row(x, matrix, x.new_empty(1, len(matrix.weight)))
-        return functional.linear(x, matrix.weight, matrix.bias)
+    def linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        return self._adapt(self._matmuls.multiply(x, matrix), x, matrix, self._places)
 
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
-        if _suits_multiply_row(x):
-            return self._multiply_row(x, matrix, residual, add=True)
-        residual.addmm_(x, matrix.weight.T)
-        return residual if matrix.bias is None else residual.add_(matrix.bias)
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        return self._adapt(self._matmuls.multiply(x, matrix, residual), x, matrix, self._places)
 
-    def activated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if _suits_multiply_row(x):
-            columns = len(matrix.weight) // 2 if self._model.gated else len(matrix.weight)
-            return self._multiply_row(x, matrix, x.new_empty(1, columns), activated=True)
-        return self._activate(self.linear(x, matrix))
+    def activated_linear(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        if self._places is None:
+            return self._matmuls.multiply_and_activate(x, matrix)
+        return self._matmuls.activate(self.linear(x, matrix), matrix.gated)
 
     def add_experts(
-        self, residual: Tensor, x: Tensor, router_logits: Tensor, mixture: Mixture[Tensor, Matrix]
+        self,
+        residual: Tensor | None,
+        x: Tensor,
+        router_logits: Tensor,
+        mixture: Mixture[Tensor, DeviceMatrix],
     ) -> Tensor:
-        experts = self._model.experts
-        weights, chosen = router_logits.float().softmax(-1).topk(experts.chosen)
-        if experts.normalised:
-            weights /= weights.sum(-1, keepdim=True)
-        by_expert, permutation = chosen.flatten().sort()
-        bounds = torch.searchsorted(by_expert, torch.arange(experts.count + 1, device=x.device))
-        sorted_rows = x.index_select(0, permutation // experts.chosen)
-        inner = self._activate(self._grouped(sorted_rows, mixture.up, bounds))
-        outputs = self._grouped(inner, mixture.down, bounds)
-        by_row = torch.empty_like(outputs).index_copy_(0, permutation, outputs).view(*weights.shape, -1)
-        return residual.unsqueeze(1).baddbmm_(weights.to(x.dtype).unsqueeze(1), by_row).squeeze(1)
+        shares, chosen = self._route(router_logits, mixture)
+        # A stable sort keeps each sequence's rows together, and so those of each adapter.
+        experts, permutation = chosen.flatten().sort(stable=True)
+        every_expert = torch.arange(self._model.experts.count + 1, dtype=experts.dtype, device=x.device)
+        groups = Groups(torch.searchsorted(experts, every_expert), most_rows=len(x))
+        rows = permutation // chosen.shape[1]
+        places = None if self._places is None else self._places.index_select(0, rows)
+
+        def multiply(inputs: Tensor, matrix: DeviceMatrix) -> Tensor:
+            return self._adapt(
+                self._matmuls.multiply_parts(inputs, matrix, groups), inputs, matrix, places, experts
+            )
+
+        inner = self._matmuls.activate(multiply(x.index_select(0, rows), mixture.up), mixture.up.gated)
+        outputs = multiply(inner, mixture.down)
+        by_row = torch.empty_like(outputs).index_copy_(0, permutation, outputs).view(*chosen.shape, -1)
+        if residual is None:
+            return torch.bmm(shares.unsqueeze(1), by_row).squeeze(1)
+        return residual.unsqueeze(1).baddbmm_(shares.unsqueeze(1), by_row).squeeze(1)
 
     def rotate(self, qkv: Tensor, layer: int, head_norms: Sequence[Tensor]) -> Tensor:
         return self._attention.rotate(self._plan, qkv, layer, head_norms)
 
     def attend(self, queries: Tensor, layer: int, sinks: Tensor | None) -> Tensor:
-        if self._has_prefills:
-            self._attention.attend_prefills(self._plan, queries, layer)
-        self._attention.attend_decodes(self._plan, queries, layer)
-        return queries
+        return self._attention.attend(
+            self._plan, queries, layer, sinks, has_prefills=not self._kind.only_decodes
+        )
+
+    def attend_both_ways(self, qkv: Tensor) -> Tensor:
+        return self._attention.attend_both_ways(self._plan, qkv)
+
+    def short_convolution(self, projected: Tensor, layer: int, filter: Filter[Tensor]) -> Tensor:
+        return self._recurrence.short_convolution(self._chunks, projected, layer, filter)
+
+    def delta_rule(
+        self, projected: Tensor, gates: Tensor, layer: int, delta: Delta[Tensor, DeviceMatrix]
+    ) -> Tensor:
+        return self._recurrence.delta_rule(self._chunks, projected, gates, layer, delta)
+
+    def _adapt(
+        self,
+        product: Tensor,
+        x: Tensor,
+        matrix: DeviceMatrix,
+        places: Tensor | None,
+        experts: Tensor | None = None,
+    ) -> Tensor:
+        if places is not None:
+            self._adapters.add_products(product, x, matrix, places, experts)
+        return product
+
+    def _look_up(self, ids: Tensor, table: DeviceMatrix, out: Tensor, scale: float, *, add: bool) -> Tensor:
+        count, width = out.shape
+        ((rows, format, _, _),) = table.parts
+        weights.look_up[cdiv(count, _ENTRIES_LOOKED_UP), cdiv(width, _COLUMNS_LOOKED_UP)](
+            ids,
+            self._last_tokens,
+            rows,
+            out,
+            count,
+            scale,
+            add,
+            format,
+            width,
+            _ENTRIES_LOOKED_UP,
+            _COLUMNS_LOOKED_UP,
+        )
+        return out if table.order is None else out.index_copy(1, table.order, out)
 
     def _norm(self, x: Tensor, norm: Norm[Tensor], out: Tensor, *, add: bool) -> Tensor:
         rows, width = x.shape
@@ -119,48 +186,23 @@ class TritonOperations:
         )
         return out
 
-    def _activate(self, x: Tensor) -> Tensor:
-        gated = self._model.gated
-        out = x.new_empty(len(x), x.shape[1] // 2 if gated else x.shape[1])
-        layers.activate[len(out), cdiv(out.shape[1], _CHUNK)](
-            x, out, self._model.activation, gated, out.shape[1], _CHUNK, **self._overlap
+    def _route(self, logits: Tensor, mixture: Mixture[Tensor, DeviceMatrix]) -> tuple[Tensor, Tensor]:
+        """The weights [rows, chosen] of each row's experts, and their numbers."""
+        experts = self._model.experts
+        shares = logits.new_empty(len(logits), experts.chosen)
+        chosen = torch.empty_like(shares, dtype=torch.int32)
+        routing.route[(len(logits),)](
+            logits,
+            mixture.choice_bias,
+            mixture.scales,
+            shares,
+            chosen,
+            experts.scale,
+            SIGMOID=experts.scoring == "sigmoid",
+            NORMALISED=experts.normalised,
+            EXPERTS=experts.count,
+            CHOSEN=experts.chosen,
+            PADDED=next_power_of_2(experts.count),
+            num_warps=1,
         )
-        return out
-
-    def _multiply_row(
-        self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, activated: bool = False
-    ) -> Tensor:
-        gated = activated and self._model.gated
-        padded_depth = next_power_of_2(x.shape[1])
-        weights_in_a_column = 2 * padded_depth if gated else padded_depth
-        chunk = max(1, _WEIGHTS_IN_A_PROGRAM // weights_in_a_column)
-        matmuls.multiply_row[(cdiv(out.shape[1], chunk),)](
-            x,
-            matrix.weight,
-            matrix.bias,
-            out,
-            ADD=add,
-            ACTIVATION=self._model.activation if activated else None,
-            GATED=gated,
-            COLUMNS=out.shape[1],
-            DEPTH=x.shape[1],
-            PADDED_DEPTH=padded_depth,
-            CHUNK=chunk,
-            num_warps=chunk * weights_in_a_column // _WEIGHTS_IN_A_WARP,
-            **self._overlap,
-        )
-        return out
-
-    def _grouped(self, x: Tensor, matrix: Matrix, bounds: Tensor) -> Tensor:
-        count, columns, depth = matrix.experts.shape
-        out = x.new_empty(len(x), columns)
-        rows = 16 if len(x) <= 16 * count else 64
-        matmuls.multiply_grouped[count, cdiv(columns, 64)](
-            x, matrix.experts, bounds, out, columns, depth, rows, 64
-        )
-        return out
-
-
-def _suits_multiply_row(x: Tensor) -> bool:
-    """For anything else, cuBLAS is faster."""
-    return len(x) == 1 and x.shape[1] <= _DEEPEST_ROW
+        return shares, chosen

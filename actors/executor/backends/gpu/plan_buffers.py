@@ -8,9 +8,9 @@ from triton import next_power_of_2
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.backends.gpu.cuda import Transfers
-from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan, Tiling, write_device_plan
+from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan, Paging, Tiling, write_device_plan
 from ringmill.actors.executor.batch import Batch
-from ringmill.shm.arrays import Array, Ints
+from ringmill.shm.arrays import Ints
 
 
 class _Layout(NamedTuple):
@@ -28,9 +28,11 @@ class PlanBuffers:
     """
 
     def __init__(self, config: EngineConfig, batch: Batch, tiling: Tiling) -> None:
-        self._config = config
         self._batch = batch
         self._tiling = tiling
+        self._paging = Paging(config.block_size, config.block_bytes > 0, config.window_blocks > 0)
+        # For each slot, the position whose token only the device has so far, or -1.
+        self.pending_positions = np.full(config.slots, -1, np.int32)
         powers = [1 << bit for bit in range(next_power_of_2(config.max_step_tokens).bit_length())]
         sizes = {entries: DevicePlan.sizes(config, tiling, entries) for entries in powers}
         self._host_words = np.zeros(sum(sizes[powers[-1]]), np.int32)
@@ -46,21 +48,11 @@ class PlanBuffers:
         # The ids come first, so they are in the same place in every layout.
         self.host_ids: Ints = self._layouts[powers[-1]].on_host.ids
 
-    def on_device(self, size: int) -> DevicePlan:
-        return self._layouts[next_power_of_2(size)].on_device
-
-    def upload(self, transfers: Transfers, plan: Array, pending_positions: Ints, size: int) -> DevicePlan:
-        """Send the batch, padded to `size` entries. See `write_device_plan`."""
+    def upload(self, transfers: Transfers, size: int) -> DevicePlan:
+        """Send the batch, padded to `size` entries."""
         layout = self._layouts[next_power_of_2(size)]
         table_words = write_device_plan(
-            layout.on_host,
-            self._batch,
-            plan,
-            pending_positions,
-            size,
-            self._tiling,
-            self._config.block_size,
-            self._config.blocks,  # the spare block, which comes after the scheduler's
+            layout.on_host, self._batch, self.pending_positions, size, self._tiling, self._paging
         )
         transfers.upload(self._host_words[: layout.words_before_tables + table_words], self._device_words)
         return layout.on_device

@@ -13,6 +13,7 @@ from ringmill.actors.config import MAX_BEAM_WIDTH, MAX_CANDIDATES_PER_BEAM, Engi
 from ringmill.actors.executor.backends.gpu.cuda import Transfers
 from ringmill.actors.executor.backends.gpu.kernels import sampling
 from ringmill.actors.executor.backends.gpu.largest import largest
+from ringmill.actors.executor.backends.gpu.model import DeviceModel
 from ringmill.actors.executor.backends.gpu.sampling_inputs import (
     ROW_INPUT,
     SamplingInputs,
@@ -64,16 +65,15 @@ class PendingRows:
 
 
 class DeviceSampler:
-    """Owns the logits on the device, and turns them into tokens, logprobs and beam candidates there."""
+    """Turns the model's logits into tokens, logprobs and beam candidates, on the device."""
 
     def __init__(
-        self, config: EngineConfig, batch: Batch, space: Workspace, ids: Ints, fill_masks: FillMasks
+        self, config: EngineConfig, batch: Batch, space: Workspace, model: DeviceModel, fill_masks: FillMasks
     ) -> None:
-        """`ids` are the device plan's, on the host."""
         self._config = config
         self._batch = batch
         self._space = space
-        self._ids = ids
+        self._ids = model.plans.host_ids
         self._fill_masks = fill_masks
         rows = len(space.rows)
         chunk = min(_CHUNK, next_power_of_2(space.vocab_size))
@@ -83,10 +83,9 @@ class DeviceSampler:
             return torch.zeros(count, dtype=torch.int32, device=config.device)
 
         # The model's logits, and after them the adjusted copies of the same rows.
-        self.logits = torch.empty(rows + config.max_num_seqs, space.vocab_size, device=config.device)
+        self.logits = model.logits
         self._adjusted = self.logits[rows:]
-        # The last token that was drawn for each slot, where the next step finds it before the host has it.
-        self.last_tokens = words(config.slots)
+        self.last_tokens = model.last_tokens
         self._row_inputs = words(rows * ROW_INPUT.itemsize // 4)
         self._row_outputs = words(rows * ROW_OUTPUT.itemsize // 4)
         self._inputs = SamplingInputs.create(config, space)
@@ -111,24 +110,8 @@ class DeviceSampler:
     ) -> PendingRows:
         """`wait_for_tokens` returns when the table has the tokens of every earlier step."""
         space = self._space
-        count = len(entries)
         record_count, any_adjusted = list_rows(space, self._batch, entries, False)
-        top_rows, largest_k, edit_bound, must_wait = write_rows(
-            space, self._inputs, self._ids, entries, False
-        )
-        if any_adjusted:
-            if must_wait:
-                wait_for_tokens()
-            failed = self._fill_masks(plan)
-            adjust = self._upload_adjustments(transfers, count, edit_bound)
-            adjust()
-            failed |= self._processors.apply(start_over=adjust)
-            if failed:
-                fail_rows(space, failed, failures)
-        else:
-            transfers.upload(self._inputs.rows[:count].view(np.int32), self._row_inputs)
-        pending = self._draw(transfers, count, record_count, top_rows, largest_k, for_prompt=False)
-
+        pending = self._launch_round(transfers, plan, record_count, any_adjusted, wait_for_tokens, failures)
         list_searches(space, plan)
         for search in space.searches[: space.search_count[0]]:
             rows = slice(int(search["first_row"]), int(search["first_row"] + search["row_count"]))
@@ -141,6 +124,10 @@ class DeviceSampler:
                 self._search(transfers, rows, scores, int(search["capacity"]), search["wants_logprobs"])
             )
         return pending
+
+    def launch_next_round(self, transfers: Transfers, plan: Array, failures: dict[int, str]) -> PendingRows:
+        """Draw from those of the last step's rows that now have the turn, all of which are adjusted."""
+        return self._launch_round(transfers, plan, 0, True, lambda: None, failures)
 
     def read(self, pending: PendingRows) -> Array:
         """Write the searches' candidates, and return the rows' LOGPROBS records."""
@@ -172,6 +159,34 @@ class DeviceSampler:
         width = min(MAX_BEAM_WIDTH, config.max_num_seqs)
         scores = _prune_stop_ids(transfers, self._adjusted[:width], np.zeros(1, np.int32), width)
         self._search(transfers, slice(0, width), scores, width * MAX_CANDIDATES_PER_BEAM, True)
+
+    def _launch_round(
+        self,
+        transfers: Transfers,
+        plan: Array,
+        record_count: int,
+        any_adjusted: bool,
+        wait_for_tokens: Callable[[], None],
+        failures: dict[int, str],
+    ) -> PendingRows:
+        space = self._space
+        count = int(space.row_count[0])
+        entries = self._batch.sampled_entries[:count]
+        top_rows, largest_k, edit_bound, must_wait = write_rows(
+            space, self._inputs, self._ids, entries, False
+        )
+        if any_adjusted:
+            if must_wait:
+                wait_for_tokens()
+            failed = self._fill_masks(plan)
+            adjust = self._upload_adjustments(transfers, count, edit_bound)
+            adjust()
+            failed |= self._processors.apply(start_over=adjust)
+            if failed:
+                fail_rows(space, failed, failures)
+        else:
+            transfers.upload(self._inputs.rows[:count].view(np.int32), self._row_inputs)
+        return self._draw(transfers, count, record_count, top_rows, largest_k, for_prompt=False)
 
     def _upload_adjustments(self, transfers: Transfers, count: int, edit_bound: int) -> Callable[[], None]:
         """Upload the rows with their adjustments. Returns a function that launches `adjust_logits`."""

@@ -16,7 +16,7 @@ from ringmill.actors.executor.sampling.adjustments import (
 )
 from ringmill.actors.executor.sampling.drawing import uniform
 from ringmill.actors.executor.sampling.logprobs import top_count
-from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.executor.sampling.workspace import Turn, Workspace
 from ringmill.shm.arrays import Ints, Longs, Records
 from ringmill.shm.compiled import compiled, helper
 from ringmill.shm.records import record
@@ -62,7 +62,7 @@ class SamplingInputs(NamedTuple):
         return cls(
             rows=np.zeros(len(space.rows), ROW_INPUT),
             top_rows=np.zeros(len(space.rows), np.int64),
-            masks=np.zeros((config.max_num_seqs, math.ceil(space.vocab_size / 32)), np.int32),
+            masks=np.zeros((config.max_sampled_rows, math.ceil(space.vocab_size / 32)), np.int32),
             scratch=AdjustmentScratch.create(1, space.vocab_size),
         )
 
@@ -99,6 +99,11 @@ def write_rows(
         out.score = table.score[logit_row.slot]
 
         out.adjusted_row = row
+        if logit_row.turn != Turn.NOW:  # Given a token and no logprobs to find, the kernels pass over it.
+            out.is_beam = False
+            out.given_token = 0
+            out.logprobs_mode = -1
+            continue
         if for_prompt:
             out.is_beam = False
             out.given_token = logit_row.token
@@ -145,7 +150,7 @@ def write_adjustments(
     for row in range(space.row_count[0]):
         logit_row = space.rows[row]
         settings = table.settings[logit_row.slot]
-        if not settings.adjusts_logits:
+        if not settings.adjusts_logits or logit_row.turn != Turn.NOW:
             continue
         out = inputs.rows[row]
         history = table.tokens[logit_row.slot, : logit_row.position]

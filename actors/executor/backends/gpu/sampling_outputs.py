@@ -6,7 +6,7 @@ from ringmill.actors.executor.sampling.beams import end_candidates, write_candid
 from ringmill.actors.executor.sampling.logprobs import RowSummary, top_count, write_logprobs
 from ringmill.actors.executor.sampling.rows import store_token
 from ringmill.actors.executor.sampling.softmax import Softmax, logprob, make_softmax
-from ringmill.actors.executor.sampling.workspace import Workspace
+from ringmill.actors.executor.sampling.workspace import Turn, Workspace
 from ringmill.shm.arena import arena_slice
 from ringmill.shm.arrays import Floats, Ints, Longs, Record, Records
 from ringmill.shm.compiled import compiled, helper, inlined
@@ -41,7 +41,7 @@ def read_tokens(table: Table, rows: Records, outputs: Records, pending_positions
     """Put the drawn tokens in the table and in `rows`. Doing so a second time changes nothing."""
     for row in range(len(rows)):
         logit_row = rows[row]
-        if table.settings[logit_row.slot].draws_tokens:
+        if table.settings[logit_row.slot].draws_tokens and logit_row.turn == Turn.NOW:
             store_token(table, logit_row, outputs[row].token)
             if pending_positions[logit_row.slot] == logit_row.position:
                 pending_positions[logit_row.slot] = -1
@@ -56,7 +56,7 @@ def read_logprobs(
     for row in range(len(rows)):
         logit_row = rows[row]
         k = top_count(space.table.settings[logit_row.slot], for_prompt, space.vocab_size)
-        if k < 0:
+        if k < 0 or logit_row.turn != Turn.NOW:
             continue
         values = top_values[top_row, :k]
         ids = top_ids[top_row, :k]

@@ -9,15 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.backends.tensors import TorchStorage
-from ringmill.actors.executor.batch import Batch, BlockUse
-from ringmill.actors.executor.kv_layout import block_kinds, kv_memory_size
+from ringmill.actors.executor.backends.tensors import KvMemory, TorchStorage
+from ringmill.actors.executor.batch import Batch
 from ringmill.actors.model.rotary import pair_distance
 from ringmill.shm.arrays import Array
 
 
 class PagedAttention:
-    """Owns the KV memory. A layer's view of it is [blocks, block_size, key and value, kv_heads, head_dim]."""
+    """Owns the KV memory."""
 
     def __init__(self, config: EngineConfig, batch: Batch, storage: TorchStorage) -> None:
         self._config = config
@@ -25,16 +24,9 @@ class PagedAttention:
         self._batch = batch
         self._storage = storage
         self._rotary = storage.rotary()
-        dtype = getattr(torch, config.kv_cache_dtype)
-        memory = torch.empty(kv_memory_size(config), dtype=dtype, device=config.device)
-        self._kv: dict[int, Tensor] = {}  # by the layer that makes the keys
-        self._uses: dict[int, BlockUse] = {}
-        for kind in block_kinds(config, batch):
-            blocks = memory[kind.values].view(kind.blocks, -1)
-            for number, values in kind.layers.items():
-                kv_heads = config.model.layers[number].kv_heads
-                self._kv[number] = blocks[:, values].view(kind.blocks, config.block_size, 2, kv_heads, -1)
-                self._uses[number] = kind.use
+        memory = KvMemory(config, batch)
+        self._kv = memory.by_layer
+        self._uses = memory.uses
 
     def copy_blocks(self) -> None:
         for number, kv in self._kv.items():

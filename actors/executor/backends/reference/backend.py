@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ringmill.actors.config import EngineConfig
 from ringmill.actors.executor.adapters import MappedAdapters
+from ringmill.actors.executor.backends.elementwise import Elementwise
 from ringmill.actors.executor.backends.reference.adapters import add_low_rank
 from ringmill.actors.executor.backends.reference.attention import PagedAttention
 from ringmill.actors.executor.backends.reference.recurrence import Recurrence
@@ -25,7 +26,7 @@ from ringmill.actors.model.parts import Delta, Filter, Mixture, Norm
 from ringmill.shm.arrays import Floats, Ints
 
 
-class TorchBackend:
+class TorchBackend(Elementwise):
     """A backend that is its own set of operations."""
 
     def __init__(
@@ -130,10 +131,6 @@ class TorchBackend:
         self._team.pulse()
         return self._attention.attend_both_ways(qkv)
 
-    def gate_heads(self, attended: Tensor, qkv: Tensor, layer: int) -> Tensor:
-        queries_and_gates = qkv[:, : 2 * attended.shape[1]].reshape(len(qkv), self._model.heads, 2, -1)
-        return attended * torch.sigmoid(queries_and_gates[:, :, 1].flatten(1))
-
     def short_convolution(self, projected: Tensor, layer: int, filter: Filter[Tensor]) -> Tensor:
         self._team.pulse()
         return self._recurrence.short_convolution(projected, layer, filter)
@@ -146,21 +143,6 @@ class TorchBackend:
 
     def look_up(self, table: Matrix, width: int, scale: float) -> Tensor:
         return table.weight[self.storage.indices(self._batch.token_ids[: self._batch.size[0]])] * scale
-
-    def scale(self, x: Tensor, factor: float, columns: range) -> Tensor:
-        return x[:, columns.start : columns.stop] * factor
-
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return x * y
-
-    def add_scaled(self, residual: Tensor, x: Tensor, factor: float) -> Tensor:
-        return residual + x * factor
-
-    def add_gated(self, residual: Tensor, x: Tensor, gate: Tensor) -> Tensor:
-        return residual + x * gate.sigmoid()
-
-    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
-        return cap * torch.tanh(logits / cap)
 
     def _pick(self, entries: Ints) -> list[Tensor]:
         """These entries' rows of what the forward pass returned."""
@@ -187,7 +169,9 @@ class TorchBackend:
         by_sigmoid = experts.scoring == "sigmoid"
         scores = router_logits.sigmoid() if by_sigmoid else router_logits.softmax(-1)
         ranking = scores if mixture.choice_bias is None else scores + mixture.choice_bias
-        chosen = ranking.topk(experts.chosen).indices
+        chosen = ranking.argsort(descending=True, stable=True)[
+            :, : experts.chosen
+        ]  # The first of equals wins.
         weights = scores.gather(1, chosen)
         if experts.normalised:
             weights /= weights.sum(-1, keepdim=True) + (SIGMOID_TOTAL_EPSILON if by_sigmoid else 0)

@@ -8,7 +8,6 @@ prefetching.py  asks memory for the weights before they are needed
 products.py     puts those together as the kernel for one panel
 matrices.py     packs a matrix, and lists each panel's kernel
 linear.py       the linear layer, which calls that kernel for each panel
-int4.py         quantizes a 16-bit matrix as it loads
 
 Integer sums are exact, and a row's groups are added in order. So its result is the same in any batch.
 """

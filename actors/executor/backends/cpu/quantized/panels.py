@@ -8,7 +8,6 @@ cut into planes of 8, 4, 2 or 1 bits, and each byte of a plane has its bits for 
 mask then give a whole step, and no bit of memory is unused.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +64,7 @@ def packed_panels(rows: Quantized, layout: Layout) -> Bytes:
     steps = across(words, blocks * STEPS).reshape(panels, blocks, STEPS, STRIP)
     parts = [_plane(steps, plane) for plane in planes_of(layout)]
     if layout.multiplier_bits:
-        parts.append(_bit_stream(across(_multipliers(rows, layout), blocks * BLOCK // layout.group), layout))
+        parts.append(_bit_stream(across(rows.multipliers(layout), blocks * BLOCK // layout.group), layout))
     body = np.concatenate([part.view(np.uint8).reshape(panels, blocks, -1) for part in parts], axis=2)
     head = np.stack(factors, axis=2).view(np.uint8)
     return np.concatenate([head.reshape(panels, -1), body.reshape(panels, -1)], axis=1)
@@ -85,16 +84,6 @@ def _plane(steps: Array, plane: Plane) -> Array:
     for place in range(1, in_a_byte):
         packed |= fields[:, :, place::in_a_byte] << place * plane.bits
     return np.asarray(packed)
-
-
-def _multipliers(rows: Quantized, layout: Layout) -> Array:
-    """[columns, groups], with that of the scale in the low bits and that of the offset above it."""
-    both = np.zeros((len(rows.codes), math.ceil(rows.codes.shape[1] / layout.group)), np.uint16)
-    if rows.scale_multipliers is not None:
-        both |= rows.scale_multipliers
-    if rows.offset_multipliers is not None:
-        both |= rows.offset_multipliers.astype(np.uint16) << layout.scale_multiplier_bits
-    return both
 
 
 def _bit_stream(fields: Array, layout: Layout) -> Bytes:

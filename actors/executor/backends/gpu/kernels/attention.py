@@ -8,24 +8,17 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ringmill.actors.executor.backends.gpu import device_plan
+from ringmill.actors.executor.backends.gpu.kernels.loops import between
 from ringmill.actors.executor.backends.gpu.kernels.overlap import wait_for_inputs
 
 FIRST_ENTRY = tl.constexpr(device_plan.FIRST_ENTRY)
 COUNT = tl.constexpr(device_plan.COUNT)
 START = tl.constexpr(device_plan.START)
-BLOCK_TABLE = tl.constexpr(device_plan.BLOCK_TABLE)
+END = tl.constexpr(device_plan.END)
 SPLIT = tl.constexpr(device_plan.SPLIT)
 SPLITS = tl.constexpr(device_plan.SPLITS)
 TILE_WORDS = tl.constexpr(device_plan.TILE_WORDS)
 MOST_SPLITS = tl.constexpr(device_plan.MOST_SPLITS)
-
-
-def _interpreted_range(begin: tensor, end: tensor, step: int) -> range:
-    """Triton 3.6's interpreter cannot loop between tensors with numpy 2.4 or later."""
-    return range(begin.handle.data.item(), end.handle.data.item(), int(step))
-
-
-_range = _interpreted_range if triton.knobs.runtime.interpret else tl.range
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -33,6 +26,7 @@ def attend(
     queries: tensor,
     keys: tensor,
     values: tensor,
+    sinks: tensor,
     parts: tensor,
     log_sum_exps: tensor,
     tiles: tensor,
@@ -43,18 +37,27 @@ def attend(
     KV_HEADS: constexpr,
     GROUP: constexpr,
     HEAD: constexpr,
+    TABLE: constexpr,
     BLOCK_SIZE: constexpr,
+    BLOCK_STRIDE: constexpr,
+    POSITION_STRIDE: constexpr,
     PADDED_HEAD: constexpr,
+    ENTRIES: constexpr,
     QUERIES: constexpr,
     KEYS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     """Write each result over its query in queries[entries, heads, HEAD].
 
-    `keys` and `values` are [blocks * BLOCK_SIZE, KV_HEADS, HEAD]. The result of a split goes instead to
-    parts[tiles, heads, HEAD], and the log of its share of the softmax to log_sum_exps[tiles, heads].
+    `keys` and `values` are [blocks, BLOCK_SIZE, KV_HEADS, HEAD], with the two strides given. TABLE is the
+    word of a tile that has its block table. For an encoder there are no blocks: they are
+    [entries, KV_HEADS, HEAD], and a query sees later positions too.
 
-    The grid is KV heads x any number of programs, which take the tiles in turns. So one graph suits any plan.
+    The result of a split goes instead to parts[tiles, heads, HEAD], and the log of its share of the softmax
+    to log_sum_exps[tiles, heads].
+
+    The grid is KV heads x any number of programs x a tile's runs of ENTRIES. The programs take the tiles in
+    turns, so one graph suits any plan.
     """
     kv_head = tl.program_id(0)
     number = tl.program_id(1)
@@ -64,36 +67,49 @@ def attend(
     total = tl.load(tile_count)
     while number < total:
         tile = tiles + TILE_WORDS * number
-        count = tl.load(tile + COUNT)
-        start = tl.load(tile + START)
+        skipped = tl.program_id(2) * ENTRIES
+        count = tl.minimum(tl.load(tile + COUNT) - skipped, ENTRIES)
+        start = tl.load(tile + START) + skipped
+        split = tl.load(tile + SPLIT)
         splits = tl.load(tile + SPLITS)
-        table = block_tables + tl.load(tile + BLOCK_TABLE)
-        rows = (tl.load(tile + FIRST_ENTRY) + members).to(tl.int64) * (KV_HEADS * GROUP) + heads
+        table = tl.load(tile + TABLE)
+        first_entry = (tl.load(tile + FIRST_ENTRY) + skipped).to(tl.int64)
+        rows = (first_entry + members) * (KV_HEADS * GROUP) + heads
         live = members < count
 
         begin = tl.maximum(start - window + 1, 0)
-        end = start + count
+        end = tl.load(tile + END) if block_tables is None else start + count
         share = tl.cdiv(end - begin, splits * KEYS) * KEYS
-        begin += tl.load(tile + SPLIT) * share
-        end = tl.minimum(end, begin + share)
+        begin += split * share
+        end = tl.where(count > 0, tl.minimum(end, begin + share), 0)
 
         # This must stay outside the loop below, within which Triton would move loads ahead of it.
         wait_for_inputs(OVERLAP)
         q = tl.load(queries + rows[:, None] * HEAD + dims, live[:, None] & (dims < HEAD), 0.0)
         peaks = tl.full((QUERIES,), -1e30, tl.float32)  # With -inf, an empty split would give NaN.
         totals = tl.zeros((QUERIES,), tl.float32)
+        if sinks is not None:
+            # A sink is one more key, whose value is zero. Only the first split has it.
+            peaks = tl.where(split == 0, tl.load(sinks + heads), peaks)
+            totals = tl.where(split == 0, 1.0, totals)
         sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
-        for at in _range(begin, end, KEYS):
+        for at in between(begin, end, KEYS):
             key_positions = at + tl.arange(0, KEYS)
-            blocks = tl.load(table + key_positions // BLOCK_SIZE, key_positions < end, 0).to(tl.int64)
-            kv_indices = blocks * BLOCK_SIZE + key_positions % BLOCK_SIZE
-            offsets = (kv_indices[:, None] * KV_HEADS + kv_head) * HEAD + dims
-            inside = (key_positions[:, None] < end) & (dims < HEAD)
+            is_key = key_positions < end
+            if block_tables is None:
+                places = (first_entry - start + key_positions) * POSITION_STRIDE
+                is_seen = is_key[None, :]
+            else:
+                blocks = tl.load(block_tables + table + key_positions // BLOCK_SIZE, is_key, 0).to(tl.int64)
+                places = blocks * BLOCK_STRIDE + key_positions % BLOCK_SIZE * POSITION_STRIDE
+                distance = (start + members)[:, None] - key_positions[None, :]
+                is_seen = (distance >= 0) & (distance < window)
+            offsets = places[:, None] + kv_head * HEAD + dims
+            inside = is_key[:, None] & (dims < HEAD)
             k = tl.load(keys + offsets, inside, 0.0).to(q.dtype)
             v = tl.load(values + offsets, inside, 0.0).to(q.dtype)
             logits = tl.dot(q, tl.trans(k), input_precision="ieee")
-            distance = (start + members)[:, None] - key_positions[None, :]
-            logits = tl.where((distance >= 0) & (distance < window), logits * scale, -float("inf"))
+            logits = tl.where(is_seen, logits * scale, -float("inf"))
             new_peaks = tl.maximum(peaks, tl.max(logits, 1))
             rescale = tl.exp(peaks - new_peaks)
             weights = tl.exp(logits - new_peaks[:, None])

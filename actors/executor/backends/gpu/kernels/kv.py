@@ -4,7 +4,17 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from ringmill.actors.executor.backends.gpu.kernels.loops import between
 from ringmill.actors.executor.backends.gpu.kernels.overlap import wait_for_inputs
+
+
+@triton.jit
+def _norm_factor(
+    heads: tensor, epsilon: float, HEADS: constexpr, HEAD: constexpr, ACROSS: constexpr
+) -> tensor:
+    """What RMSNorm multiplies each head by, or ACROSS all heads, them all."""
+    mean = tl.sum(heads * heads) / (HEADS * HEAD) if ACROSS else tl.sum(heads * heads, 1)[:, None] / HEAD
+    return tl.rsqrt(mean + epsilon)
 
 
 @triton.jit
@@ -13,34 +23,34 @@ def _norm_and_rotate(
     target: tensor,
     weight: tensor,
     angles: tensor,
+    factor: tensor,
     epsilon: float,
     HEADS: constexpr,
-    HEAD: constexpr,
-    HALF: constexpr,
-    ACROSS: constexpr,
+    STRIDE: constexpr,
+    SHAPE: constexpr,
     PADDED_HEADS: constexpr,
-    PADDED_HEAD: constexpr,
 ) -> None:
-    """Norm one position's heads, each alone or ACROSS all, and rotate their first 2 * HALF values."""
+    """Norm one position's heads, which lie a STRIDE apart, rotate them, and multiply them by `factor`."""
+    HEAD: constexpr = SHAPE.head_dim
     heads = tl.arange(0, PADDED_HEADS)[:, None]
-    dims = tl.arange(0, PADDED_HEAD)[None, :]
+    dims = tl.arange(0, SHAPE.padded_head)[None, :]
     inside = (heads < HEADS) & (dims < HEAD)
-    rotated = dims < 2 * HALF
-    partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
-    own = tl.load(source + heads * HEAD + dims, inside, 0.0).to(tl.float32)
-    other = tl.load(source + heads * HEAD + partners, inside & rotated, 0.0).to(tl.float32)
+    is_lower = dims < SHAPE.pair_distance
+    pairs = tl.where(is_lower, dims, dims - SHAPE.pair_distance)
+    partners = tl.where(is_lower, dims + SHAPE.pair_distance, pairs)
+    rotated = pairs < SHAPE.pairs
+    own = tl.load(source + heads * STRIDE + dims, inside, 0.0).to(tl.float32)
+    other = tl.load(source + heads * STRIDE + partners, inside & rotated, 0.0).to(tl.float32)
     if weight is not None:
-        mean = tl.sum(own * own) / (HEADS * HEAD) if ACROSS else tl.sum(own * own, 1)[:, None] / HEAD
-        scale = tl.rsqrt(mean + epsilon)
-        weights = weight + heads * (HEAD if ACROSS else 0)
+        scale = _norm_factor(own, epsilon, HEADS, HEAD, SHAPE.norm_across_heads)
+        weights = weight + heads * (HEAD if SHAPE.norm_across_heads else 0)
         own *= scale * tl.load(weights + dims, inside, 0.0)
         other *= scale * tl.load(weights + partners, inside & rotated, 0.0)
-    if HALF > 0:
-        frequencies = tl.minimum(dims, partners)
-        cos = tl.load(angles + frequencies, rotated, 1.0)
-        sin = tl.load(angles + HALF + frequencies, rotated, 0.0)
-        own = own * cos + other * tl.where(dims < HALF, -sin, sin)
-    tl.store(target + heads * HEAD + dims, own, inside)
+    if SHAPE.pairs > 0:
+        cos = tl.load(angles + pairs, rotated, 1.0)
+        sin = tl.load(angles + SHAPE.pairs + pairs, rotated, 0.0)
+        own = own * cos + other * tl.where(is_lower, -sin, sin)
+    tl.store(target + heads * HEAD + dims, own * factor, inside)
 
 
 @triton.jit
@@ -52,65 +62,77 @@ def rotate(
     query_norm: tensor,
     key_norm: tensor,
     queries: tensor,
-    keys: tensor,
-    values: tensor,
+    kv: tensor,
     epsilon: float,
-    HEADS: constexpr,
-    KV_HEADS: constexpr,
-    HEAD: constexpr,
-    HALF: constexpr,
-    ACROSS: constexpr,
-    PADDED_HEADS: constexpr,
-    PADDED_KV: constexpr,
-    PADDED_HEAD: constexpr,
+    SHAPE: constexpr,
+    BLOCK_SIZE: constexpr,
+    BLOCK_STRIDE: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """Norm and rotate qkv[entries, (HEADS + 2 * KV_HEADS) * HEAD], and split it.
+    """Norm and rotate qkv[entries, SHAPE.width], and split it. SHAPE is a HeadShape of head_shape.py.
 
-    The queries go to queries[entries, HEADS * HEAD], and the rest to row kv_indices[entry] of `keys` and
-    `values`, which are [blocks * block size, KV_HEADS * HEAD]. `table` is [positions, 2 * HALF]: cos, sin.
-    The grid is entries x 2: one program takes an entry's queries, and another its keys and values.
+    The queries go to queries[entries, heads * head_dim]. If the layer makes keys, those and the values go to
+    kv[blocks, BLOCK_SIZE, 2, kv_heads, head_dim], at kv_indices[entry], which for padding is -1.
+    `table` is [positions, 2 * pairs]: cos, sin.
+
+    The grid is entries x 2: one program takes an entry's queries, and another any keys and values.
     """
+    HEAD: constexpr = SHAPE.head_dim
+    KV_HEADS: constexpr = SHAPE.kv_heads
     entry = tl.program_id(0).to(tl.int64)
-    source = qkv + entry * ((HEADS + 2 * KV_HEADS) * HEAD)
+    source = qkv + entry * SHAPE.width
+    position = tl.load(positions + entry)
+    index = tl.load(kv_indices + entry).to(tl.int64)
     angles = table
-    if HALF > 0:
-        angles += tl.load(positions + entry) * (2 * HALF)
-    offset = tl.load(kv_indices + entry).to(tl.int64) * (KV_HEADS * HEAD)
+    if SHAPE.pairs > 0:
+        angles += position.to(tl.int64) * (2 * SHAPE.pairs)
     wait_for_inputs(OVERLAP)
     if tl.program_id(1) == 0:
-        target = queries + entry * (HEADS * HEAD)
+        growth = 1.0
+        if SHAPE.query_growth != 0:
+            growth += tl.log((1 + position // SHAPE.query_growth_period).to(tl.float32)) * SHAPE.query_growth
+        own_queries = queries + entry * (SHAPE.heads * HEAD)
         _norm_and_rotate(
-            source, target, query_norm, angles, epsilon, HEADS, HEAD, HALF, ACROSS, PADDED_HEADS, PADDED_HEAD
+            source,
+            own_queries,
+            query_norm,
+            angles,
+            growth,
+            epsilon,
+            SHAPE.heads,
+            SHAPE.query_stride,
+            SHAPE,
+            SHAPE.padded_heads,
         )
-        return
-    source += HEADS * HEAD
-    columns = tl.arange(0, PADDED_KV * PADDED_HEAD)
-    own_values = tl.load(source + KV_HEADS * HEAD + columns, columns < KV_HEADS * HEAD)
-    _norm_and_rotate(
-        source, keys + offset, key_norm, angles, epsilon, KV_HEADS, HEAD, HALF, ACROSS, PADDED_KV, PADDED_HEAD
-    )
-    tl.store(values + offset + columns, own_values.to(tl.float32), columns < KV_HEADS * HEAD)
+    elif index >= 0:
+        target = kv + index // BLOCK_SIZE * BLOCK_STRIDE + index % BLOCK_SIZE * (2 * KV_HEADS * HEAD)
+        heads = tl.arange(0, SHAPE.padded_kv_heads)[:, None]
+        dims = tl.arange(0, SHAPE.padded_head)[None, :]
+        inside = (heads < KV_HEADS) & (dims < HEAD)
+        # The values come last. Where one projection gives both, they are the keys before their norm.
+        values = tl.load(source + (SHAPE.width - KV_HEADS * HEAD) + heads * HEAD + dims, inside, 0.0).to(
+            tl.float32
+        )
+        if SHAPE.normed_values:
+            values *= _norm_factor(values, epsilon, KV_HEADS, HEAD, False)
+        keys = source + SHAPE.heads * SHAPE.query_stride
+        _norm_and_rotate(
+            keys, target, key_norm, angles, 1.0, epsilon, KV_HEADS, HEAD, SHAPE, SHAPE.padded_kv_heads
+        )
+        tl.store(target + (KV_HEADS + heads) * HEAD + dims, values, inside)
 
 
-@triton.jit
-def copy_blocks(
-    kv: tensor,
-    copies: tensor,
-    plane_size: tl.int64,
-    BLOCK_SIZE: constexpr,
-    WIDTH: constexpr,
-    CHUNK: constexpr,
-) -> None:
-    """Make one of `copies` (from block, to block, positions) in one layer's keys or values.
+@triton.jit(do_not_specialize=["count"])
+def copy_rows(memory: tensor, copies: tensor, count: int, WIDTH: constexpr, CHUNK: constexpr) -> None:
+    """Make copies[count, 2] (from, to) among the blocks or states in memory[any, WIDTH]. From -1 come zeros.
 
-    The grid is copies x planes, and kv is [planes, blocks * BLOCK_SIZE, WIDTH], with two planes a layer.
+    A row may be one copy's source and a later one's target. So a program takes some columns of every copy.
     """
-    copy = copies + 3 * tl.program_id(0)
-    plane = kv + tl.program_id(1).to(tl.int64) * plane_size
-    source = plane + tl.load(copy).to(tl.int64) * (BLOCK_SIZE * WIDTH)
-    target = plane + tl.load(copy + 1).to(tl.int64) * (BLOCK_SIZE * WIDTH)
-    size = tl.load(copy + 2) * WIDTH
-    for first in range(0, BLOCK_SIZE * WIDTH, CHUNK):
-        at = first + tl.arange(0, CHUNK)
-        tl.store(target + at, tl.load(source + at, at < size), at < size)
+    columns = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    inside = columns < WIDTH
+    for number in between(0 * count, count, 1):
+        source = tl.load(copies + 2 * number).to(tl.int64)
+        target = tl.load(copies + 2 * number + 1).to(tl.int64)
+        values = tl.load(memory + source * WIDTH + columns, inside & (source >= 0), 0)
+        tl.store(memory + target * WIDTH + columns, values, inside)
+        tl.debug_barrier()

@@ -8,32 +8,6 @@ from ringmill.actors.executor.backends.gpu.kernels.overlap import wait_for_input
 
 
 @triton.jit
-def embed(
-    ids: tensor,
-    last_tokens: tensor,
-    positions: tensor,
-    table: tensor,
-    position_table: tensor,
-    out: tensor,
-    scale: float,
-    WIDTH: constexpr,
-    PADDED: constexpr,
-) -> None:
-    """out[entries, WIDTH] = table[ids] * scale, plus position_table[positions] if there is one.
-
-    An id of -1 - slot stands for last_tokens[slot].
-    """
-    entry = tl.program_id(0)
-    columns = tl.arange(0, PADDED)
-    token = tl.load(ids + entry)
-    token = tl.load(last_tokens - 1 - token, token < 0, token)
-    x = tl.load(table + token.to(tl.int64) * WIDTH + columns, columns < WIDTH).to(tl.float32) * scale
-    if position_table is not None:
-        x += tl.load(position_table + tl.load(positions + entry) * WIDTH + columns, columns < WIDTH)
-    tl.store(out + entry.to(tl.int64) * WIDTH + columns, x, columns < WIDTH)
-
-
-@triton.jit
 def norm(
     x: tensor,
     weight: tensor,
@@ -63,10 +37,35 @@ def norm(
 
 
 @triton.jit
+def _times_sigmoid(x: tensor, logits: tensor) -> tensor:
+    return x / (1 + tl.exp(tl.minimum(-logits, 80.0)))
+
+
+@triton.jit
+def silu(x: tensor) -> tensor:
+    return _times_sigmoid(x, x)
+
+
+@triton.jit
 def activation(x: tensor, ACTIVATION: constexpr) -> tensor:
-    """SiLU, or GELU, whose tanh form is a sigmoid too."""
-    slope = 1.5957691216057308 * (1 + 0.044715 * x * x) if ACTIVATION == "gelu" else 1.0
-    return x / (1 + tl.exp(tl.minimum(-x * slope, 80.0)))
+    """ACTIVATION is an Activation of linear.py."""
+    if ACTIVATION.name == "silu":
+        result = silu(x)
+    elif ACTIVATION.name == "gelu":
+        result = _times_sigmoid(x, 1.5957691216057308 * x * (1 + 0.044715 * x * x))  # Its tanh is a sigmoid.
+    elif ACTIVATION.name == "exact_gelu":
+        result = x * (1 + tl.erf(x * 0.7071067811865476)) / 2
+    else:
+        x = tl.minimum(x, ACTIVATION.limit)
+        result = _times_sigmoid(x, x * ACTIVATION.slope)
+    return result
+
+
+@triton.jit
+def gated_activation(gates: tensor, x: tensor, ACTIVATION: constexpr) -> tensor:
+    if ACTIVATION.name == "clamped_silu":
+        x = tl.minimum(tl.maximum(x, -ACTIVATION.limit), ACTIVATION.limit) + 1
+    return activation(gates, ACTIVATION) * x
 
 
 @triton.jit
@@ -85,7 +84,9 @@ def activate(
     source = x + row * (2 * WIDTH if GATED else WIDTH) + columns
     inside = columns < WIDTH
     wait_for_inputs(OVERLAP)
-    values = activation(tl.load(source, inside, 0.0).to(tl.float32), ACTIVATION)
+    values = tl.load(source, inside, 0.0).to(tl.float32)
     if GATED:
-        values *= tl.load(source + WIDTH, inside, 0.0)
+        values = gated_activation(values, tl.load(source + WIDTH, inside, 0.0).to(tl.float32), ACTIVATION)
+    else:
+        values = activation(values, ACTIVATION)
     tl.store(out + row * WIDTH + columns, values, inside)
