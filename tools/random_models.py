@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,8 @@ _SIZES = (
     "head_dim",
 )
 _DISTINCT_VALUES = 4_000_037  # A larger tensor repeats them.
+_DRAFT_PREFIX = "unfinished-model-"
+_DRAFT_SECONDS = 3600  # Writing the largest model takes far less.
 
 
 def shape(kind: str, *sizes: int, **settings: Any) -> dict[str, Any]:
@@ -59,6 +62,8 @@ SHAPES = {
         tie_word_embeddings=True,
     ),
     "random-qwen3-8b": shape("qwen3", 151936, 4096, 12288, 36, 32, 8, 128),
+    # This one is small enough for Triton's interpreter. Unlike the toy, it needs no tokenizer from the hub.
+    "random-qwen3-tiny": shape("qwen3", 300, 64, 128, 1, 2, 1, 32, max_position_embeddings=256),
 }
 
 
@@ -68,7 +73,8 @@ def random_model(name: str, progress: Callable[[str], None]) -> Path:
     if not folder.exists():
         progress(f"Writing random weights to {folder}")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        _delete_abandoned_drafts(folder.parent)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=_DRAFT_PREFIX) as scratch:
             draft = Path(scratch) / name
             write_random_model(draft, SHAPES[name])
             if name == TOY:
@@ -78,6 +84,14 @@ def random_model(name: str, progress: Callable[[str], None]) -> Path:
             with suppress(OSError):  # Another process may have been quicker.
                 draft.rename(folder)
     return folder
+
+
+def _delete_abandoned_drafts(cache: Path) -> None:
+    """A process that is killed while it writes a model leaves gigabytes behind."""
+    for draft in cache.glob(f"{_DRAFT_PREFIX}*"):
+        with suppress(OSError):  # Another process may be deleting it too.
+            if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
+                shutil.rmtree(draft)
 
 
 def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.02) -> None:
