@@ -264,7 +264,7 @@ def bench(
     Workloads: single single-4096 batch scored beams prefill-128 prefill-512 prefill-2048 rollout
     rollout-scored crowd mixed chat chat-sampled edit.
     Or one of: setup (installs the peers), accuracy, adapters, embeddings, sharing, start,
-    isolation, soak, gpu.
+    isolation, soak, gpu (with --device cpu, a rehearsal).
     """
     from ringmill.tools.bench.workloads import COMPARED, COMPARED_ON_GGUF, SMOL, chosen_workloads
 
@@ -278,7 +278,7 @@ def bench(
 
             raise typer.Exit(run_soak(model, context.obj, seconds))
         case ["gpu"]:
-            from ringmill.tools.bench.gpu.report import report_on_gpu
+            from ringmill.tools.bench.gpu.command import report_on_gpu
 
             raise typer.Exit(report_on_gpu(model, context.obj, rounds, output))
         case ["accuracy"]:

@@ -87,7 +87,7 @@ class Benchmark:
                     )
         return [
             {"workload": name, "contender": kind, "greedy_agreement": agreement[kind]}
-            | _summarise(workloads[name], runs)
+            | summarise(workloads[name], runs)
             | self._contender_figures(kind, workloads[name])
             for (name, kind), runs in timings.items()
         ]
@@ -175,7 +175,7 @@ def _gc_figures(actors: Collection[Figures]) -> Figures:
     }
 
 
-def _summarise(workload: Workload, runs: list[Timing]) -> Figures:
+def summarise(workload: Workload, runs: list[Timing]) -> Figures:
     values = [
         workload.figure(run.seconds, run.arrivals[0][0] if workload.decode_only else 0, run.tokens)
         for run in runs

@@ -17,9 +17,9 @@ from ringmill.tools.flags import as_flags
 
 @asynccontextmanager
 async def open_server(
-    model: str, options: dict[str, Any], others: Sequence[str] = ()
+    model: str, options: dict[str, Any], others: Sequence[str] = (), log: Path | None = None
 ) -> AsyncIterator[tuple[str, int]]:
-    """Gives its address and its process id."""
+    """Gives its address and its process id. Its log is kept only if it has a path."""
     command = [
         sys.executable,
         "-m",
@@ -31,10 +31,10 @@ async def open_server(
         "0",
         *as_flags(options),
     ]
-    with tempfile.NamedTemporaryFile() as log:
-        process = await trio.lowlevel.open_process(command, stdin=subprocess.DEVNULL, stderr=log.fileno())
+    with log.open("wb") if log else tempfile.NamedTemporaryFile() as file:
+        process = await trio.lowlevel.open_process(command, stdin=subprocess.DEVNULL, stderr=file.fileno())
         try:
-            yield await _wait_for_url(process, Path(log.name)), process.pid
+            yield await _wait_for_url(process, Path(file.name)), process.pid
         finally:
             process.kill()
             with trio.CancelScope(shield=True):
@@ -43,7 +43,7 @@ async def open_server(
 
 async def _wait_for_url(process: trio.Process, log: Path) -> str:
     while True:
-        logged = log.read_text()
+        logged = log.read_text(errors="replace")
         if found := re.search(r"Serving .* at (\S+)", logged):
             return found[1]
         if process.returncode is not None:

@@ -1,35 +1,22 @@
-"""What can be read from the GPU itself."""
+"""What can be read from the GPU itself. Every function here blocks."""
 
 import itertools
-import subprocess
-import time
-from collections.abc import Awaitable, Callable
-from importlib.metadata import PackageNotFoundError, version
-
-import trio
-
-_PACKAGES = ("ringmill", "torch", "triton", "numba", "numpy", "transformers")
-_POLL_MILLISECONDS = 20
-# The driver reports each period's use when that period has ended, and a period may be as long as this.
-_DRIVER_PERIOD_SECONDS = 1.0
+from importlib.util import find_spec
 
 
-def nvidia_smi(*fields: str) -> list[str]:
-    """The command that prints these fields of the GPU that torch uses."""
+def has_a_gpu() -> bool:
+    if not find_spec("torch"):
+        return False
     import torch
 
-    uuid = torch.cuda.get_device_properties().uuid
-    return ["nvidia-smi", f"--id=GPU-{uuid}", f"--query-gpu={','.join(fields)}", "--format=csv,noheader"]
+    return torch.cuda.is_available()
 
 
-def describe_device() -> str:
-    lines = [subprocess.check_output(nvidia_smi("name", "memory.total", "driver_version"), text=True).strip()]
-    for package in _PACKAGES:
-        try:
-            lines.append(f"{package} {version(package)}")
-        except PackageNotFoundError:
-            lines.append(f"{package} is not installed")
-    return "\n".join(lines)
+def gpu_uuid() -> str:
+    """The driver's name for the GPU that torch uses. Its index may differ from torch's."""
+    import torch
+
+    return f"GPU-{torch.cuda.get_device_properties().uuid}"
 
 
 def measure_bandwidth() -> float:
@@ -47,21 +34,3 @@ def measure_bandwidth() -> float:
     del values
     torch.cuda.empty_cache()
     return size / (milliseconds / 1000)
-
-
-async def busy_seconds(work: Callable[[], Awaitable[None]]) -> float:
-    """For how long a kernel was running while `work` ran, by the driver's own count."""
-    command = [*nvidia_smi("utilization.gpu"), f"--loop-ms={_POLL_MILLISECONDS}"]
-    await trio.sleep(_DRIVER_PERIOD_SECONDS)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        try:
-            process.stdout.readline()  # It takes a while to start.
-            began = time.perf_counter()
-            await work()
-            await trio.sleep(_DRIVER_PERIOD_SECONDS)
-        finally:
-            process.terminate()
-        seconds = time.perf_counter() - began
-        percents = [int(line.split()[0]) for line in process.stdout]
-    return seconds * sum(percents) / len(percents) / 100

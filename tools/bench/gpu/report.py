@@ -1,108 +1,101 @@
-"""Runs every part in turn, goes on past those that fail, and writes what each said."""
+"""The report: a Markdown file with a section for each part, which a user can send as it is."""
 
-import functools
+import re
+import sys
 import time
+import traceback
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from ringmill.actors.errors import RingmillError
-from ringmill.tools.bench.gpu.checks import check_commands, run_check
-from ringmill.tools.bench.gpu.device import describe_device
-from ringmill.tools.bench.gpu.figures import MEASURED, ModelFigures
-from ringmill.tools.bench.race import say
-from ringmill.tools.running import run_trio
-from ringmill.web.server import raise_open_file_limit
+from ringmill.tools.printable import printable
 
-MODELS = ("random-qwen3-0.6b", "random-qwen3-8b")
-# Both are counted from the start. Whatever is still running then has failed.
-_UNTIMED_SECONDS = 270
-_TOTAL_SECONDS = 570
+Part = Callable[[], Awaitable[str]]
+
+_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_MOST_CHARACTERS = 30_000  # of a section
+
+
+class Skipped(Exception):
+    """A part cannot run here, for the reason that is given. It has neither passed nor failed."""
 
 
 class Report:
-    """A Markdown file. It is written again after each part, in case the run is cut short."""
+    """Each part is written when it ends, in case the run is cut short."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, heading: str, seconds: float) -> None:
+        """No part runs later than `seconds` from now."""
         self._path = path
-        self._sections = ["# ringmill on a GPU"]
-        self._began = trio.current_time()
-        self.failures = 0
+        self._began = time.monotonic()
+        self._deadline = self._began + seconds
+        self._verdicts: Counter[str] = Counter()
+        path.write_text(f"{heading}\n", encoding="utf-8")
 
-    async def add(
-        self, title: str, part: Callable[[], Awaitable[str]], seconds: float = _TOTAL_SECONDS
-    ) -> bool:
-        """Tells whether the part passed."""
-        began = time.perf_counter()
-        verdict = "ok"
-        try:
-            with trio.fail_at(self._began + seconds):
-                text = await part()
-        except Exception as error:
-            verdict = "FAILED"
-            self.failures += 1
-            text = "It ran out of time." if isinstance(error, trio.TooSlowError) else _cause(error)
-        heading = f"{title}: {verdict}, in {time.perf_counter() - began:.0f} s"
-        say(heading)
-        self._sections.append(f"## {heading}\n\n```\n{text}\n```")
-        self._path.write_text("\n\n".join(self._sections) + "\n")
+    @property
+    def has_failures(self) -> bool:
+        return self._verdicts["FAILED"] > 0
+
+    async def add(self, title: str, part: Part, seconds: float) -> bool:
+        """Run a part for at most `seconds`, so that one that hangs leaves time for the rest.
+
+        Tells whether it passed.
+        """
+        began = time.monotonic()
+        verdict, text = await _outcome(part, min(seconds, self._deadline - began))
+        self._verdicts[verdict] += 1
+        title = " ".join(_fit_to_send(title).split())
+        heading = f"{title}: {verdict}, in {time.monotonic() - began:.0f} s"
+        print(heading, file=sys.stderr)
+        self._append(f"## {heading}\n\n{_fenced(_fit_to_send(text)[-_MOST_CHARACTERS:])}")
         return verdict == "ok"
+
+    def summary(self) -> str:
+        counts = self._verdicts
+        return f"Parts: {counts['ok']} ok, {counts['FAILED']} failed, {counts['skipped']} skipped."
+
+    def conclude(self, text: str) -> None:
+        print(text)
+        self._append(f"## The end, after {time.monotonic() - self._began:.0f} s\n\n{text}")
+
+    def _append(self, section: str) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(f"\n{section}\n")
+
+
+async def _outcome(part: Part, seconds: float) -> tuple[str, str]:
+    """The verdict, and what the part said."""
+    if seconds <= 0:
+        return "FAILED", "No time was left for it."
+    try:
+        with trio.move_on_after(seconds):
+            return "ok", await part()
+    except Skipped as reason:
+        return "skipped", str(reason)
+    except Exception as error:
+        return "FAILED", _cause(error)
+    return "FAILED", "It ran out of time."
 
 
 def _cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return str(error) if isinstance(error, RingmillError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, RingmillError) else "".join(traceback.format_exception(error))
 
 
-def report_on_gpu(model: str | None, options: dict[str, Any], rounds: int, folder: Path) -> int:
-    """Returns the exit status."""
-    if not _has_a_gpu():
-        raise RingmillError("torch finds no GPU. Check the driver, and that torch is a CUDA build.")
-    raise_open_file_limit()
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "gpu-report.md"
-    report = run_trio(lambda: _run_parts(path, [model] if model else list(MODELS), options, rounds))
-    print(f"The report is in {path}. Parts that failed: {report.failures}.")
-    return 1 if report.failures else 0
+def _fit_to_send(text: str) -> str:
+    """With nothing that a terminal would obey, and with ~ for the home folder, which names the user."""
+    text = _TERMINAL_STYLE.sub("", text)
+    for home in (Path.home().resolve(), Path.home()):
+        if home.name:  # In a container it may be the root.
+            text = re.sub(rf"{re.escape(str(home))}(?![\w-])", "~", text)
+    return printable(text).rstrip()
 
 
-def _has_a_gpu() -> bool:
-    if not find_spec("torch"):
-        return False
-    import torch
-
-    return torch.cuda.is_available()
-
-
-async def _run_parts(path: Path, names: list[str], options: dict[str, Any], rounds: int) -> Report:
-    report = Report(path)
-    models = {name: ModelFigures(name, rounds) for name in names}
-    prepared = []
-
-    async def prepare(name: str) -> None:
-        if await report.add(f"{name} in transformers", models[name].prepare_transformers, _UNTIMED_SECONDS):
-            prepared.append(name)
-
-    await report.add("The machine", lambda: trio.to_thread.run_sync(describe_device))
-    async with trio.open_nursery() as nursery:
-        for title, command in check_commands().items():
-            nursery.start_soon(report.add, title, functools.partial(run_check, command, _UNTIMED_SECONDS))
-        for name in names:
-            nursery.start_soon(prepare, name)
-
-    # From here on, only one thing runs at a time.
-    for name in prepared:
-        await report.add(f"{name} in transformers, timed", models[name].measure_transformers)
-    for name, figures in models.items():
-        async with AsyncExitStack() as stack:
-            if await report.add(
-                f"{name}, the server", functools.partial(figures.start_server, options, stack)
-            ):
-                for workload in MEASURED:
-                    await report.add(f"{name}, {workload}", functools.partial(figures.measure, workload))
-    return report
+def _fenced(text: str) -> str:
+    """A fence is closed only by a run of backticks that is at least as long as itself."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
+    return f"{fence}\n{text}\n{fence}"

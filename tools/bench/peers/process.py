@@ -27,10 +27,12 @@ class Worker:
             print(json.dumps(command), file=self._process.stdin, flush=True)
             return json.loads(self._process.stdout.readline())
         except (OSError, ValueError):
-            self._log.seek(0)
-            raise RingmillError(
-                f"{self._name} failed:\n{self._log.read()[-2000:].decode(errors='replace')}"
-            ) from None
+            raise RingmillError(f"{self._name} failed:\n{self.printed()}") from None
+
+    def printed(self) -> str:
+        """The end of its warnings and errors."""
+        self._log.seek(0)
+        return self._log.read()[-2000:].decode(errors="replace")
 
 
 @contextmanager

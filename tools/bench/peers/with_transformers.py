@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from .worker import DRAFT_LENGTHS, LOOK_UP, ON_A_GPU, Task, Variants, threads
+from .worker import AS_ON_A_GPU, DRAFT_LENGTHS, LOOK_UP, ON_A_GPU, Task, Variants, threads
 
 _CACHE_LENGTH_STEP = 256
 
@@ -58,9 +58,10 @@ class Transformers:
 class CompiledTransformers(Transformers):
     """Given a static cache on a GPU, `generate` compiles the model and replays its steps as CUDA graphs."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, device: str, compiling: Any) -> None:
         load = transformers.AutoModelForCausalLM.from_pretrained
-        self._model = load(model, dtype=torch.bfloat16, device_map="cuda")
+        self._model = load(model, dtype=torch.bfloat16, device_map=device)
+        self._compiling = compiling
         self._model.generation_config.eos_token_id = None
         self._caches: dict[tuple[int, int], Any] = {}
 
@@ -73,13 +74,26 @@ class CompiledTransformers(Transformers):
         if (rows, length) not in self._caches:
             self._caches[rows, length] = transformers.StaticCache(self._model.config, max_cache_len=length)
         self._caches[rows, length].reset()
-        compiling = transformers.CompileConfig(mode="reduce-overhead", dynamic=False)
-        return {"past_key_values": self._caches[rows, length], "compile_config": compiling}
+        return {"past_key_values": self._caches[rows, length], "compile_config": self._compiling}
+
+
+def _with_cuda_graphs(model: Path) -> CompiledTransformers:
+    compiling = transformers.CompileConfig(mode="reduce-overhead", dynamic=False)
+    return CompiledTransformers(model, "cuda", compiling)
+
+
+def _traced_on_the_cpu(model: Path) -> CompiledTransformers:
+    """torch.compile traces the model as it would on a GPU, but makes no kernels, which would take minutes."""
+    compiling = transformers.CompileConfig(backend="eager", mode="default", dynamic=False)
+    compiling._compile_all_devices = True
+    return CompiledTransformers(model, "cpu", compiling)
 
 
 def variants(model: Path, folder: Path, precision: str) -> Variants:
     if precision == ON_A_GPU:
-        return {"bfloat16, static cache, CUDA graphs": functools.partial(CompiledTransformers, model)}
+        return {"bfloat16, static cache, CUDA graphs": functools.partial(_with_cuda_graphs, model)}
+    if precision == AS_ON_A_GPU:
+        return {"bfloat16, static cache, traced on the CPU": functools.partial(_traced_on_the_cpu, model)}
     if precision not in ("16-bit", "gguf"):
         return {}
     found: Variants = {"float32": functools.partial(Transformers, model)}

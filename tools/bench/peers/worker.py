@@ -17,6 +17,7 @@ import numpy as np
 # It ends the name of a variant that drafts from the sequence's own text, by the peer's own means.
 LOOK_UP = ", look-up"
 ON_A_GPU = "16-bit on a GPU"  # a precision that only transformers has
+AS_ON_A_GPU = "as on a GPU"  # the same code on the CPU, for a rehearsal
 DRAFT_LENGTHS = (4, 10)  # A peer needs to be told one, so each of these is a variant.
 
 
