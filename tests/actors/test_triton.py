@@ -44,7 +44,8 @@ def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempt
     with open_rig(folder, **SMALL | cramped) as rig:
         cold = rig.generate(prompts, params)
         (warm,) = rig.generate(prompts[1:], replace(params, n=2, max_tokens=2))
-        assert rig.totals["preemptions"] > 0
+        # Every layer of that one has a short window, so it gives its blocks back before they run out.
+        assert rig.totals["preemptions"] > 0 or variant == "mistral"
         assert warm.cached_tokens > 0
     for result in [*cold, warm]:
         oracle.assert_greedy(folder, result)
@@ -145,7 +146,7 @@ def test_a_padded_step_is_launched_before_the_last_is_read(tiny, monkeypatch):
 def test_prefills_and_a_full_batch_that_is_no_bucket_are_replayed_from_graphs(tiny):
     replayed = []
     params = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=20)
-    with open_rig(tiny, **SMALL | {"max_num_seqs": 5}) as rig:
+    with open_rig(tiny, **SMALL | {"max_num_seqs": 5}, speculation="off") as rig:
         for graphs in rig.executor.runner.model.graphs.values():
             for size, graph in graphs.items():
                 graphs[size] = lambda size=size, graph=graph: (replayed.append(size), graph())

@@ -78,7 +78,7 @@ def test_adapters_in_one_step_equal_pefts_merged_models(tmp_path, variant):
     base = save_checkpoint(tmp_path / "base", variant, **AS_LLAMA_CPP_ASSUMES.get(variant, {}) | layers)
     adapters = two_adapters(base, variant, tmp_path)
     names = ["everywhere", None, "few"]
-    with open_rig(base, lora_modules=adapters, **SMALL) as rig:
+    with open_rig(base, lora_modules=adapters, **SMALL | {"max_model_len": 100}) as rig:
         requests = [
             rig.submit([prompt], replace(GREEDY, adapter=name, prompt_logprobs=0 if name == "few" else None))
             for prompt, name in zip(oracle.random_prompts([6, 2, 4]), names, strict=True)

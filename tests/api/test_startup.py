@@ -73,7 +73,7 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
         ({"max_model_len": 513}, "limit is 512"),
         ({"max_num_seq": 1}, "Did you mean max_num_seqs"),
         ({"backend": "triton", "device": "cpu", "dtype": "bfloat16"}, "--device cpu --dtype float32"),
-        ({"backend": "torch", "quantization": "int8"}, "Only the cpu backend"),
+        ({"backend": "torch", "quantization": "int8"}, "torch backend has no --quantization"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
         ({"threads": 0}, "threads must be"),
         ({"tensor_parallel_size": 2}, "tensor parallelism"),
