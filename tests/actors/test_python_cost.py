@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import trio
+from triton.runtime.interpreter import InterpretedFunction
 
 from ringmill import LLM, SamplingParams
 from ringmill.actors import gc_policy
@@ -113,6 +114,27 @@ def test_python_lines_in_a_decode_step_do_not_grow_with_the_batch(tiny):
     few, many = (steady_decode_cost(tiny, batch, count_lines) for batch in (FEW, 512))
     assert min(few.values()) > 10
     assert all(many[actor] <= few[actor] for actor in few), (few, many)
+
+
+@pytest.mark.slow
+def test_python_lines_in_a_step_of_the_triton_backend_do_not_grow_with_the_batch(
+    checkpoint, tmp_path, monkeypatch
+):
+    """Kernels do nothing here, since the interpreter would run their every line as Python."""
+    folder = checkpoint("qwen3.5-moe")
+    adapters = {name: save_adapter(folder, tmp_path / name, r=2) for name in "abc"}
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
+    options = {"backend": "triton", "dtype": "float32", "enforce_eager": True, "max_model_len": 100}
+    lines = []
+    for count, names in ((FEW, "a"), (3 * FEW, "abc")):
+        with open_rig(folder, **options, lora_modules=adapters) as rig:
+            for name in names:
+                params = SamplingParams(max_tokens=50, adapter=name, **BUSY)
+                rig.submit(oracle.random_prompts([2] * (count // len(names))), params)
+            rig.step(4)
+            lines.append(cost_of_a_step(rig, count_lines)["executor"])
+            assert rig.front.ports.counters.flight["tokens"][8] == count
+    assert lines[0] >= lines[1] > 0
 
 
 def test_python_lines_in_a_step_do_not_grow_with_the_number_of_adapters(tiny, tmp_path):
