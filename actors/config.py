@@ -24,6 +24,16 @@ def value_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
+class MemoryProfile(msgspec.Struct, frozen=True):
+    """A GPU's memory in bytes, with the weights loaded and the largest step run."""
+
+    found: bool
+    total: int = 0
+    free: int = 0
+    taken: int = 0
+    refusal: str = ""  # why the model cannot run on it, if it cannot
+
+
 class EngineConfig(msgspec.Struct, frozen=True):
     """The engine's options, once they have been fitted to the model and the machine."""
 
@@ -56,6 +66,7 @@ class EngineConfig(msgspec.Struct, frozen=True):
     max_loras: int = 0  # how many adapters can be in use at once
     max_lora_rank: int = 0
     adapter_room: int = 0  # On the `triton` backend, how many values each of their places has.
+    memory_profile: MemoryProfile | None = None  # on a GPU, as measured with no other model there
     draft: "EngineConfig | None" = None  # the draft model's, which has KV memory and states of its own
 
     @property
@@ -128,13 +139,3 @@ class EngineConfig(msgspec.Struct, frozen=True):
     def in_window_blocks(self, layer: LayerConfig) -> bool:
         """Whether this layer's keys and values are in the window blocks."""
         return layer.window > 0 and self.window_blocks > 0
-
-
-class MemoryProfile(msgspec.Struct, frozen=True):
-    """A GPU's memory in bytes, with the weights loaded and the largest step run."""
-
-    found: bool
-    total: int = 0
-    free: int = 0
-    taken: int = 0
-    refusal: str = ""  # why the model cannot run on it, if it cannot

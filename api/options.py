@@ -88,6 +88,13 @@ class EngineOptions:
         """Whether the engine can take any."""
         return bool(self.enable_lora or self.lora_modules)
 
+    @property
+    def wants_the_cpu(self) -> bool:
+        """Whether the engine stays there even on a machine with a GPU."""
+        # `quantization` alone has always meant the CPU, and a seed must keep its tokens.
+        is_only_rounded = bool(self.quantization) and self.device == self.backend == "auto"
+        return is_only_rounded or "cpu" in (self.device, self.backend)
+
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
         """From a caller's keyword arguments. A StartupError names any that is unknown or has a bad value."""

@@ -11,6 +11,7 @@ from ringmill.actors.errors import RequestError, StartupError
 from ringmill.blocking import LLM
 from ringmill.inputs.pooling.forms import paired
 from ringmill.inputs.pooling.options import PoolingOptions
+from ringmill.options import EngineOptions
 from ringmill.outputs import Logprobs, Output
 from ringmill.params import SamplingParams
 from ringmill.shm.arrays import Array, Floats
@@ -40,9 +41,8 @@ class Placement:
         if not ray.is_initialized():
             ray.init()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        on_cpu = (
-            options.get("device") == "cpu" or options.get("backend") == "cpu" or options.get("quantization")
-        )
+        given = {name: options[name] for name in ("device", "backend", "quantization") if options.get(name)}
+        on_cpu = EngineOptions(**given).wants_the_cpu
         gpus = 0 if on_cpu else int(sum(node.get("GPU", 0) for node in nodes))
         if gpus or options.get("device") == "cuda":
             return cls(workers or max(gpus, 1), {"num_cpus": 0, "num_gpus": 1}, options)

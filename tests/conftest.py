@@ -18,6 +18,8 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 import ringmill
+from ringmill.actors.config import MemoryProfile
+from ringmill.loading import devices
 from support import checkpoints, interpreter, plugins, poolers
 from support.live import Server, open_server
 
@@ -37,6 +39,10 @@ if find_spec("triton"):
     interpreter.spare_needless_work()
     if not torch.cuda.is_available():
         Graphs.add = staticmethod(graphs.capture)
+if torch.cuda.is_available():
+    # A profile takes a process of its own, which for these small models would be most of each test's time.
+    # Servers and `ringmill check` still make real ones.
+    devices.profile_gpu_memory = lambda config: MemoryProfile(found=True, total=4 << 30, free=4 << 30)
 
 
 def pytest_collection_modifyitems(items):

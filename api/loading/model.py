@@ -52,7 +52,8 @@ class Model:
     adapter_reader: AdapterReader
     adapters: dict[str, Adapter]  # by name: those of --lora-modules, until the front changes them
     pooling: PoolingRecipe | None  # None if it generates
-    weight_bytes: int  # in the host's memory, with any draft model's
+    weight_bytes: int  # in the host's memory
+    draft_weight_bytes: int
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -102,9 +103,9 @@ class Model:
         for file in checkpoint.paths:
             # On a first start both calls read the whole file, and the second finds it in memory.
             check_file(held_files.hold(file), checkpoint.used, config)
-        weight_bytes = host_bytes(config, inventory)
+        draft_weight_bytes = 0
         if draft and config.draft:
-            weight_bytes += draft.inventory.size(config.draft)
+            draft_weight_bytes = draft.inventory.size(config.draft)
             config = replace(config, draft=draft.hold(config.draft, held_files))
         return cls(
             options=options,
@@ -122,7 +123,8 @@ class Model:
             adapter_reader=adapter_reader,
             adapters=adapters,
             pooling=pooling,
-            weight_bytes=weight_bytes,
+            weight_bytes=host_bytes(config, inventory),
+            draft_weight_bytes=draft_weight_bytes,
         )
 
 

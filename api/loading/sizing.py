@@ -24,7 +24,7 @@ from ringmill.options import EngineOptions, format_size, parse_size
 logger = logging.getLogger("ringmill")
 
 PROCESSES_BYTES = 512 << 20  # four interpreters, and a step's activations
-_GPU_SLACK_BYTES = 512 << 20
+GPU_SLACK_BYTES = 512 << 20
 _MOST_SEQUENCES = 1 << 16
 _MOST_STEP_TOKENS = 1 << 20
 _MOST_THREADS = 1024
@@ -83,9 +83,7 @@ def fit_config(
             adapter_room=_adapter_room(inventory, options, arithmetic),
         )
 
-    # `--quantization` alone has always meant the CPU, and a seed must keep its tokens.
-    prefers_cpu = options.backend == "cpu" or (options.quantization and options.backend == "auto")
-    could_be_gpu = not prefers_cpu and devices.may_have_a_gpu()
+    could_be_gpu = not options.wants_the_cpu and devices.may_have_a_gpu()
     if not find_spec("torch"):
         _refuse_what_needs_torch(options, processors)
         if could_be_gpu and options.device == "auto":
@@ -97,6 +95,7 @@ def fit_config(
         if (profile := devices.profile_gpu_memory(config)).found:
             if config.backend == "triton":
                 logger.warning("The triton backend has never run on a GPU. If it fails, use --backend torch.")
+            config = replace(config, memory_profile=profile)
             return _with_all_caches(config, draft, options, *_room_on_gpu(profile, options))
         if options.device == "cuda":
             raise StartupError(
@@ -259,7 +258,7 @@ def _room_on_host(config: EngineConfig, inventory: Inventory) -> int:
 def _room_on_gpu(profile: MemoryProfile, options: EngineOptions) -> tuple[int, int]:
     """The most memory that the caches could take, and how much of it they are to take."""
     allowed = int(options.gpu_memory_utilization * profile.total)
-    spare = profile.free - _GPU_SLACK_BYTES
+    spare = profile.free - GPU_SLACK_BYTES
     if spare <= 0 or (allowed <= profile.taken and options.kv_cache_memory_bytes is None):
         raise StartupError(
             f"Too little GPU memory: the weights and one step take {format_size(profile.taken)}, "

@@ -4,11 +4,13 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ringmill
@@ -101,16 +103,20 @@ def test_allowed_ids_and_a_structure_both_hold(device, llm, tokenizer, structure
         assert engine.generate([5, 6], params, progress=False)[0].outputs[0].token_ids.tolist() == [x, EOS]
 
 
-def test_a_server_gives_transformers_tokens_logprobs_and_beams_though_its_executor_dies(tiny):
+def test_a_server_gives_transformers_tokens_logprobs_and_beams_though_its_executor_dies(tiny, tmp_path):
     flags = [word for name, value in SMALL.items() for word in (f"--{name}", value)]
     (prompt,) = oracle.random_prompts([19])
     asked = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True, "return_token_ids": True}
-    with open_server(tiny, *flags) as server:
+    (gate := tmp_path / "gate").touch()  # It holds the reply, which a GPU would finish before the kill.
+    held = {"vllm_xargs": {"gate": {"at": 3, "path": str(gate)}}}
+    with open_server(tiny, *flags, "--logits-processors", "support.plugins:Gate") as server:
         assert server.figures()["backend"] == "triton"
         with ThreadPoolExecutor() as pool:  # A CUDA fault would end the executor in the same way.
-            reply = pool.submit(server.complete, **asked, temperature=0, logprobs=0)
+            reply = pool.submit(server.complete, **asked, **held, temperature=0, logprobs=0)
             wait_for(lambda: server.figures()["counters"]["tokens_generated"])
             os.kill(server.pids()["executor"], signal.SIGKILL)
+            assert not reply.done()
+            gate.unlink()
             (greedy,) = reply.result()["choices"]
         beams = server.complete(**asked, n=3, use_beam_search=True)["choices"]
     assert greedy["token_ids"] == oracle.greedy(tiny, prompt, 5)
@@ -213,3 +219,16 @@ def test_the_torch_fallback_stays_on_the_attention_kernels_that_keep_no_logits(c
         results = [rig.generate([prompt], params)[0] for prompt in oracle.random_prompts([33, 39])]
     for result in results:
         oracle.assert_greedy(checkpoint(variant), result)
+
+
+def test_the_torch_fallback_never_makes_a_mask_for_all_of_a_long_chunk_with_sinks(checkpoint):
+    params = SamplingParams(max_tokens=1, temperature=0, ignore_eos=True, logprobs=20)
+    with (
+        open_rig(checkpoint("gpt-oss"), backend="torch") as rig,
+        mock.patch.object(
+            functional, "scaled_dot_product_attention", wraps=functional.scaled_dot_product_attention
+        ) as attend,
+    ):
+        (result,) = rig.generate(oracle.random_prompts([300]), params)
+    assert max(call.kwargs["attn_mask"].shape[-2] for call in attend.call_args_list) == 128
+    oracle.assert_greedy(checkpoint("gpt-oss"), result)

@@ -93,7 +93,7 @@ def test_adapters_take_turns_in_one_place_and_one_too_large_for_it_is_refused(ti
     large = save_adapter(tiny, tmp_path / "large", r=4, target_modules=["v_proj"])
     room = {"max_loras": 1, "adapter_memory_bytes": "2KiB"}
     with open_rig(tiny, lora_modules=adapters, **room, **SMALL) as rig:
-        with pytest.raises(RequestError, match=r"on the GPU.*--adapter-memory-bytes at least 3072 for each"):
+        with pytest.raises(RequestError, match=r"on the GPU.*--adapter-memory-bytes 3072,"):
             trio.run(rig.engine.load_adapter, "large", large)
         for name in "ab":
             (result,) = rig.generate([[5, 6, 7]], replace(GREEDY, max_tokens=1, adapter=name))

@@ -13,7 +13,7 @@ from support import oracle, plugins
 from support.drafters import erratic_drafter, free_drafts, no_look_up
 from support.marks import exhaustive_except
 from support.rig import open_rig
-from support.triton_backend import SMALL
+from support.triton_backend import SMALL, config_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
@@ -92,6 +92,27 @@ def test_drafts_beside_penalties_grammars_processors_and_beams_give_what_the_hos
         assert max(map(generations.difference, run_together(rig), expected)) < 1e-3
         assert rounds.call_count > 2
         assert 4 < rig.totals["tokens_accepted"] < rig.totals["tokens_drafted"]
+
+
+@pytest.mark.exhaustive
+def test_a_sequence_that_is_preempted_among_drafts_goes_on_rightly(checkpoint):
+    folder = checkpoint("lfm2")
+    prompts = oracle.random_prompts([3, 4])
+    params = replace(GREEDY, max_tokens=44)
+    cramped = {
+        "max_model_len": 64,
+        "block_size": 4,
+        "kv_cache_memory_bytes": 64 * config_of(folder, **SMALL).kv_bytes_per_token,
+    }
+    with open_rig(folder, **SMALL | cramped) as rig, erratic_drafter(rig) as drafter, always_waiting():
+        with open_rig(folder, speculation="off") as on_the_host:
+            for result in on_the_host.generate(prompts, params):
+                drafter.learn(result)
+        results = rig.generate(prompts, params)
+        assert rig.totals["preemptions"] > 0
+        assert rig.totals["tokens_accepted"] > 0
+    for result in results:
+        oracle.assert_greedy(folder, result)
 
 
 def test_steps_overlap_until_the_text_repeats_and_the_drafts_do_not_depend_on_timing(tiny):

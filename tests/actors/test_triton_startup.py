@@ -15,6 +15,9 @@ from ringmill import StartupError
 from ringmill.actors.config import MemoryProfile
 from ringmill.actors.executor import memory_profile
 from ringmill.loading import devices
+from ringmill.loading.division import divide_memory
+from ringmill.loading.model import Model
+from ringmill.options import EngineOptions
 from support.checkpoints import save_checkpoint
 from support.gguf_files import AS_LLAMA_CPP_ASSUMES, write_gguf
 from support.layouts import LAYOUTS
@@ -164,3 +167,38 @@ def test_kv_memory_is_what_the_share_of_the_gpu_leaves(tiny, roomy_gpu, caplog):
     assert "never run on a GPU" in caplog.text
     with pytest.raises(StartupError, match=r"Too little GPU memory.*allows 2.0 GiB"):
         config_of(tiny, gpu_memory_utilization=0.25)
+
+
+def test_models_with_one_share_divide_it_and_an_embedder_takes_only_what_it_needs(
+    tiny, pooler, roomy_gpu, monkeypatch
+):
+    profile = MemoryProfile(found=True, total=8 * GIB, free=7 * GIB, taken=GIB)
+    monkeypatch.setattr(devices, "profile_gpu_memory", lambda config: profile)
+
+    def divided(*shares):
+        folders = [tiny, pooler("qwen3"), tiny]
+        options = (EngineOptions(gpu_memory_utilization=share, max_num_seqs=60_000) for share in shares)
+        models = [Model.load(str(folder), each, print) for folder, each in zip(folders, options, strict=True)]
+        return [model.config.kv_bytes for model in divide_memory(models, 100 * GIB)]
+
+    chat, embedder, other_chat = divided(0.5, 0.5, 0.5)
+    assert chat == pytest.approx(other_chat, abs=1)
+    assert embedder < chat / 10
+    assert chat + embedder + other_chat == GIB
+    assert divided(0.25, 0.25, 0.5)[::2] == [GIB, 3 * GIB]
+    with pytest.raises(StartupError, match="would take 150% of the GPU's memory"):
+        divided(0.4, 0.5, 0.6)
+    with pytest.raises(StartupError, match=r"3 models and their steps take 3\.0 GiB"):
+        divided(0.35, 0.35, 0.35)
+
+
+@pytest.mark.skipif(GPU, reason="the other tests' servers make real profiles")
+@pytest.mark.parametrize("pools", [False, True])
+def test_a_profile_holds_all_that_the_engine_will_and_reads_no_weights(checkpoint, pooler, pools):
+    options = {"max_model_len": None} if pools else {"enable_lora": True, "quantization": "int4"}
+    config = config_of(pooler("bert") if pools else checkpoint("qwen3.5-moe"), **SMALL | options)
+    model = memory_profile.allocate_all_but_kv(replace(config, blocks=1, states=0)).model
+    matrices = [tensor for tensor in model.storage.tensors._parameters if tensor.ndim == 3]
+    assert matrices
+    assert not any(tensor.any() for tensor in matrices)
+    assert len(model.graphs) == (1 if pools else 8)

@@ -14,10 +14,13 @@ from ringmill import SamplingParams, StartupError
 from ringmill.loading.model import Model
 from ringmill.options import EngineOptions
 from support import oracle
+from support.adapters import logprob_error, merged, save_adapter
 from support.checkpoints import edit_json, save_checkpoint
 from support.gguf_files import replace_tensors
 from support.live import fingerprint
+from support.marks import exhaustive_except
 from support.rig import open_rig
+from support.triton_backend import SMALL
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
 GROUP = 64
@@ -183,6 +186,22 @@ def test_the_engine_stays_close_and_depends_on_the_request_alone(original, tmp_p
     assert oracle.mean_divergence(plain, together) < 2e-3
     assert ("Widened to floats" in caplog.text) == (name == "gptq-orders-differ")
     assert ("Rounded to 8-bit integers" in caplog.text) == (name == "fp8")
+
+
+@pytest.mark.parametrize(
+    "name", exhaustive_except(["gptq-act-order"], [name for name in FORMATS if "fp8" not in name])
+)
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_triton_backend_runs_a_formats_own_weights_under_an_adapter(original, tmp_path, name):
+    quantized, plain, _ = save_both(original, tmp_path, name)
+    adapter = save_adapter(plain, tmp_path / "adapter", r=3, target_modules=["k_proj", "down_proj"])
+    params = SamplingParams(max_tokens=1, logprobs=20, adapter="adapter")
+    with open_rig(quantized, lora_modules={"adapter": adapter}, **SMALL) as rig:
+        (result,) = rig.generate(oracle.random_prompts([9]), params)
+    assert (
+        logprob_error(merged(plain, adapter), result) < 1e-3 < logprob_error(oracle.reference(plain), result)
+    )
 
 
 @pytest.mark.parametrize(

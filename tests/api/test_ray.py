@@ -79,6 +79,26 @@ def test_released_names_import_from_where_they_were(ray):
     assert all(map(callable, (Generate, Placement.plan, generate, Replica, build)))
 
 
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [
+        ({}, 8),
+        ({"quantization": "int4"}, 1),
+        ({"quantization": "int4", "device": "cuda"}, 8),
+        ({"quantization": "int4", "backend": "triton"}, 8),
+        ({"backend": "cpu"}, 1),
+    ],
+)
+def test_there_is_a_worker_for_each_gpu_unless_the_engine_would_use_the_cpu(
+    ray, monkeypatch, options, workers
+):
+    from ringmill.ray import Placement
+
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 64, "GPU": 8}}])
+    placement = Placement.plan(None, options)
+    assert (placement.workers, "num_gpus" in placement.resources) == (workers, workers == 8)
+
+
 def test_two_data_workers_give_one_engines_rows_though_one_is_killed(ray, tiny, llm):
     import ringmill.ray
 

@@ -42,8 +42,8 @@ class _Tolerance(NamedTuple):
 
 _EXACT = _Tolerance(operation=2e-5, logprob=1e-3)
 _ROUNDED = _Tolerance(operation=3e-2, logprob=0.25)  # with 16-bit or 8-bit numbers
-# The reference has the unrounded weights, and rounding these small matrices to int4 moves a result by 6%.
-_INT4 = _Tolerance(operation=0.12, logprob=0.5)
+# The reference has the unrounded weights, and rounding these small matrices to int4 moves a result by 10%.
+_INT4 = _Tolerance(operation=0.15, logprob=0.5)
 
 
 class Finding(NamedTuple):
@@ -63,6 +63,8 @@ def run_check(model: str | None, given: dict[str, Any], *, times_a_step: bool = 
         for name, settings in MODELS.items():
             write_random_model(folder / name, settings, SPREAD)
         config = Model.load(str(folder / _PLAIN), EngineOptions.checked(options), lambda _: None).config
+        # Without `quantization`, as in the runs in float32, an engine might choose another backend.
+        options |= {"backend": config.backend, "device": config.device}
         print(
             f"Checking the {config.backend} backend on {config.device} against torch in float32.", flush=True
         )

@@ -114,7 +114,7 @@ class AdapterReader:
             raise ValueError(
                 f"It takes {format_size(needed)} on the GPU, and each of the {config.max_loras} places for "
                 f"adapters has {format_size(config.adapter_room * value_bytes(config.dtype))}. "
-                f"Give --adapter-memory-bytes at least {needed} for each of --max-loras."
+                f"Give --adapter-memory-bytes {needed * config.max_loras}, or less with fewer --max-loras."
             )
 
     def _warn_of_another_base(self, name: str, base: str) -> None:

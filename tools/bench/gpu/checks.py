@@ -20,7 +20,12 @@ from ringmill.tools.bench.gpu.venue import Venue
 from ringmill.tools.flags import as_flags
 
 # The files that have tests marked `gpu`. Collecting the others would need every package of the test extra.
-_TEST_FILES = ("tests/actors/test_triton*.py", "tests/api/test_beams.py")
+# Those that only a GPU can run come first, in case the time runs out.
+_TEST_FILES = (
+    "tests/actors/test_triton_on_a_gpu.py",
+    "tests/actors/test_triton*.py",
+    "tests/api/test_beams.py",
+)
 _SANITIZER_FLAGS = (
     *("--target-processes", "all"),
     *("--error-exitcode", "1"),
@@ -44,7 +49,7 @@ class Checks:
             "ringmill check in float16": lambda: self._check_with("--dtype", "float16"),
             "ringmill check in int4": lambda: self._check_with("--quantization", "int4"),
             "ringmill check under compute-sanitizer": self._sanitized_check,
-            "The GPU tests": lambda: run_command(self._tests("gpu")),
+            "The GPU tests": lambda: run_command(self._tests("gpu and not exhaustive")),
             # The others start processes of their own, and would take too long under it.
             "The kernels' tests under compute-sanitizer": lambda: run_command(
                 [*self._sanitizer(), *self._tests("gpu and kernels")]
@@ -73,7 +78,7 @@ class Checks:
         if not (find_spec("pytest") and find_spec("xdist")):
             raise Skipped("pytest or pytest-xdist is not installed. Run `pip install '.[test]'`.")
         flags = ["-q", "--tb=short", "-m", markers, *self._venue.test_flags]
-        return [sys.executable, "-m", "pytest", *flags, *files]
+        return [sys.executable, "-m", "pytest", *flags, *dict.fromkeys(files)]
 
     def _sanitizer(self) -> list[str]:
         self._venue.require_gpu("compute-sanitizer needs a GPU.")

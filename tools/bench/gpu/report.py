@@ -38,11 +38,8 @@ class Report:
     def has_failures(self) -> bool:
         return self._verdicts["FAILED"] > 0
 
-    async def add(self, title: str, part: Part, seconds: float) -> bool:
-        """Run a part for at most `seconds`, so that one that hangs leaves time for the rest.
-
-        Tells whether it passed.
-        """
+    async def add(self, title: str, part: Part, seconds: float) -> None:
+        """Run a part for at most `seconds`, so that one that hangs leaves time for the rest."""
         began = time.monotonic()
         verdict, text = await _outcome(part, min(seconds, self._deadline - began))
         self._verdicts[verdict] += 1
@@ -50,7 +47,6 @@ class Report:
         heading = f"{title}: {verdict}, in {time.monotonic() - began:.0f} s"
         print(heading, file=sys.stderr)
         self._append(f"## {heading}\n\n{_fenced(_fit_to_send(text)[-_MOST_CHARACTERS:])}")
-        return verdict == "ok"
 
     def summary(self) -> str:
         counts = self._verdicts

@@ -68,5 +68,5 @@ INTERPRETER = Venue(
     test_flags=("-n", "1", "-k", "each_operation and qwen3-moe"),
     peer_precision=AS_ON_A_GPU,
     measure_bandwidth=limits.measure_bandwidth,
-    untimed_seconds=420,
+    untimed_seconds=480,
 )

@@ -30,8 +30,9 @@ from ringmill.shm.arrays import Ints
 # A step is padded to the next of these sizes, each of which has graphs. A larger step needs none, since its
 # kernels take longer to run than to launch.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 2049, 128))
-# Between them, steps of these sizes and the largest take each tile of linear.py and adapters.py.
-_WARM_SIZES = (1, 2, 32, 96)
+# Between them, steps of these sizes and the largest take each tile of linear.py and adapters.py. An expert
+# has only a share of a step's rows, so the larger sizes are there for its tiles.
+_WARM_SIZES = (1, 2, 32, 128, 512, 2048)
 
 
 class DeviceModel:
@@ -202,9 +203,8 @@ class DeviceModel:
         if kind.only_decodes:
             self._fill_logits(list(hidden))
             return
-        if (
-            not self._graphs_hidden
-        ):  # The first call is never captured, so this is outside the graphs' memory.
+        # The first call is never captured, so this is outside the graphs' memory.
+        if not self._graphs_hidden:
             rows = min(BUCKETS[-1], self._config.max_step_tokens)
             self._graphs_hidden = tuple(part.new_empty(rows, part.shape[1]) for part in hidden)
         for kept, part in zip(self._graphs_hidden, hidden, strict=True):

@@ -21,6 +21,7 @@ from ringmill.actors.executor.backends.gpu.kernels import recurrence
 from ringmill.actors.executor.backends.gpu.storage import DeviceMatrix
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.model.parts import Delta, Filter
+from ringmill.shm.compiled import precompile
 
 _CHANNELS_IN_A_PROGRAM = 512
 _STATE_VALUES_IN_A_PROGRAM = 4096  # 32 registers for each thread of four warps
@@ -59,6 +60,8 @@ class Recurrence:
         self._words = torch.zeros(len(self._host_words), dtype=torch.int32, device=config.device)
         of_entries, words = self._words[:MAX_DRAFTED_STEP], self._words[MAX_DRAFTED_STEP:]
         self._accepted = Chunks(of_entries, words, most=MAX_POSITIONS_BESIDE_DRAFTS)
+        if config.states and config.speculation:
+            precompile(write_accepted_chunks, self._host_words, self._host_words, batch.tentative)
 
     def start_states(self, transfers: Transfers) -> None:
         chunks = self._batch.chunks[: self._batch.chunk_count[0]]

@@ -1,7 +1,7 @@
 """Paged attention in plain torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from ringmill.actors.executor.backends.tensors import KvMemory, TorchStorage
 from ringmill.actors.executor.batch import Batch
 from ringmill.actors.model.rotary import pair_distance
 from ringmill.shm.arrays import Array
+
+# With sinks, the mask has a float for each head, query and key, so few queries go at a time.
+_QUERIES_WITH_SINKS = 128
 
 
 class PagedAttention:
@@ -71,11 +74,10 @@ class PagedAttention:
         window = layer.window or self._config.max_model_len
         batch = self._batch
         outputs = []
-        for chunk in batch.chunks[: batch.chunk_count[0]]:
-            entries = slice(chunk["first"], chunk["end"])
+        for entries in self._runs(batch.size[0] if sinks is None else _QUERIES_WITH_SINKS):
             positions = batch.positions[entries]
             key_positions = np.arange(max(0, positions[0] + 1 - window), positions[-1] + 1)
-            places = self._places(source, batch.slots[chunk["first"]], key_positions)
+            places = self._places(source, batch.slots[entries.start], key_positions)
             keys, values = self._kv[source][places].permute(1, 2, 0, 3).to(queries.dtype)
             own = self._storage.indices(positions)[:, None]
             seen = self._storage.indices(key_positions)
@@ -109,6 +111,12 @@ class PagedAttention:
             attended = functional.scaled_dot_product_attention(queries, keys, values, scale=model.query_scale)
             outputs.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def _runs(self, most: int) -> Iterator[slice]:
+        """The batch's entries, in runs of one sequence."""
+        for chunk in self._batch.chunks[: self._batch.chunk_count[0]]:
+            for first in range(chunk["first"], chunk["end"], most):
+                yield slice(first, min(first + most, chunk["end"]))
 
     def _places(self, number: int, slots: Array, positions: Array) -> tuple[Tensor, Tensor]:
         """The block of each position, and its offset there."""

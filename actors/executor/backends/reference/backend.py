@@ -169,9 +169,8 @@ class TorchBackend(Elementwise):
         by_sigmoid = experts.scoring == "sigmoid"
         scores = router_logits.sigmoid() if by_sigmoid else router_logits.softmax(-1)
         ranking = scores if mixture.choice_bias is None else scores + mixture.choice_bias
-        chosen = ranking.argsort(descending=True, stable=True)[
-            :, : experts.chosen
-        ]  # The first of equals wins.
+        # Unlike `topk`, this says which of equals wins. In 16 bits they are common.
+        chosen = ranking.argsort(descending=True, stable=True)[:, : experts.chosen]
         weights = scores.gather(1, chosen)
         if experts.normalised:
             weights /= weights.sum(-1, keepdim=True) + (SIGMOID_TOTAL_EPSILON if by_sigmoid else 0)
