@@ -39,15 +39,16 @@ def device(tiny):
 @pytest.mark.parametrize("variant", exhaustive_except(["llama", "gpt-oss", "lfm2", "gpt2"], VARIANTS))
 def test_each_family_equals_transformers_past_its_window_warm_forked_and_preempted(checkpoint, variant):
     folder = checkpoint(variant)
-    prompts = oracle.random_prompts([3, 39])
+    # Mistral keeps only its window, so it takes more sequences and less memory to preempt one.
+    lengths, tokens_of_memory = ([3, 3, 3, 3, 39], 21) if variant == "mistral" else ([3, 39], 45)
+    prompts = oracle.random_prompts(lengths)
     params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=20)
-    room = 45 * config_of(folder, **SMALL).kv_bytes_per_token
+    room = tokens_of_memory * config_of(folder, **SMALL).kv_bytes_per_token
     cramped = {"max_model_len": 45, "block_size": 3, "kv_cache_memory_bytes": room}
     with open_rig(folder, **SMALL | cramped) as rig:
         cold = rig.generate(prompts, params)
-        (warm,) = rig.generate(prompts[1:], replace(params, n=2, max_tokens=2))
-        # Every layer of that one has a short window, so it gives its blocks back before they run out.
-        assert rig.totals["preemptions"] > 0 or variant == "mistral"
+        (warm,) = rig.generate(prompts[-1:], replace(params, n=2, max_tokens=2))
+        assert rig.totals["preemptions"] > 0
         assert warm.cached_tokens > 0
     for result in [*cold, warm]:
         oracle.assert_greedy(folder, result)

@@ -46,8 +46,8 @@ def assert_close(found, expected):
 def test_each_operation_equals_the_reference_on_ragged_steps_in_poisoned_memory(tmp_path, config, name):
     write_random_model(folder := tmp_path / name, MODELS[name], SPREAD)
     errors = operation_errors(folder, config)
-    assert errors.keys() >= {"embed", "norm", "linear"}
-    assert errors.keys() & {"attend", "attend_both_ways"}
+    attention = {"attend_both_ways"} if name == "bert" else {"rotate", "attend"}
+    assert errors.keys() >= {"embed", "norm", "linear"} | attention
     assert max(errors.values()) < 2e-5, errors
 
 

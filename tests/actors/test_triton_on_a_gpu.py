@@ -88,4 +88,5 @@ def test_each_operation_equals_the_reference_in_bfloat16_at_real_widths(tiny, tm
     config = config_of(tiny, **SMALL | {"dtype": "bfloat16", "quantization": quantization})
     errors = operation_errors(folder, config)
     # Gemma 4 does not scale its queries, so the rounding of random keys alone moves its attention by 5%.
-    assert max(errors.values()) < (0.2 if quantization or name == "gemma4-e2b" else 0.05), errors
+    unquantized = 0.1 if name == "gemma4-e2b" else 0.05
+    assert max(errors.values()) < (0.2 if quantization else unquantized), errors
