@@ -34,8 +34,8 @@ _SIZES = (
     "head_dim",
 )
 _DISTINCT_VALUES = 4_000_037  # A larger tensor repeats them.
-_DRAFT_PREFIX = "unfinished-model-"
-_DRAFT_SECONDS = 3600  # Writing the largest model takes far less.
+_UNFINISHED_PREFIX = "unfinished-model-"
+_ABANDONED_AFTER_SECONDS = 3600  # Writing the largest model takes far less.
 
 
 def shape(kind: str, *sizes: int, **settings: Any) -> dict[str, Any]:
@@ -73,25 +73,25 @@ def random_model(name: str, progress: Callable[[str], None]) -> Path:
     if not folder.exists():
         progress(f"Writing random weights to {folder}")
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _delete_abandoned_drafts(folder.parent)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=_DRAFT_PREFIX) as scratch:
-            draft = Path(scratch) / name
-            write_random_model(draft, SHAPES[name])
+        _delete_abandoned_models(folder.parent)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=_UNFINISHED_PREFIX) as scratch:
+            unfinished = Path(scratch) / name
+            write_random_model(unfinished, SHAPES[name])
             if name == TOY:
                 source = find_model(SMOL, None, progress)
                 for file in ("tokenizer.json", "tokenizer_config.json"):
-                    shutil.copyfile(source / file, draft / file)
+                    shutil.copyfile(source / file, unfinished / file)
             with suppress(OSError):  # Another process may have been quicker.
-                draft.rename(folder)
+                unfinished.rename(folder)
     return folder
 
 
-def _delete_abandoned_drafts(cache: Path) -> None:
+def _delete_abandoned_models(cache: Path) -> None:
     """A process that is killed while it writes a model leaves gigabytes behind."""
-    for draft in cache.glob(f"{_DRAFT_PREFIX}*"):
+    for unfinished in cache.glob(f"{_UNFINISHED_PREFIX}*"):
         with suppress(OSError):  # Another process may be deleting it too.
-            if time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
-                shutil.rmtree(draft)
+            if time.time() - unfinished.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                shutil.rmtree(unfinished)
 
 
 def write_random_model(folder: Path, config: dict[str, Any], spread: float = 0.02) -> None:

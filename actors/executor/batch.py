@@ -50,7 +50,6 @@ class Batch(NamedTuple):
     The buffers are fixed, and refilled at every step. A count is an array of one, so kernels can watch it.
     """
 
-    settings: Records  # the table's own: [slots]
     size: Longs
     token_ids: Ints  # [size]
     positions: Ints  # [size]
@@ -73,7 +72,6 @@ class Batch(NamedTuple):
             return np.zeros(1, np.int64)
 
         return cls(
-            settings=table.settings,
             size=count(),
             token_ids=column(),
             positions=column(),

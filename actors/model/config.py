@@ -180,6 +180,11 @@ class ModelConfig(msgspec.Struct, frozen=True):
         only_looked_up = self.vocab_size * self.hidden_size if self.pooler else 0
         return self._count_parameters(self.experts.chosen) - only_looked_up
 
+    def key_layer(self, number: int) -> int:
+        """The layer whose keys and values this one reads, which is usually itself."""
+        source = self.layers[number].keys_from
+        return number if source is None else source
+
     def convolved_channels(self, layer: LayerConfig) -> int:
         if layer.mixer == "attention":
             return 0

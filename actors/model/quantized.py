@@ -30,6 +30,13 @@ WIDEST_PANEL = 64
 _ROWS_AT_ONCE = 1024
 
 
+class Plane(NamedTuple):
+    """Some of a code's bits, which are stored apart from the others so that none straddles a byte."""
+
+    bits: int
+    shift: int  # how many of the code's bits lie below these
+
+
 class Layout(NamedTuple):
     """How a matrix is quantized. A kernel is generated from this description."""
 
@@ -50,6 +57,12 @@ class Layout(NamedTuple):
         return self.table or tuple(range(-self.zero, (1 << self.bits) - self.zero))
 
     @property
+    def planes(self) -> list[Plane]:
+        """The widest has the lowest bits."""
+        widths = [bits for bits in (8, 4, 2, 1) if self.bits & bits]
+        return [Plane(bits, sum(widths[:number])) for number, bits in enumerate(widths)]
+
+    @property
     def multiplier_bits(self) -> int:
         return self.scale_multiplier_bits + self.offset_multiplier_bits
 
@@ -67,6 +80,9 @@ class Layout(NamedTuple):
     @property
     def bits_per_weight(self) -> float:
         return self.bits + self.multiplier_bits / self.group + 8 * self.span_bytes / self.span
+
+
+INT8 = Layout(8, zero=128, span=64, scale_type="float32")  # that of `--quantization int8`
 
 
 class Quantized(NamedTuple):

@@ -39,10 +39,7 @@ def divide_memory(models: Sequence[AnyModel], memory: int) -> list[AnyModel]:
 def _divide(models: dict[int, AnyModel], spare: int) -> dict[int, AnyModel]:
     """Give these models, which are on one device, `spare` bytes of caches among them."""
     fitted: dict[int, AnyModel] = {}
-    for number in sorted(
-        models, key=lambda each: (not _has_given_size(models[each]), _cache_bytes(models[each].config))
-    ):
-        model = models[number]
+    for number, model in sorted(models.items(), key=lambda item: _turn(item[1])):
         share = spare if _has_given_size(model) else spare // (len(models) - len(fitted))
         to_take = share if model.config.device == "cuda" else None
         try:
@@ -54,8 +51,13 @@ def _divide(models: dict[int, AnyModel], spare: int) -> dict[int, AnyModel]:
     return fitted
 
 
+def _turn(model: Model) -> tuple[bool, int]:
+    """Given sizes are served first, and then the smallest needs, which leave the most to the others."""
+    return not _has_given_size(model), _cache_bytes(model.config)
+
+
 def _spare_on_gpu(models: Sequence[Model]) -> int:
-    """Models that all have one share, as by default, have it together."""
+    """What is left for caches within the models' common share, which by default is the same for all."""
     shares = [model.options.gpu_memory_utilization for model in models]
     if len(set(shares)) > 1:
         raise StartupError(

@@ -13,13 +13,12 @@ from ringmill.actors.model.dense_weights import find_dense_layers
 from ringmill.actors.model.int4_plan import int4_layouts
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.parameters import Parameters
-from ringmill.actors.model.quantized import Layout, QuantizedTensor
+from ringmill.actors.model.quantized import INT8, Layout, QuantizedTensor
 from ringmill.options import format_size
 from ringmill.shm.arrays import Floats
 
 logger = logging.getLogger("ringmill")
 
-_INT8_BITS = 8.5  # with a float32 scale for every 64
 # A matrix counts as widened if it grows by more than this. Wider scales alone add less.
 _WIDENED_RATIO = 1.07
 
@@ -96,7 +95,7 @@ def _size(weights: Weights, config: EngineConfig) -> int:
     if weights.quantized and config.backend != "torch":
         parts = [(tensor.shape[0], _bits(tensor.layout, config)) for tensor in weights.quantized]
     elif weights.quantizable and config.quantization == "int8":
-        parts = [(weights.columns, _INT8_BITS)]
+        parts = [(weights.columns, INT8.bits_per_weight)]
     elif weights.quantizable and config.quantization == "int4":
         parts = [(columns, _bits(layout, config)) for columns, layout in int4_layouts(weights)]
     return math.ceil(sum(columns * bits for columns, bits in parts) * weights.depth / 8)

@@ -18,8 +18,8 @@ from ringmill.actors.errors import RingmillError
 from ringmill.tools.bench.gpu import targets
 from ringmill.tools.bench.gpu.checks import Checks, run_command
 from ringmill.tools.bench.gpu.figures import ModelFigures, in_a_thread
+from ringmill.tools.bench.gpu.mode import GPU
 from ringmill.tools.bench.gpu.report import Report, Skipped
-from ringmill.tools.bench.gpu.venue import GPU
 from support.live import ENVIRONMENT, RINGMILL, is_gone, wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -15,7 +15,6 @@ from ringmill.tools.bench.race import path_of
 from ringmill.tools.bench.workloads import without_draft_model
 from ringmill.tools.check import generations, models
 from ringmill.tools.check.generations import REQUESTS, Requests
-from ringmill.tools.check.models import MODELS, SPREAD
 from ringmill.tools.check.operations import operation_errors
 from ringmill.tools.check.reference import Reference
 from ringmill.tools.check.step_time import describe_step_time
@@ -60,8 +59,8 @@ def run_check(model: str | None, given: dict[str, Any], *, times_a_step: bool = 
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for name, settings in MODELS.items():
-            write_random_model(folder / name, settings, SPREAD)
+        for name, settings in models.MODELS.items():
+            write_random_model(folder / name, settings, models.SPREAD)
         config = Model.load(str(folder / _PLAIN), EngineOptions.checked(options), lambda _: None).config
         # Without `quantization`, as in the runs in float32, an engine might choose another backend.
         options |= {"backend": config.backend, "device": config.device}
@@ -98,7 +97,7 @@ def _findings(folder: Path, config: EngineConfig, options: dict[str, Any]) -> It
     tolerance = _ROUNDED if rounds else _EXACT
     if config.quantization == "int4":
         tolerance = _INT4
-    by_model = [operation_errors(folder / name, config) for name in MODELS]
+    by_model = [operation_errors(folder / name, config) for name in models.MODELS]
     for name in dict.fromkeys(name for errors in by_model for name in errors):
         yield Finding(name, max(errors.get(name, 0) for errors in by_model), tolerance.operation)
 

@@ -3,12 +3,9 @@
 The searches work on a strip of rows at once, so their arrays are [panels, terms or groups, STRIP].
 """
 
-import functools
-import threading
-from dataclasses import replace
-
 import numpy as np
 
+from ringmill.actors.executor.backends.rounding import rounded_as_read
 from ringmill.actors.executor.parallel.strips import (
     STRIP,
     Strip,
@@ -23,7 +20,7 @@ from ringmill.actors.executor.parallel.strips import (
 )
 from ringmill.actors.model.int4_plan import int4_layouts
 from ringmill.actors.model.operations import Weights
-from ringmill.actors.model.quantized import Layout, Quantized, QuantizedTensor
+from ringmill.actors.model.quantized import Layout, Quantized
 from ringmill.actors.model.stored import widened
 from ringmill.shm.arrays import Array, Floats
 from ringmill.shm.compiled import compiled, inlined
@@ -36,22 +33,7 @@ _ROUNDER = np.float32(1.5 * 2**23)
 
 def as_int4(weights: Weights) -> Weights:
     """The same matrix, with parts that are quantized as their rows are read."""
-    read_once = functools.cache(weights.read)
-    lock = threading.Lock()
-
-    def decode(first: int, layout: Layout, start: int, stop: int) -> Quantized:
-        with lock:
-            whole = read_once()
-        return quantize(widened(whole[first + start : first + stop]), layout)
-
-    parts = []
-    first = 0
-    for columns, layout in int4_layouts(weights):
-        shape = columns, weights.depth
-        rows = functools.partial(decode, first, layout)
-        parts.append(QuantizedTensor(f"A matrix ({weights.role}) in int4", "int4", shape, layout, (), rows))
-        first += columns
-    return replace(weights, quantized=tuple(parts))
+    return rounded_as_read(weights, "int4", int4_layouts(weights), quantize)
 
 
 def quantize(weights: Floats, layout: Layout) -> Quantized:

@@ -49,7 +49,7 @@ class Speculator:
         if has_room and has_tokens:
             self._draft(plan)
         if self._runner.depth > 1:
-            # A step with drafts decides where the next one starts, so that must wait in any case.
+            # A step with drafts decides where the next one starts, and a draft model always has a guess.
             must_wait = self.draft_model is not None or bool(plan["drafts"].any())
             self.waits_for_tokens = has_room and (must_wait or is_worth_waiting(self.proposals))
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import trio
 
 from ringmill.actors.errors import RingmillError
+from ringmill.tools.bench.gpu.mode import Mode
 from ringmill.tools.bench.gpu.processes import kill, process_tree
 from ringmill.tools.bench.gpu.report import Part, Skipped
-from ringmill.tools.bench.gpu.venue import Venue
 from ringmill.tools.flags import as_flags
 
 # The files that have tests marked `gpu`. Collecting the others would need every package of the test extra.
@@ -33,14 +33,14 @@ _SANITIZER_FLAGS = (
     *("--report-api-errors", "no"),
 )
 _LAST_LINES = 200
-_LAST_WORDS_SECONDS = 10
+_GRACE_SECONDS = 10
 
 
 class Checks:
     """They time nothing, so they can all run at once."""
 
-    def __init__(self, venue: Venue) -> None:
-        self._venue = venue
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
 
     def parts(self) -> dict[str, Part]:
         """By their titles."""
@@ -57,7 +57,7 @@ class Checks:
         }
 
     async def _check_with(self, *flags: str) -> str:
-        self._venue.require_gpu("The interpreter has time for only one `ringmill check`.")
+        self._mode.require_gpu("The interpreter has time for only one `ringmill check`.")
         return await run_command([*self._check(), *flags])
 
     async def _sanitized_check(self) -> str:
@@ -68,7 +68,7 @@ class Checks:
 
     def _check(self) -> list[str]:
         # A step that compiles kernels on a crowded machine, or under the sanitizer, is slow but not stalled.
-        options = self._venue.options | {"stall_timeout": int(self._venue.untimed_seconds)}
+        options = self._mode.options | {"stall_timeout": int(self._mode.untimed_seconds)}
         return [sys.executable, "-m", "ringmill.tools", "check", "--no-step-time", *as_flags(options)]
 
     def _tests(self, markers: str) -> list[str]:
@@ -77,11 +77,11 @@ class Checks:
             raise Skipped("The tests are not in this folder. Run this at the top of a checkout of ringmill.")
         if not (find_spec("pytest") and find_spec("xdist")):
             raise Skipped("pytest or pytest-xdist is not installed. Run `pip install '.[test]'`.")
-        flags = ["-q", "--tb=short", "-m", markers, *self._venue.test_flags]
+        flags = ["-q", "--tb=short", "-m", markers, *self._mode.test_flags]
         return [sys.executable, "-m", "pytest", *flags, *dict.fromkeys(files)]
 
     def _sanitizer(self) -> list[str]:
-        self._venue.require_gpu("compute-sanitizer needs a GPU.")
+        self._mode.require_gpu("compute-sanitizer needs a GPU.")
         toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda") / "bin"
         program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
         if not program:
@@ -120,7 +120,7 @@ async def run_command(command: list[str]) -> str:
 async def _wait_or_interrupt(process: trio.Process) -> bool:
     """Tells whether it ended by itself. After Ctrl-C, pytest still prints the failures that it has seen."""
     seconds = trio.current_effective_deadline() - trio.current_time()
-    grace = min(_LAST_WORDS_SECONDS, seconds / 2)
+    grace = min(_GRACE_SECONDS, seconds / 2)
     with trio.move_on_after(max(0, seconds - grace)):
         await process.wait()
         return True

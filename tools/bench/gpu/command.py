@@ -17,9 +17,9 @@ from ringmill.options import EngineOptions
 from ringmill.tools.bench.gpu.checks import Checks, run_command
 from ringmill.tools.bench.gpu.device import gpu_uuid, has_a_gpu
 from ringmill.tools.bench.gpu.figures import WATCHED, ModelFigures, in_a_thread
+from ringmill.tools.bench.gpu.mode import GPU, INTERPRETER, Mode
 from ringmill.tools.bench.gpu.processes import end_descendants, run_within
 from ringmill.tools.bench.gpu.report import Report
-from ringmill.tools.bench.gpu.venue import GPU, INTERPRETER, Venue
 from ringmill.web.server import raise_open_file_limit
 
 # These two are counted from the start. What is left of the ten minutes is for ending the processes.
@@ -46,9 +46,9 @@ def report_on_gpu(model: str | None, given: dict[str, Any], rounds: int, folder:
     """Returns the exit status."""
     began = time.monotonic()
     EngineOptions.checked(given)
-    venue = INTERPRETER if given.get("device") == "cpu" else GPU
-    # A copy asks, since a process that has touched CUDA cannot be forked, and a broken driver may hang.
-    if not venue.is_rehearsal and run_within(2 * _QUERY_SECONDS, lambda: 0 if has_a_gpu() else 1) != 0:
+    mode = INTERPRETER if given.get("device") == "cpu" else GPU
+    # A child asks, since a process that has touched CUDA cannot be forked, and a broken driver may hang.
+    if not mode.is_rehearsal and run_within(2 * _QUERY_SECONDS, lambda: 0 if has_a_gpu() else 1) != 0:
         raise RingmillError(
             "torch finds no GPU. Check the driver, and that torch is a CUDA build. "
             "To rehearse this command in Triton's interpreter, add --device cpu."
@@ -56,16 +56,16 @@ def report_on_gpu(model: str | None, given: dict[str, Any], rounds: int, folder:
     path = folder / "gpu-report.md"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        report = Report(path, venue.heading, began + _PARTS_SECONDS - time.monotonic())
+        report = Report(path, mode.heading, began + _PARTS_SECONDS - time.monotonic())
     except OSError as error:
         raise RingmillError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
-    names = [model] if model else venue.models
-    models = {name: ModelFigures(name, venue, given | venue.options, rounds) for name in names}
+    names = [model] if model else mode.models
+    models = {name: ModelFigures(name, mode, given | mode.options, rounds) for name in names}
 
     def run() -> int:
-        os.environ.update(_ENVIRONMENT | venue.environment)
+        os.environ.update(_ENVIRONMENT | mode.environment)
         raise_open_file_limit()
-        trio.run(_run_parts, report, venue, models)
+        trio.run(_run_parts, report, mode, models)
         report.conclude(report.summary())
         return _FAILED_PARTS if report.has_failures else 0
 
@@ -78,14 +78,14 @@ def report_on_gpu(model: str | None, given: dict[str, Any], rounds: int, folder:
     return 0 if status == 0 else 1
 
 
-async def _run_parts(report: Report, venue: Venue, models: dict[str, ModelFigures]) -> None:
+async def _run_parts(report: Report, mode: Mode, models: dict[str, ModelFigures]) -> None:
     await report.add("The software", partial(in_a_thread, _describe_software), _QUERY_SECONDS)
-    await report.add("The GPU", partial(_describe_gpu, venue), _QUERY_SECONDS)
+    await report.add("The GPU", partial(_describe_gpu, mode), _QUERY_SECONDS)
     async with trio.open_nursery() as nursery:
-        for title, check in Checks(venue).parts().items():
-            nursery.start_soon(report.add, title, check, venue.untimed_seconds)
+        for title, check in Checks(mode).parts().items():
+            nursery.start_soon(report.add, title, check, mode.untimed_seconds)
         for name, figures in models.items():
-            nursery.start_soon(_prepare, report, name, figures, venue.untimed_seconds)
+            nursery.start_soon(_prepare, report, name, figures, mode.untimed_seconds)
 
     # From here on, only one thing runs at a time.
     for name, figures in models.items():
@@ -93,7 +93,7 @@ async def _run_parts(report: Report, venue: Venue, models: dict[str, ModelFigure
     for name, figures in models.items():
         # A server takes most of the GPU's memory, so whatever ran before it must have given that back.
         end_descendants()
-        await _measure(report, venue, name, figures)
+        await _measure(report, mode, name, figures)
 
 
 async def _prepare(report: Report, name: str, figures: ModelFigures, seconds: float) -> None:
@@ -103,11 +103,11 @@ async def _prepare(report: Report, name: str, figures: ModelFigures, seconds: fl
     await report.add(f"{name}, preparing transformers", figures.prepare_transformers, left)
 
 
-async def _measure(report: Report, venue: Venue, name: str, figures: ModelFigures) -> None:
+async def _measure(report: Report, mode: Mode, name: str, figures: ModelFigures) -> None:
     await report.add(f"{name}, the time to read the weights", figures.measure_floor, _QUERY_SECONDS)
     async with AsyncExitStack() as stack:
         await report.add(f"{name}, the server", partial(figures.start_server, stack), _SERVER_START_SECONDS)
-        for workload in venue.workloads:
+        for workload in mode.workloads:
             await report.add(f"{name}, {workload}", partial(figures.measure, workload), _TIMED_SECONDS)
             if workload in WATCHED:
                 busy_share = partial(figures.measure_busy_share, workload)
@@ -125,8 +125,8 @@ def _describe_software() -> str:
     return "\n".join(lines)
 
 
-async def _describe_gpu(venue: Venue) -> str:
-    venue.require_gpu("nvidia-smi needs a GPU.")
+async def _describe_gpu(mode: Mode) -> str:
+    mode.require_gpu("nvidia-smi needs a GPU.")
     uuid = await in_a_thread(gpu_uuid)
     fields = "name,compute_cap,driver_version,memory.total,memory.used,utilization.gpu"
     return await run_command(["nvidia-smi", f"--id={uuid}", f"--query-gpu={fields}", "--format=csv"])

@@ -17,9 +17,9 @@ from ringmill.options import EngineOptions
 from ringmill.tools.bench.contenders import Contender, OverHttp
 from ringmill.tools.bench.gpu import targets
 from ringmill.tools.bench.gpu.device import gpu_uuid
+from ringmill.tools.bench.gpu.mode import Mode
 from ringmill.tools.bench.gpu.report import Skipped
 from ringmill.tools.bench.gpu.utilization import Utilization
-from ringmill.tools.bench.gpu.venue import Venue
 from ringmill.tools.bench.peers.contender import Peer
 from ringmill.tools.bench.peers.environment import python_with
 from ringmill.tools.bench.peers.process import open_worker
@@ -47,9 +47,9 @@ class ModelFigures:
     Preparing times nothing, so it can run beside other work.
     """
 
-    def __init__(self, name: str, venue: Venue, options: dict[str, Any], rounds: int) -> None:
+    def __init__(self, name: str, mode: Mode, options: dict[str, Any], rounds: int) -> None:
         self._name = name
-        self._venue = venue
+        self._mode = mode
         self._options = without_speculation(options)
         self._rounds = rounds
         self._loaded: Model | None = None
@@ -73,11 +73,11 @@ class ModelFigures:
         folder = Path(self._model.config.folder)
         with ExitStack() as stack:
             worker = stack.enter_context(
-                open_worker("worker", "transformers", folder, self._venue.peer_precision)
+                open_worker("worker", "transformers", folder, self._mode.peer_precision)
             )
             peer = await in_a_thread(Peer, worker, ())
             for name in _RACED:
-                workload = self._venue.workloads[name]
+                workload = self._mode.workloads[name]
                 # A peer's methods are async, but they block.
                 await in_a_thread(trio.run, peer.warm_up, workload, self._prompts(workload))
             self._peer = peer
@@ -91,12 +91,12 @@ class ModelFigures:
             if not self._peer:
                 raise Skipped("transformers was not prepared.")
             rows = {name: await in_a_thread(trio.run, self._run, self._peer, name) for name in _RACED}
-        lines = [f"{name}: {_describe(self._venue.workloads[name], row)}" for name, row in rows.items()]
+        lines = [f"{name}: {_describe(self._mode.workloads[name], row)}" for name, row in rows.items()]
         return "\n".join([*lines, "Its beam search is not compiled, and has no static cache."])
 
     async def measure_floor(self) -> str:
         size = self._model.step_bytes
-        bandwidth = await in_a_thread(self._venue.measure_bandwidth)
+        bandwidth = await in_a_thread(self._mode.measure_bandwidth)
         self._floor = size / bandwidth
         return (
             f"Reading {size / 1e6:,.1f} MB at {bandwidth / 1e9:,.0f} GB/s takes {1e3 * self._floor:.3f} ms."
@@ -113,18 +113,18 @@ class ModelFigures:
 
     async def measure(self, name: str) -> str:
         row = await self._run(self._running_server, name)
-        line = _describe(self._venue.workloads[name], row)
+        line = _describe(self._mode.workloads[name], row)
         if name == "single":
             return f"{line}\n{self._describe_step(1 / row['median'])}"
-        if name == "beams" and self._name == self._venue.models[-1]:
+        if name == "beams" and self._name == self._mode.models[-1]:
             return f"{line} {self._judge(targets.BEAMS, row['median'])}"
         return line
 
     async def measure_busy_share(self, name: str) -> str:
         """Of the time from a run's first request to the end of its last reply."""
-        self._venue.require_gpu("Only a GPU's driver can tell how busy it is.")
+        self._mode.require_gpu("Only a GPU's driver can tell how busy it is.")
         server = self._running_server
-        workload = self._venue.workloads[name]
+        workload = self._mode.workloads[name]
         utilization = await in_a_thread(lambda: Utilization(gpu_uuid()))
         runs: list[float] = []
 
@@ -159,7 +159,7 @@ class ModelFigures:
 
     async def _run(self, contender: Contender, name: str) -> Figures:
         """Unlike a race, this never waits for the CPUs to be quiet, which could take minutes in all."""
-        workload = self._venue.workloads[name]
+        workload = self._mode.workloads[name]
         rounds = 1 if name == "mixed" else self._rounds  # Its thousand requests are an average already.
         await contender.warm_up(workload, self._prompts(workload))
         runs = [await contender.run(workload, self._prompts(workload)) for _ in range(rounds)]
@@ -178,7 +178,7 @@ class ModelFigures:
         )
 
     def _judge(self, target: targets.Target, figure: float) -> str:
-        return target.judge(figure, is_rehearsal=self._venue.is_rehearsal)
+        return target.judge(figure, is_rehearsal=self._mode.is_rehearsal)
 
 
 def _describe(workload: Workload, row: Figures) -> str:

@@ -15,26 +15,26 @@ _EXIT_SECONDS = 8  # A process that has been killed takes a while to give back t
 
 
 def run_within(seconds: float, work: Callable[[], int]) -> int | None:
-    """Run `work` in a copy of this process. Returns its exit status, or None if it ran out of time.
+    """Run `work` in a forked child. Returns its exit status, or None if it ran out of time.
 
     trio cannot cancel a call that is stuck in the driver, and no thread runs if that call holds the GIL.
     Another process can end it all the same. Afterwards, this process has no descendants at all.
     """
 
-    def in_the_copy() -> None:
+    def in_the_child() -> None:
         _adopt_orphans()
         sys.exit(work())
 
     _adopt_orphans()
-    copy = multiprocessing.get_context("fork").Process(target=in_the_copy)
+    child = multiprocessing.get_context("fork").Process(target=in_the_child)
     # By default these would end this process at once, and leave the others running.
     endings = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
     for ending in endings:
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
-        copy.start()
-        copy.join(seconds)
-        return copy.exitcode
+        child.start()
+        child.join(seconds)
+        return child.exitcode
     finally:
         end_descendants()
         for ending in endings:

@@ -122,8 +122,7 @@ class AttentionStages:
         self._copies.append((job, kind.use.copy_count))
 
     def _kv_of(self, number: int) -> kv.LayerKv:
-        source = self._model.layers[number].keys_from
-        return self._kv[number if source is None else source]
+        return self._kv[self._model.key_layer(number)]
 
     def _columns(self, layer: LayerConfig) -> kv.Columns:
         queries, *others = self._model.mixer_columns(layer)

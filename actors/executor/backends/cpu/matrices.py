@@ -10,13 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ringmill.actors.executor.backends.cpu.packed_weights import PackedWeights
+from ringmill.actors.executor.backends.int8 import round_to_int8
 from ringmill.actors.executor.parallel.strips import STRIP, ceil_div
 from ringmill.actors.model.operations import Weights
+from ringmill.actors.model.quantized import INT8
 from ringmill.actors.model.stored import converted, widened
 from ringmill.shm.arrays import Array, Floats
 
 # In int8, this many weights along the depth share a scale.
-GROUP = 64
+GROUP = INT8.span
 
 
 class Matrix(NamedTuple):
@@ -78,8 +80,6 @@ def _blocks(values: Array, parts: int) -> list[Array]:
 
 def _quantized(block: Floats) -> tuple[Array, Floats]:
     """From block[STRIP, depth], a panel [depth / 2, 2 * STRIP] and its scales [groups, STRIP]."""
-    groups = np.pad(block, ((0, 0), (0, -block.shape[1] % GROUP))).reshape(STRIP, -1, GROUP)
-    scales = np.abs(groups).max(2) / np.float32(127)
-    steps = np.rint(groups / np.maximum(scales, np.finfo(np.float32).tiny)[..., None]).astype(np.int8)
+    levels, scales = round_to_int8(block)
     # Transposing pairs of bytes leaves two neighbours along the depth side by side.
-    return steps.reshape(STRIP, -1).view(np.int16).T.copy().view(np.int8), scales.T
+    return levels.view(np.int16).T.copy().view(np.int8), scales.T

@@ -63,20 +63,26 @@ class DeviceAdapters:
         most_rank = self._config.max_lora_rank
         thin = x.new_empty(count, len(part_columns), splits, most_rank, dtype=torch.float32)
         grid = cdiv(count, int(low_rank.ROWS)), len(part_columns)
-        finding = places, experts, self._directory, self._factors
-        numbers = count, targets.first, self._directory.shape[1]
+        shared_arguments = {
+            "places": places,
+            "experts": experts,
+            "directory": self._directory,
+            "factors": self._factors,
+            "thin": thin,
+            "count": count,
+            "first_target": targets.first,
+            "targets": self._directory.shape[1],
+            "SPLITS": splits,
+            "MOST_RANK": most_rank,
+        }
         share = cdiv(depth, splits * _TERMS) * _TERMS
-        low_rank.shrink[*grid, splits](x, *finding, thin, *numbers, depth, share, splits, most_rank, _TERMS)
+        low_rank.shrink[*grid, splits](x, **shared_arguments, DEPTH=depth, SHARE=share, TERMS=_TERMS)
         low_rank.expand[*grid, cdiv(max(part_columns), _CHUNK)](
-            thin,
-            *finding,
-            self._part_bounds[part_columns],
-            out,
-            *numbers,
+            **shared_arguments,
+            part_bounds=self._part_bounds[part_columns],
+            out=out,
             COLUMNS=matrix.columns,
             PART_ALIGNMENT=math.gcd(FACTOR_ALIGNMENT, *part_columns),
-            SPLITS=splits,
-            MOST_RANK=most_rank,
             CHUNK=_CHUNK,
         )
 

@@ -66,8 +66,10 @@ class Attention:
     def rotate(self, plan: DevicePlan, qkv: Tensor, number: int, head_norms: Sequence[Tensor]) -> Tensor:
         shape = self._shapes[number]
         layer = self._model.layers[number]
-        blocks = self._blocks(number)
-        query_norm, key_norm, *_ = *head_norms, None, None
+        blocks = self.memory.by_layer[self._model.key_layer(number)]
+        query_norm = head_norms[0] if head_norms else None
+        key_norm = head_norms[1] if len(head_norms) > 1 else None
+        warps = shape.padded_heads * shape.padded_head // _QUERIES_FOR_A_WARP_TO_ROTATE
         queries = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
         kv.rotate[len(qkv), 2 if layer.keys_from is None else 1](
             qkv,
@@ -82,9 +84,7 @@ class Attention:
             SHAPE=shape,
             BLOCK_SIZE=self._config.block_size,
             BLOCK_STRIDE=blocks.stride(0),
-            num_warps=min(
-                16, max(8, shape.padded_heads * shape.padded_head // _QUERIES_FOR_A_WARP_TO_ROTATE)
-            ),
+            num_warps=min(16, max(8, warps)),
             **self._overlap,
         )
         return queries
@@ -95,8 +95,8 @@ class Attention:
         """The results are written over the queries."""
         config = self._config
         layer = self._model.layers[number]
-        blocks = self._blocks(number)
-        keys = {
+        blocks = self.memory.by_layer[self._model.key_layer(number)]
+        kv_arguments = {
             "keys": blocks[:, :, 0],
             "values": blocks[:, :, 1],
             "sinks": sinks,
@@ -107,15 +107,15 @@ class Attention:
             "POSITION_STRIDE": blocks.stride(1),
         }
         if has_prefills:
-            self._attend_prefills(plan, queries, self._shapes[number], keys)
-        self._attend_decodes(plan, queries, self._shapes[number], keys)
+            self._attend_prefills(plan, queries, self._shapes[number], kv_arguments)
+        self._attend_decodes(plan, queries, self._shapes[number], kv_arguments)
         return queries
 
     def attend_both_ways(self, plan: DevicePlan, qkv: Tensor) -> Tensor:
-        projected, own_keys, values = qkv.chunk(3, dim=1)
+        projected, keys, values = qkv.chunk(3, dim=1)
         queries = projected.clone(memory_format=torch.contiguous_format)
-        keys = {
-            "keys": own_keys,
+        kv_arguments = {
+            "keys": keys,
             "values": values,
             "sinks": None,
             "block_tables": None,
@@ -124,11 +124,11 @@ class Attention:
             "BLOCK_STRIDE": 0,
             "POSITION_STRIDE": qkv.stride(0),
         }
-        self._attend_prefills(plan, queries, self._shapes[0], keys)
+        self._attend_prefills(plan, queries, self._shapes[0], kv_arguments)
         return queries
 
     def _attend_prefills(
-        self, plan: DevicePlan, queries: Tensor, shape: HeadShape, keys: dict[str, Any]
+        self, plan: DevicePlan, queries: Tensor, shape: HeadShape, kv_arguments: dict[str, Any]
     ) -> None:
         # A tile is as long as suits the layers with the smallest heads. The others take it in several runs.
         entries = self._entries_at_once(shape)
@@ -139,12 +139,12 @@ class Attention:
             log_sum_exps=None,
             tiles=plan.prefill_tiles,
             tile_count=plan.prefill_count,
-            **keys,
+            **kv_arguments,
             **self._settings(shape, entries),
         )
 
     def _attend_decodes(
-        self, plan: DevicePlan, queries: Tensor, shape: HeadShape, keys: dict[str, Any]
+        self, plan: DevicePlan, queries: Tensor, shape: HeadShape, kv_arguments: dict[str, Any]
     ) -> None:
         # Splitting adds at most `extra_tiles` tiles to a step, and so splits at most that many entries.
         extra_tiles = self.tiling.extra_tiles
@@ -159,7 +159,7 @@ class Attention:
             log_sum_exps=log_sum_exps,
             tiles=plan.decode_tiles,
             tile_count=plan.decode_count,
-            **keys,
+            **kv_arguments,
             **self._settings(shape, 1),
         )
         attention.merge[min(entries, extra_tiles), shape.heads](
@@ -172,11 +172,6 @@ class Attention:
             shape.padded_head,
             **self._overlap,
         )
-
-    def _blocks(self, number: int) -> Tensor:
-        """The keys and values that a layer reads."""
-        source = self._model.layers[number].keys_from
-        return self.memory.by_layer[number if source is None else source]
 
     def _entries_at_once(self, shape: HeadShape) -> int:
         return max(1, self._tile_sizes[shape].queries // shape.group)

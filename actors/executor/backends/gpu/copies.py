@@ -1,6 +1,5 @@
 """The copies of blocks and of states with which a step begins."""
 
-import numpy as np
 from torch import Tensor
 from triton import cdiv
 
@@ -15,5 +14,4 @@ def copy_rows(transfers: Transfers, memory: Tensor, copies: Ints) -> None:
     """Make copies[any, 2] (from, to) among the rows of `memory`, in that order. From -1 come zeros."""
     if len(copies):
         width = memory.shape[1]
-        uploaded = transfers.upload(np.ascontiguousarray(copies))
-        kv.copy_rows[(cdiv(width, _CHUNK),)](memory, uploaded, len(copies), width, _CHUNK)
+        kv.copy_rows[(cdiv(width, _CHUNK),)](memory, transfers.upload(copies), len(copies), width, _CHUNK)

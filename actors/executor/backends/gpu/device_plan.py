@@ -50,7 +50,7 @@ class DevicePlan(NamedTuple):
     ids: Any  # [entries]; -1 - slot stands for a token that only the device has so far
     positions: Any  # [entries]
     token_types: Any  # [entries]
-    adapter_places: Any  # [entries]
+    adapter_places: Any  # [entries], in a step that has adapters
     kv_indices: Any  # [entries]: where each entry's keys and values go, as block * block size + offset
     window_indices: Any  # [entries]: the same, among the window blocks
     entry_chunks: Any  # [entries]: the number of each one's chunk, or -1 for padding
@@ -122,7 +122,7 @@ def _write_table(out: DevicePlan, indices: Ints, at: int, table: Ints, chunk: Re
 
 @helper
 def _write_tiles(out: DevicePlan, batch: Batch, tiling: Tiling, paging: Paging) -> int:
-    """Returns how many words the block tables take.
+    """Write the tiles and their block tables. Returns how many words the tables take.
 
     A long context would keep one program busy while the rest of the GPU waited, so its keys are split.
     """
@@ -149,7 +149,7 @@ def _write_tiles(out: DevicePlan, batch: Batch, tiling: Tiling, paging: Paging) 
             words = _write_table(out, out.window_indices, words, own, chunk, paging.block_size)
 
         # An encoder's positions are rows of its table of them, which need not count from 0.
-        start = 0 if tiling.both_ways else batch.positions[chunk.first] + 0  # That widens it to int64.
+        start = 0 if tiling.both_ways else batch.positions[chunk.first] + 0  # Adding 0 widens an int32.
         length = chunk.end - chunk.first
         end = start + length
         if _decodes(chunk, tiling):
@@ -181,7 +181,7 @@ def _clear_chunks(entry_chunks: Ints, chunks: Ints) -> None:
 
 @helper
 def _write_chunk(entry_chunks: Ints, chunks: Ints, number: int, chunk: Record, shift: int) -> None:
-    """Its entries are moved on by `shift`."""
+    """Write it as chunk `number`. `shift` is added to the numbers of its entries."""
     words = chunks[CHUNK_WORDS * number :]
     words[FIRST] = chunk.first + shift
     words[LAST] = chunk.end - 1 + shift
@@ -222,7 +222,6 @@ def write_device_plan(
         out.ids[entry] = -1 - slot if is_pending else batch.token_ids[entry]
         out.positions[entry] = batch.positions[entry]
         out.token_types[entry] = batch.token_types[entry]
-        out.adapter_places[entry] = batch.settings[slot].adapter_place
     for padding in range(batch.size[0], size):
         out.ids[padding] = 0
         out.positions[padding] = 0

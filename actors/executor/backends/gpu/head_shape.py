@@ -8,7 +8,7 @@ from triton import next_power_of_2
 from ringmill.actors.model.config import LayerConfig, ModelConfig
 from ringmill.actors.model.rotary import pair_distance
 
-SMALLEST_TILE_SIDE = 16  # of a tensor core's
+SMALLEST_TILE_SIDE = 16  # that a tensor core takes
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class TritonBackend:
         self.model.load(checkpoint, progress)
 
     def forward(self, prompt_entries: Ints, sampled_entries: Ints) -> None:
-        self._transfers.drain()  # Nothing has waited for a step that gave no result.
+        self._transfers.drain()  # If the last step gave no result, its uploads may still be under way.
         self.model.launch(self._transfers, len(sampled_entries), has_prompt_entries=len(prompt_entries) > 0)
 
     def logits(self, entries: Ints) -> None:

@@ -56,9 +56,8 @@ class _Tile(NamedTuple):
         """With few rows the time goes to reading weights, so tiles are narrow and make many programs."""
         if most_rows == 1:
             terms = min(_MOST_TERMS, max(WORD_BITS, next_power_of_2(depth)))
-            return cls(
-                1, max(_SUMS_IN_A_PROGRAM // terms, next_power_of_2(cdiv(columns, _MOST_CHUNKS))), terms
-            )
+            least_columns = next_power_of_2(cdiv(columns, _MOST_CHUNKS))
+            return cls(1, max(_SUMS_IN_A_PROGRAM // terms, least_columns), terms)
         if usual_rows <= 16:
             return cls(16, 32, 128)
         return cls(64, 64, 64) if usual_rows <= 128 else cls(128, 64, 64)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ _WARM_SIZES = (1, 2, 32, 128, 512, 2048)
 
 
 class DeviceModel:
-    """It queues work on the device, and waits for it only while it loads."""
+    """It queues a step's work on the device, and leaves the waiting to its caller."""
 
     def __init__(
         self, config: EngineConfig, batch: Batch, team: Team, adapters: MappedAdapters | None, logit_rows: int
@@ -78,7 +78,7 @@ class DeviceModel:
         )
         if config.max_loras:
             self._adapters.use(numbering)
-        # These alone are launched as numbers and not as tensors, so new ones need new graphs.
+        # A graph holds each layer's scale as a number. So the first load needs graphs, as do new scales.
         layer_scales = [layer.scale for layer in parameters.layers]
         if layer_scales == self._layer_scales:
             return
@@ -94,9 +94,9 @@ class DeviceModel:
         for kind, largest in self._largest_steps().items():
             for size in sorted({min(size, largest) for size in (*_WARM_SIZES, largest)}):
                 self._upload_padding(size, kind)
-                self._run_eagerly(kind)
+                self._hidden = self._run_layers(kind)
                 if not kind.only_decodes:
-                    self._finish_first_rows(size)
+                    self._warm_last_layer(size)
                 self._team.pulse()
         for memory in (*(blocks for _, blocks in self._attention.memory.by_kind), self._recurrence.states):
             if memory.numel():
@@ -121,20 +121,21 @@ class DeviceModel:
             graphs[bucket]()
             self._hidden = () if kind.only_decodes else self._graphs_hidden
         else:
-            self._run_eagerly(kind)
+            self._hidden = self._run_layers(kind)
         self._team.pulse()
 
     def begin(self, transfers: Transfers, size: int, kind: StepKind) -> None:
         """Put the batch, padded to `size`, where the operations read it, and copy its blocks and states."""
         transfers.begin()
-        self.ops.begin(self.plans.upload(transfers, size), size, kind)
+        plan = self.plans.upload(transfers, size, self._mapped_adapters if kind.has_adapters else None)
+        self.ops.begin(plan, size, kind)
         for use, blocks in self._attention.memory.by_kind:
             copy_rows(transfers, blocks, use.copies[: use.copy_count[0], :2])
         if self._config.states:
             self._recurrence.start_states(transfers)
 
     def fill_logits(self, transfers: Transfers, entries: Ints) -> None:
-        """Give these entries of the step the first rows of `logits`. One that only decodes has done so."""
+        """Give these entries of the step the first rows of `logits`. A decoding step has them already."""
         if self._hidden:
             self._fill_logits(self.ops.pick(self._hidden, transfers.upload(entries)))
 
@@ -147,17 +148,20 @@ class DeviceModel:
         self._recurrence.upload_accepted(self._transfers)
         self._accept()
 
-    def _run_eagerly(self, kind: StepKind) -> None:
-        self._hidden = self._network.forward()
-        if kind.only_decodes:
-            self._fill_logits(list(self._hidden))
-            self._hidden = ()
+    def _run_layers(self, kind: StepKind) -> tuple[Tensor, ...]:
+        """Returns what the last mixer gave. A step that only decodes fills the logits instead."""
+        hidden = self._network.forward()
+        if not kind.only_decodes:
+            return hidden
+        self._fill_logits(hidden)
+        return ()
 
-    def _fill_logits(self, hidden: list[Tensor]) -> None:
+    def _fill_logits(self, hidden: Sequence[Tensor]) -> None:
         assert isinstance(self._network, Decoder)
         self.logits[: len(hidden[0])] = self._network.logits(*hidden)
 
-    def _finish_first_rows(self, size: int) -> None:
+    def _warm_last_layer(self, size: int) -> None:
+        """Run what follows the last mixer, on as many rows as a step of this size can ask for."""
         if self._config.model.pooler:
             self.hidden_states(self._transfers, np.arange(size, dtype=np.int32))
         else:
@@ -166,17 +170,20 @@ class DeviceModel:
     def _largest_steps(self) -> dict[StepKind, int]:
         """The kinds of step that there can be, each with the most entries that it can have."""
         config = self._config
+        can_keep_inputs = config.speculation and config.model.state_values > 0
+        possible = itertools.product(
+            (False,) if config.model.pooler else (False, True),
+            (False, True) if config.max_loras else (False,),
+            (False, True) if can_keep_inputs else (False,),
+        )
         largest = {}
-        for kind in itertools.starmap(StepKind, itertools.product((False, True), repeat=3)):
-            limits = [config.max_step_tokens]
+        for kind in itertools.starmap(StepKind, possible):
+            most = config.max_step_tokens
             if kind.only_decodes:
-                limits.append(0 if config.model.pooler else config.max_sampled_rows)
-            if kind.has_adapters and not config.max_loras:
-                limits.append(0)
+                most = min(most, config.max_sampled_rows)
             if kind.keeps_inputs:
-                limits.append(config.max_drafted_step if config.model.state_values else 0)
-            if min(limits):
-                largest[kind] = min(limits)
+                most = min(most, config.max_drafted_step)
+            largest[kind] = most
         return largest
 
     def _upload_padding(self, size: int, kind: StepKind) -> None:
@@ -199,9 +206,8 @@ class DeviceModel:
             self._accept = graphs.add(self._recurrence.accept)
 
     def _run_for_a_graph(self, kind: StepKind) -> None:
-        hidden = self._network.forward()
-        if kind.only_decodes:
-            self._fill_logits(list(hidden))
+        hidden = self._run_layers(kind)
+        if not hidden:
             return
         # The first call is never captured, so this is outside the graphs' memory.
         if not self._graphs_hidden:

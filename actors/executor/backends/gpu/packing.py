@@ -30,7 +30,7 @@ class RowFormat:
     scales_at: int
     offsets_at: int
     row_bytes: int
-    # The layout's table, as the bytes of two integers, or both 0 if it has none.
+    # The layout's table, as the bytes of two integers.
     low_levels: int
     high_levels: int
 
@@ -45,8 +45,15 @@ class RowFormat:
         end = offsets_at + scale_bytes if layout.has_offsets else offsets_at
         levels = np.zeros(16, np.int8)
         levels[: len(layout.table)] = layout.table
-        places = multipliers_at, scales_at, offsets_at, _round_up(end, _ROW_ALIGNMENT)
-        return cls(layout, padded_depth, *places, *levels.view(np.int64).tolist())
+        low_levels, high_levels = levels.view(np.int64).tolist()
+        row_bytes = _round_up(end, _ROW_ALIGNMENT)
+        return cls(
+            layout, padded_depth, multipliers_at, scales_at, offsets_at, row_bytes, low_levels, high_levels
+        )
+
+    @property
+    def has_table(self) -> bool:
+        return bool(self.layout.table)
 
     def pack(self, rows: Quantized) -> Bytes:
         """[rows, row_bytes]"""
@@ -58,11 +65,8 @@ class RowFormat:
             out[:, at : at + data.shape[1]] = data
 
         codes = np.pad(rows.codes, ((0, 0), (0, self.padded_depth - rows.codes.shape[1])))
-        below = 0
-        for width in (8, 4, 2, 1):
-            if layout.bits & width:
-                put(below * self.padded_depth // 8, _plane(codes >> below, width))
-                below += width
+        for plane in layout.planes:
+            put(plane.shift * self.padded_depth // 8, _plane(codes >> plane.shift, plane.bits))
         if layout.multiplier_bits:
             put(self.multipliers_at, rows.multipliers(layout).astype(f"u{layout.multiplier_bytes}"))
         put(self.scales_at, rows.scales)

@@ -7,6 +7,7 @@ import torch
 from triton import next_power_of_2
 
 from ringmill.actors.config import EngineConfig
+from ringmill.actors.executor.adapters import MappedAdapters
 from ringmill.actors.executor.backends.gpu.cuda import Transfers
 from ringmill.actors.executor.backends.gpu.device_plan import DevicePlan, Paging, Tiling, write_device_plan
 from ringmill.actors.executor.batch import Batch
@@ -48,9 +49,12 @@ class PlanBuffers:
         # The ids come first, so they are in the same place in every layout.
         self.host_ids: Ints = self._layouts[powers[-1]].on_host.ids
 
-    def upload(self, transfers: Transfers, size: int) -> DevicePlan:
-        """Send the batch, padded to `size` entries."""
+    def upload(self, transfers: Transfers, size: int, adapters: MappedAdapters | None) -> DevicePlan:
+        """Send the batch, padded to `size` entries. `adapters` is None unless the step has some."""
         layout = self._layouts[next_power_of_2(size)]
+        if adapters:
+            count = self._batch.size[0]
+            layout.on_host.adapter_places[:count] = adapters.places_of(self._batch.slots[:count])
         table_words = write_device_plan(
             layout.on_host, self._batch, self.pending_positions, size, self._tiling, self._paging
         )

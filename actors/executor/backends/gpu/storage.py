@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ringmill.actors.config import EngineConfig
-from ringmill.actors.executor.backends.gpu.int8 import as_int8
 from ringmill.actors.executor.backends.gpu.packing import RowFormat
 from ringmill.actors.executor.backends.int4 import as_int4
+from ringmill.actors.executor.backends.int8 import as_int8
 from ringmill.actors.executor.backends.tensors import TorchStorage
 from ringmill.actors.model.operations import Weights
 from ringmill.actors.model.quantized import Layout, QuantizedTensor

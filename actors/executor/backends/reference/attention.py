@@ -70,7 +70,7 @@ class PagedAttention:
 
     def attend(self, queries: Tensor, number: int, sinks: Tensor | None) -> Tensor:
         layer = self._model.layers[number]
-        source = number if layer.keys_from is None else layer.keys_from
+        source = self._model.key_layer(number)
         window = layer.window or self._config.max_model_len
         batch = self._batch
         outputs = []

@@ -6,32 +6,19 @@
 Dot product instructions take four terms of a column at once, so a block is eight steps [STRIP, 4]. A code is
 cut into planes of 8, 4, 2 or 1 bits, and each byte of a plane has its bits for several steps. A shift and a
 mask then give a whole step, and no bit of memory is unused.
+A plane starts `Plane.shift` steps into its block.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
 from ringmill.actors.executor.parallel.strips import STRIP, ceil_div
-from ringmill.actors.model.quantized import Layout, Quantized
+from ringmill.actors.model.quantized import Layout, Plane, Quantized
 from ringmill.shm.arrays import Array, Bytes
 
 BLOCK = 32
 STEP = 4
 STEPS = BLOCK // STEP
 STEP_BYTES = STRIP * STEP
-
-
-class Plane(NamedTuple):
-    """Some of the bits of a block's codes."""
-
-    bits: int
-    shift: int  # how many of a code's bits lie below these, which is also its place in the block in steps
-
-
-def planes_of(layout: Layout) -> list[Plane]:
-    widths = [bits for bits in (8, 4, 2, 1) if layout.bits & bits]
-    return [Plane(bits, sum(widths[:number])) for number, bits in enumerate(widths)]
 
 
 def multiplier_bytes(layout: Layout) -> int:
@@ -62,7 +49,7 @@ def packed_panels(rows: Quantized, layout: Layout) -> Bytes:
     # The four codes of a column's step move together, as one word.
     words = np.ascontiguousarray(_padded(rows.codes, len(rows.codes), blocks * BLOCK)).view(np.uint32)
     steps = across(words, blocks * STEPS).reshape(panels, blocks, STEPS, STRIP)
-    parts = [_plane(steps, plane) for plane in planes_of(layout)]
+    parts = [_plane(steps, plane) for plane in layout.planes]
     if layout.multiplier_bits:
         parts.append(_bit_stream(across(rows.multipliers(layout), blocks * BLOCK // layout.group), layout))
     body = np.concatenate([part.view(np.uint8).reshape(panels, blocks, -1) for part in parts], axis=2)

@@ -11,7 +11,6 @@ from ringmill.actors.executor.backends.cpu.quantized.panels import (
     STEP_BYTES,
     block_bytes,
     multiplier_bytes,
-    planes_of,
 )
 from ringmill.actors.executor.parallel.emitters import (
     F32,
@@ -83,7 +82,7 @@ class PanelReader:
         builder = self._builder
         layout = self._layout
         codes = SHORTS(None)
-        for plane in planes_of(layout):
+        for plane in layout.planes:
             index, place = divmod(step, 8 // plane.bits)
             # x86 shifts no single bytes. What a shift of two brings in from a neighbour is masked away.
             packed = emit_load(builder, data, (plane.shift + index) * STEP_BYTES, SHORTS)

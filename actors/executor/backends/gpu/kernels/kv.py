@@ -12,7 +12,7 @@ from ringmill.actors.executor.backends.gpu.kernels.overlap import wait_for_input
 def _norm_factor(
     heads: tensor, epsilon: float, HEADS: constexpr, HEAD: constexpr, ACROSS: constexpr
 ) -> tensor:
-    """What RMSNorm multiplies each head by, or ACROSS all heads, them all."""
+    """RMSNorm's factor for each head, or with ACROSS, one factor for all of them."""
     mean = tl.sum(heads * heads) / (HEADS * HEAD) if ACROSS else tl.sum(heads * heads, 1)[:, None] / HEAD
     return tl.rsqrt(mean + epsilon)
 
@@ -110,9 +110,8 @@ def rotate(
         dims = tl.arange(0, SHAPE.padded_head)[None, :]
         inside = (heads < KV_HEADS) & (dims < HEAD)
         # The values come last. Where one projection gives both, they are the keys before their norm.
-        values = tl.load(source + (SHAPE.width - KV_HEADS * HEAD) + heads * HEAD + dims, inside, 0.0).to(
-            tl.float32
-        )
+        first_value = source + (SHAPE.width - KV_HEADS * HEAD)
+        values = tl.load(first_value + heads * HEAD + dims, inside, 0.0).to(tl.float32)
         if SHAPE.normed_values:
             values *= _norm_factor(values, epsilon, KV_HEADS, HEAD, False)
         keys = source + SHAPE.heads * SHAPE.query_stride
@@ -130,7 +129,7 @@ def copy_rows(memory: tensor, copies: tensor, count: int, WIDTH: constexpr, CHUN
     """
     columns = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
     inside = columns < WIDTH
-    for number in between(0 * count, count, 1):
+    for number in between(0, count, 1):
         source = tl.load(copies + 2 * number).to(tl.int64)
         target = tl.load(copies + 2 * number + 1).to(tl.int64)
         values = tl.load(memory + source * WIDTH + columns, inside & (source >= 0), 0)

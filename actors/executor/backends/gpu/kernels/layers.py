@@ -37,13 +37,13 @@ def norm(
 
 
 @triton.jit
-def _times_sigmoid(x: tensor, logits: tensor) -> tensor:
+def times_sigmoid(x: tensor, logits: tensor) -> tensor:
     return x / (1 + tl.exp(tl.minimum(-logits, 80.0)))
 
 
 @triton.jit
 def silu(x: tensor) -> tensor:
-    return _times_sigmoid(x, x)
+    return times_sigmoid(x, x)
 
 
 @triton.jit
@@ -52,12 +52,12 @@ def activation(x: tensor, ACTIVATION: constexpr) -> tensor:
     if ACTIVATION.name == "silu":
         result = silu(x)
     elif ACTIVATION.name == "gelu":
-        result = _times_sigmoid(x, 1.5957691216057308 * x * (1 + 0.044715 * x * x))  # Its tanh is a sigmoid.
+        result = times_sigmoid(x, 1.5957691216057308 * x * (1 + 0.044715 * x * x))  # Its tanh is a sigmoid.
     elif ACTIVATION.name == "exact_gelu":
         result = x * (1 + tl.erf(x * 0.7071067811865476)) / 2
     else:
         x = tl.minimum(x, ACTIVATION.limit)
-        result = _times_sigmoid(x, x * ACTIVATION.slope)
+        result = times_sigmoid(x, x * ACTIVATION.slope)
     return result
 
 

@@ -65,7 +65,7 @@ def shrink(
         a = factors + tl.multiple_of(tl.load(found + A_START), ALIGNMENT)
         rank = tl.load(found + RANK).to(tl.int32)
         has_key = keys == key
-        for first_rank in between(0 * rank, rank, RANKS):
+        for first_rank in between(0, rank, RANKS):
             ranks = first_rank + tl.arange(0, RANKS)[None, :]
             sums = tl.zeros((ROWS, RANKS), tl.float32)
             for at in range(0, SHARE, TERMS):
@@ -119,7 +119,7 @@ def expand(
         rank = tl.load(found + RANK).to(tl.int32)
         has_key = keys == key
         own_sums = tl.zeros((ROWS, CHUNK), tl.float32)
-        for first_rank in between(0 * rank, rank, RANKS):
+        for first_rank in between(0, rank, RANKS):
             ranks = first_rank + tl.arange(0, RANKS)
             left = tl.zeros((ROWS, RANKS), tl.float32)
             for split in tl.static_range(SPLITS):
@@ -134,5 +134,5 @@ def expand(
         sums = tl.where(has_key, own_sums, sums)
         keys = tl.where(has_key, 0, keys)
         key = tl.max(keys)
-    targets_of_sums = out + rows * COLUMNS + start + columns
-    tl.store(targets_of_sums, tl.load(targets_of_sums, is_adapted, 0.0) + sums, is_adapted)
+    own_out = out + rows * COLUMNS + start + columns
+    tl.store(own_out, tl.load(own_out, is_adapted, 0.0) + sums, is_adapted)

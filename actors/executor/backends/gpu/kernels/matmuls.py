@@ -83,7 +83,7 @@ def multiply(
     Expert e has the rows from bounds[e] to the next bound. Without bounds, the one expert has them all.
 
     Quantized weights are widened in registers.
-    The grid is experts, or else runs of ROWS, x chunks of columns.
+    The grid is experts x chunks of columns, or without bounds, runs of ROWS x chunks of columns.
     """
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     live = columns < COLUMNS

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from ringmill.actors.executor.backends.gpu.kernels.layers import times_sigmoid
 from ringmill.actors.model import operations
 
 SIGMOID_TOTAL_EPSILON = tl.constexpr(operations.SIGMOID_TOTAL_EPSILON)
@@ -29,7 +30,7 @@ def route(
     exists = experts < EXPERTS
     values = tl.load(logits + row * EXPERTS + experts, exists, -float("inf")).to(tl.float32)
     if SIGMOID:
-        scores = 1 / (1 + tl.exp(tl.minimum(-values, 80.0)))
+        scores = times_sigmoid(1.0, values)
     else:
         scores = tl.exp(values - tl.max(values))
         scores /= tl.sum(scores)

@@ -34,6 +34,7 @@ def _plane(
     """[rows, TERMS]: what the plane of this WIDTH adds to each code."""
     BELOW: constexpr = FORMAT.layout.bits // (2 * WIDTH) * (2 * WIDTH)  # the bits of the wider planes
     IN_A_WORD: constexpr = 32 // WIDTH
+    # Written as a multiple, so that Triton sees that the words are aligned.
     places = first_term // TERMS * (TERMS // IN_A_WORD) + tl.arange(0, TERMS // IN_A_WORD)[None, :]
     inside = live & (places < FORMAT.padded_depth // IN_A_WORD)
     words = _read(matrix, rows, places, inside, BELOW * FORMAT.padded_depth // 8, tl.int32, FORMAT)
@@ -50,7 +51,7 @@ def _levels(
     for power in tl.static_range(4):
         if FORMAT.layout.bits & (1 << power):
             codes |= _plane(matrix, rows, live, first_term, 1 << power, FORMAT, TERMS)
-    if FORMAT.low_levels == 0:
+    if not FORMAT.has_table:
         levels = (codes - FORMAT.layout.zero).to(tl.float32)
     else:
         # The table is in two constants, so that no weight needs a load of its own.
@@ -103,9 +104,8 @@ def _dequantize(
 
     scales = _factors(matrix, rows, spans, inside, FORMAT.scales_at, FORMAT)
     if SCALE_BITS > 0:
-        scales *= ((multipliers & ((1 << SCALE_BITS) - 1)) - FORMAT.layout.scale_multiplier_zero).to(
-            tl.float32
-        )
+        stored = multipliers & ((1 << SCALE_BITS) - 1)
+        scales *= (stored - FORMAT.layout.scale_multiplier_zero).to(tl.float32)
     levels = _levels(matrix, rows, live, first_term, FORMAT, TERMS)
     weights = tl.reshape(levels, (rows.shape[0], TERMS // GROUP, GROUP)) * scales[:, :, None]
     if FORMAT.layout.has_offsets:

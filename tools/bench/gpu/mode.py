@@ -12,7 +12,7 @@ from ringmill.tools.bench.workloads import WORKLOADS, Workload
 
 
 @dataclass(frozen=True)
-class Venue:
+class Mode:
     """Where the triton backend runs, and how much can be asked of it there."""
 
     heading: str  # of the report, in Markdown
@@ -32,7 +32,7 @@ class Venue:
             raise Skipped(reason)
 
 
-GPU = Venue(
+GPU = Mode(
     heading="# ringmill on a GPU",
     is_rehearsal=False,
     options={"device": "cuda"},
@@ -54,7 +54,7 @@ def _shrunk(workload: Workload) -> Workload:
     )
 
 
-INTERPRETER = Venue(
+INTERPRETER = Mode(
     heading=(
         "# A rehearsal of `ringmill bench gpu`\n\n"
         "**No GPU was used, and the times below mean nothing.** The kernels ran in Triton's interpreter, "
